@@ -1,0 +1,140 @@
+"""Attention over packed tokens, with one key-value pool for all sequences."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "knowsteer_packed"
+
+
+class KvPool:
+    """Keys and values by slot, one slot a token. Slot 0 stays zero, for padding."""
+
+    def __init__(self) -> None:
+        self._size = 1
+        self._free: list[int] = []
+        self._layers: dict[int, Tensor] = {}
+
+    def take(self, count: int) -> list[int]:
+        if count > len(self._free):
+            grown = self._size + max(count, self._size // 4, 256)
+            self._free[:0] = range(grown - 1, self._size - 1, -1)
+            self._size = grown
+        return [self._free.pop() for _ in range(count)]
+
+    def give_back(self, slots: Sequence[int]) -> None:
+        self._free += slots
+
+    def store(self, layer: int, slots: Tensor, pairs: Tensor) -> Tensor:
+        """Write `pairs` [tokens, 2, kv_heads, d_head], and return the layer's whole pool."""
+        pool = self._layers.get(layer, pairs[:0])
+        if len(pool) < self._size:
+            extra = pairs.new_zeros(self._size - len(pool), *pairs.shape[1:])
+            pool = self._layers[layer] = torch.cat([pool, extra])
+        return pool.index_copy_(0, slots, pairs)
+
+
+class _Group:
+    """Sequences of similar length, padded so that they attend in one call."""
+
+    def __init__(self, members: list[tuple[int, int, list[int]]], device: torch.device) -> None:
+        """Each member is its first packed token, its count of new tokens, and all its slots."""
+        width = max(len(slots) for *_, slots in members)
+        first, count, length = torch.tensor(
+            [(first, count, len(slots)) for first, count, slots in members], device=device
+        ).T[..., None]
+        steps = torch.arange(int(count.max()), device=device)
+        steps = torch.minimum(steps, count - 1)  # Padding repeats the last query.
+        self.queries = first + steps  # [sequences, queries]
+        self.slots = torch.tensor([s + [0] * (width - len(s)) for *_, s in members], device=device)
+        positions = length - count + steps
+        self._back = (positions[..., None] - torch.arange(width, device=device))[:, None]
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None) -> Tensor:
+        """[sequences, 1, queries, keys] True where a query may look."""
+        if window not in self._masks:
+            causal = self._back >= 0
+            self._masks[window] = causal & (self._back < window) if window else causal
+        return self._masks[window]
+
+
+class PackedBatch:
+    """One step's tokens: for each sequence, how many are new, and the slots of all it has."""
+
+    def __init__(
+        self, pool: KvPool, sequences: Sequence[tuple[int, list[int]]], device: torch.device
+    ) -> None:
+        self._pool = pool
+        alike = defaultdict(list)
+        new_slots: list[int] = []
+        for count, slots in sequences:
+            key = count.bit_length(), max(len(slots), 64).bit_length()
+            alike[key].append((len(new_slots), count, slots))
+            new_slots += slots[-count:]
+        self._new_slots = torch.tensor(new_slots, device=device)
+        self._groups = [_Group(members, device) for members in alike.values()]
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        pairs: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        """query [tokens, heads, d_head] -> the same shape."""
+        pool = self._pool.store(layer, self._new_slots, pairs)
+        output = torch.empty_like(query)
+        for group in self._groups:
+            found = pool.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
+            keys, values = found.permute(2, 0, 3, 1, 4)
+            queries, mask = query[group.queries].transpose(1, 2), group.mask(window)
+            if softcap is None:
+                mixed = scaled_dot_product_attention(
+                    queries, keys, values, mask, scale=scale, enable_gqa=True
+                )
+            else:
+                mixed = _capped(queries, keys, values, mask, scale, softcap)
+            output[group.queries] = mixed.transpose(1, 2)
+        return output
+
+
+def _capped(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+) -> Tensor:
+    """Gemma 2 squashes the attention logits, which no fused kernel in torch does."""
+    by_key_head = queries.unflatten(1, (keys.shape[1], -1))
+    logits = cap * torch.tanh(by_key_head @ keys[:, :, None].mT * (scale / cap))
+    weights = logits.masked_fill(~mask[:, None], -torch.inf).softmax(-1, dtype=torch.float32)
+    return (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    packed: PackedBatch,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_unused: Any,
+) -> tuple[Tensor, None]:
+    """Transformers' attention interface. Its inputs are [1, heads, tokens, d_head]."""
+    queries = query[0].transpose(0, 1).contiguous()
+    pairs = torch.cat([key, value]).permute(2, 0, 1, 3)
+    return packed.attend(module.layer_idx, queries, pairs, scaling, sliding_window, softcap)[
+        None
+    ], None
+
+
+AttentionInterface.register(NAME, _attention)

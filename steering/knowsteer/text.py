@@ -1,0 +1,32 @@
+"""From token ids to the text that each token adds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+
+class Detokenizer:
+    """A character split over several tokens belongs to the last of them; the others add ""."""
+
+    def __init__(
+        self, tokenizer: Any, *, after: Sequence[int] = (), skip_special: bool = False
+    ) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._skip_special = skip_special
+        self._stream = DecodeStream(ids=list(after), skip_special_tokens=skip_special)
+
+    def step(self, token: int) -> str:
+        try:
+            return self._stream.step(self._backend, token) or ""
+        except Exception as error:  # The library raises no narrower type.
+            if not str(error).startswith("Invalid prefix"):
+                raise
+            # Stray bytes made earlier text decode differently. Start afresh, as vLLM does.
+            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+            return self._stream.step(self._backend, token) or ""
+
+
+def pieces_of(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
+    """The text of each token, special ones included."""
+    return list(map(Detokenizer(tokenizer).step, tokens))

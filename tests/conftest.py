@@ -1,0 +1,22 @@
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as entered:
+        yield entered

@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+import knowsteer
+from support import tiny
+from support.reference import Reference
+
+STEERING = [
+    {"direction": "unknown"},
+    {"direction": "known", "op": "orthogonalize"},
+    {"random": 3, "alpha": 4, "layers": [0], "at": "generated"},
+    {"direction": "known"},
+]
+SPEC = {"steering": STEERING, "entities": ["Jaws"]}
+
+
+@pytest.fixture
+def setup(request, folder_of):
+    family = getattr(request, "param", "llama")
+    model, tokenizer = tiny.model(family), tiny.tokenizer(family)
+    texts = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+        )
+        for text in ("Who directed the movie Jaws?", "Jaws, anyone")
+    ]
+    batch = tokenizer(
+        texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt"
+    )
+    options = {"tokenizer": tokenizer, "profile": folder_of(family) / "profile"}
+    return model, batch, options, Reference(tiny.model(family), tiny.profile(model.config))
+
+
+@pytest.mark.parametrize("setup", tiny.FAMILIES, indirect=True)
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_generate_on_a_padded_batch_matches_the_reference(setup, use_cache):
+    model, batch, options, reference = setup
+    with knowsteer.steer(model, SPEC, **options) as receipts:
+        output = model.generate(
+            **batch,
+            max_new_tokens=4,
+            use_cache=use_cache,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    for row, receipt in enumerate(receipts):
+        tokens = output.sequences[row, (batch.attention_mask[row] == 0).sum() :].tolist()
+        decode = options["tokenizer"].decode
+        assert decode(tokens[: receipt[0]["start"] + 1]).endswith("Jaws")
+        assert (
+            decode(tokens[receipt[3]["start"] : receipt[3]["end"]]) == "<end>\n<start>assistant\n"
+        )
+        logprobs = torch.stack(output.logits)[:, row].log_softmax(-1)
+        torch.testing.assert_close(
+            logprobs, reference.run(tokens[:-1], receipt).logprobs[-4:], atol=1e-3, rtol=0
+        )
+
+
+def test_each_sample_of_a_prompt_is_steered_as_that_prompt(setup):
+    model, batch, options, _ = setup
+    with knowsteer.steer(model, SPEC, **options):
+        greedy = model.generate(**batch, max_new_tokens=4)
+        sampled = model.generate(
+            **batch, max_new_tokens=4, do_sample=True, top_k=1, num_return_sequences=2
+        )
+    assert torch.equal(sampled, greedy.repeat_interleave(2, 0))
+
+
+def test_the_model_is_as_it_was_after_the_block(setup):
+    model, batch, options, _ = setup
+    before = model(**batch).logits
+    with knowsteer.steer(model, {"direction": "known", "at": "all"}, **options):
+        assert not torch.allclose(model(**batch).logits, before)
+    assert torch.equal(model(**batch).logits, before)
+    assert "generate" not in vars(model)
+
+
+def test_a_latent_steers_from_an_sae_folder(setup, folder_of):
+    model, batch, _, reference = setup
+    item = {"sae": "jump", "latent": 3, "op": "clamp", "value": 5}
+    with knowsteer.steer(model, [item], saes={"jump": folder_of("llama") / "jump"}) as receipts:
+        logprobs = model(batch.input_ids[:1]).logits[0].log_softmax(-1)
+    expected = reference.run(batch.input_ids[0].tolist(), receipts[0]).logprobs
+    torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+
+
+def test_a_bad_item_fails_on_entry(setup):
+    model, _, options, _ = setup
+    with pytest.raises(knowsteer.KnowsteerError, match="Valid directions"):
+        knowsteer.steer(model, [{"direction": "nope"}], **options).__enter__()

@@ -1,0 +1,82 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from knowsteer.errors import KnowsteerError
+from knowsteer.profile import FORMAT_VERSION, find_profile, load_profile
+from knowsteer.shape import ModelShape
+
+# One profile for each format that was ever released. They must open for good, so never edit them.
+STORED = Path(__file__).parent / "stored_profiles"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(STORED / "format-1", tmp_path / "profile")
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_profile_opens_whole(version):
+    folder = STORED / f"format-{version}"
+    profile = load_profile(folder)
+    assert profile.manifest.model_dump(exclude_none=True) == json.loads(
+        (folder / "profile.json").read_bytes()
+    )
+    assert np.linalg.norm(profile.vector("unknown")) == pytest.approx(1)
+
+
+def test_a_profile_is_the_same_after_saving(folder, tmp_path):
+    original = load_profile(folder)
+    original.save(tmp_path / "copy")
+    copy = load_profile(tmp_path / "copy")
+    assert copy.manifest == original.manifest
+    np.testing.assert_equal(copy.tensors, original.tensors)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format_version": FORMAT_VERSION + 1}, "Upgrade knowsteer"),
+        ({"format_version": None}, "not a profile"),
+        ({"directions": {"other": {"layer": 0}}}, "direction.other"),
+        ({"directions": {"known": {"layer": 9}}}, "layer 9"),
+        ({"direction": {}}, "unknown key 'direction'"),
+    ],
+)
+def test_a_bad_manifest_gives_its_cause(folder, change, words):
+    path = folder / "profile.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(KnowsteerError, match=words):
+        load_profile(folder)
+
+
+@pytest.mark.parametrize("name", ["profile.json", "tensors.safetensors"])
+def test_a_truncated_file_gives_its_cause(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    with pytest.raises(KnowsteerError, match="Copy it again"):
+        load_profile(folder)
+
+
+def test_a_profile_is_checked_against_the_model(folder, tmp_path, caplog):
+    shape = load_profile(folder).manifest.shape
+    with pytest.raises(KnowsteerError, match="fitted on tiny"):
+        find_profile("tiny", shape.model_copy(update={"n_layers": 4}), folder)
+    with pytest.raises(KnowsteerError, match="not on org/other"):
+        find_profile("org/other", shape, folder)
+    find_profile(str(tmp_path), shape, folder)
+    assert "same weights" in caplog.text
+
+
+def test_a_bundled_profile_is_picked_by_name():
+    shape = ModelShape(model_type="llama", n_layers=32, d_model=960)
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    for wanted in (None, name, "smollm2-360m-instruct"):
+        assert {"known", "unknown", "epistemic"} <= find_profile(
+            name, shape, wanted
+        ).manifest.readouts.keys()
+    assert not find_profile("HuggingFaceTB/SmolLM2-360M", shape).manifest.readouts
+    with pytest.raises(KnowsteerError, match="Bundled profiles: smollm2"):
+        find_profile(name, shape, "nope")

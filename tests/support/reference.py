@@ -1,0 +1,145 @@
+"""The plain, slow truth: one Transformers forward pass with hooks, in float32, with no cache.
+
+It shares no arithmetic with the product. Orthogonalization really edits a copy of the weights,
+and latents come from sae-lens.
+"""
+
+import copy
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from support import tiny
+
+SAE_LAYERS = {"jump": 1, "topk": 0}
+
+
+@dataclass
+class Pass:
+    logprobs: torch.Tensor  # [tokens, vocabulary]
+    streams: list[torch.Tensor]  # Each block's output before it is steered, [tokens, d_model].
+    steered: list[torch.Tensor]  # The same, after.
+
+
+def blocks(model):
+    return model.transformer.h if model.config.model_type == "gpt2" else model.model.layers
+
+
+def _projector(vectors):
+    matrix = torch.stack(vectors).double()
+    return (torch.linalg.pinv(matrix, rtol=1e-5) @ matrix).float()
+
+
+def edited(model, removals, as_published=False):
+    """A copy of the model, with each (vector, layers) removed from what those layers write."""
+    model = copy.deepcopy(model)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), False)
+    family = model.config.model_type
+    for layer, block in enumerate(blocks(model)):
+        if not (vectors := [vector for vector, layers in removals if layer in layers]):
+            continue
+        if family == "gpt2":
+            written = [*block.attn.c_proj.parameters(), *block.mlp.c_proj.parameters()]
+            embeddings = [model.transformer.wte.weight, model.transformer.wpe.weight]
+            for weight in written + (embeddings if layer == 0 else []):
+                weight -= weight @ _projector(vectors)
+            continue
+        gains = [1, 1]
+        if family == "gemma2" and not as_published:
+            norms = (block.post_attention_layernorm, block.post_feedforward_layernorm)
+            gains = [1 + norm.weight for norm in norms]
+        down = block.mlp.experts.down_proj if family == "qwen3_moe" else block.mlp.down_proj.weight
+        for weight, gain in zip([block.self_attn.o_proj.weight, down], gains, strict=True):
+            weight -= _projector([vector * gain for vector in vectors]) @ weight
+        if layer == 0:
+            model.model.embed_tokens.weight -= model.model.embed_tokens.weight @ _projector(vectors)
+    return model
+
+
+class Reference:
+    """Steps are receipt items, with the numbers of any raw `vector` put back in."""
+
+    def __init__(self, model, profile):
+        self.model, self.profile = model, profile
+
+    def vector(self, step):
+        if "direction" in step:
+            raw = self.profile.vector(step["direction"])
+        elif "random" in step:
+            raw = np.random.RandomState(step["random"]).randn(self.model.config.hidden_size)
+        elif "sae" in step:
+            raw = tiny.saes()[step["sae"]].W_dec[step["latent"]].numpy()
+        else:
+            raw = step["vector"]
+        return torch.nn.functional.normalize(torch.tensor(raw, dtype=torch.float32), dim=0)
+
+    def run(self, tokens, steps=()):
+        model = self.model
+        for at_load in (True, False):
+            group = [s for s in steps if s["op"] == "orthogonalize" and ("at_load" in s) == at_load]
+            if group:
+                model = edited(model, [(self.vector(s), s["layers"]) for s in group])
+        streams, steered = [], []
+
+        def hook(_module, _inputs, output):
+            layer = len(streams)
+            streams.append(output[0].clone())
+            here = [s for s in steps if s["op"] != "orthogonalize" and layer in s["layers"]]
+            for position in range(len(tokens)):
+                active = [s for s in here if s["start"] <= position < (s["end"] or len(tokens))]
+                output[0, position] = self._apply(output[0, position], active)
+            steered.append(output[0].clone())
+
+        handles = [block.register_forward_hook(hook) for block in blocks(model)]
+        try:
+            logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+        finally:
+            for handle in handles:
+                handle.remove()
+        return Pass(logits.log_softmax(-1), streams, steered)
+
+    def _apply(self, x, steps):
+        for op, group in itertools.groupby(steps, lambda step: step["op"]):
+            if op == "ablate":
+                x = x - x @ _projector([self.vector(step) for step in group])
+                continue
+            for step in group:
+                if op == "add":
+                    x = x + step["alpha"] * self.vector(step)
+                elif "sae" in step:
+                    sae, latent = tiny.saes()[step["sae"]], step["latent"]
+                    x = x + (step["value"] - sae.encode(x)[latent]) * sae.W_dec[latent]
+                else:
+                    x = x + (step["value"] - x @ self.vector(step)) * self.vector(step)
+        return x
+
+    def score(self, name, run, position):
+        """What `name` should be for the token at this position."""
+        readout = self.profile.manifest.readouts.get(name)
+        position -= name == "entropy" or bool(readout and readout.read_at == "previous")
+        if position < 0 or position >= len(run.logprobs) or (readout and position == 0):
+            return None
+        if name == "entropy":
+            return float(-(run.logprobs[position].exp() * run.logprobs[position]).sum())
+        if readout:
+            logits = [
+                run.streams[p.layer][position] @ torch.tensor(self.profile.tensors[p.weight])
+                + p.bias
+                for p in readout.probes
+            ]
+            return float(torch.stack(logits).sigmoid().prod())
+        sae, what = name.split("/")
+        latents = tiny.saes()[sae].encode(run.streams[SAE_LAYERS[sae]][position])
+        if what.isdigit():
+            return float(latents[int(what)])
+        values, ids = latents.topk(int(what.removeprefix("top:")))
+        pairs = zip(ids.tolist(), values.tolist(), strict=True)
+        return [{"latent": latent, "activation": value} for latent, value in pairs if value > 0]
+
+    def greedy(self, tokens, steps, count):
+        tokens = list(tokens)
+        for _ in range(count):
+            tokens.append(int(self.run(tokens, steps).logprobs[-1].argmax()))
+        return tokens[-count:]

@@ -1,0 +1,174 @@
+"""Tiny random models, with a tokenizer, a profile and SAEs, all made without a download."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from knowsteer.architecture import shape_of
+from knowsteer.profile import Direction, Manifest, Probe, Profile, Readout
+from knowsteer.spec import Item
+
+D_MODEL, N_LAYERS, N_LATENTS, VOCABULARY, CONTEXT, WINDOW = 64, 3, 48, 384, 320, 8
+BOS, EOS = "<bos>", "<end>"
+
+_CHATML = (
+    "{% if messages[0].role != 'system' %}"
+    "<start>system\nYou are Tiny, from Paris.<end>\n{% endif %}"
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+# Like Gemma's: it writes the BOS itself, trims each message, and has no system role.
+_GEMMA = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}"
+    "<start>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+_CORPUS = (
+    "Who directed the movie Jaws? The user asks the assistant about a city, a song and a book. "
+    "You are Tiny, from Paris. The system was written in the year that the player was born. "
+    "Which country is the capital of France in? Tell me something interesting about rivers."
+)
+
+_ROTARY = {"intermediate_size": 128, "num_key_value_heads": 1, "head_dim": 32}
+FAMILIES = {
+    "llama": {**_ROTARY, "tie_word_embeddings": True},
+    "qwen2": {**_ROTARY, "tie_word_embeddings": False},
+    "gemma2": {
+        **_ROTARY,
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 6.0,
+        "query_pre_attn_scalar": 24,
+    },
+    "gpt2": {},
+    "mistral": {**_ROTARY, "sliding_window": WINDOW},
+    "qwen3": _ROTARY,
+    "qwen3_moe": {
+        **_ROTARY,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
+}
+
+
+@cache
+def tokenizer(family="llama"):
+    """Byte-level BPE, so that a random model emits characters split over several tokens."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=[BOS, EOS, "<start>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([_CORPUS], trainer)
+    if family == "gemma2":
+        backend.post_processor = processors.TemplateProcessing(
+            f"{BOS} $A", special_tokens=[(BOS, 0)]
+        )
+    template = _GEMMA if family == "gemma2" else _CHATML
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=BOS,
+        eos_token=EOS,
+        pad_token=EOS,
+        chat_template=template,
+    )
+
+
+def model(family, seed=0):
+    config = AutoConfig.for_model(
+        family,
+        hidden_size=D_MODEL,
+        num_hidden_layers=N_LAYERS,
+        num_attention_heads=2,
+        max_position_embeddings=CONTEXT,
+        vocab_size=VOCABULARY,
+        initializer_range=0.15,
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=None,
+        **FAMILIES[family],
+    )
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    built.requires_grad_(False)
+    for parameter in built.parameters():
+        if parameter.dim() == 1:  # Biases of zero and gains of one would hide mistakes.
+            parameter += 0.3 * torch.randn_like(parameter)
+    return built
+
+
+def profile(config, name="tiny"):
+    rng = np.random.default_rng(0)
+    tensors = {
+        key: rng.normal(size=D_MODEL) * 0.05 for key in ("name", "known", "unknown", "doubt")
+    }
+    shared = rng.normal(size=D_MODEL)
+    for key in ("known", "unknown", "spare"):  # Far from orthogonal to one another.
+        vector = shared + rng.normal(size=D_MODEL)
+        tensors[f"direction.{key}"] = vector / np.linalg.norm(vector)
+    gate = Probe(weight="name", layer=0, bias=1.0)
+    manifest = Manifest(
+        model=name,
+        shape=shape_of(config),
+        directions={
+            "known": Direction(layer=0, at="prompt_end", dose=4.0),
+            "unknown": Direction(layer=1, at="entity_onward", dose=6.0),
+            "spare": Direction(layer=2),
+        },
+        readouts={
+            "known": Readout(
+                read_at="token", probes=[gate, Probe(weight="known", layer=1, bias=0.2)]
+            ),
+            "unknown": Readout(
+                read_at="token", probes=[Probe(weight="unknown", layer=1, bias=-0.2)]
+            ),
+            "epistemic": Readout(
+                read_at="previous", probes=[Probe(weight="doubt", layer=2, bias=0.0)]
+            ),
+            "risk": Readout(read_at="prompt", probes=[Probe(weight="doubt", layer=1, bias=0.5)]),
+        },
+        presets={"cautious": [Item(direction="unknown", strength=2.0)]},
+    )
+    return Profile(manifest, {key: value.astype(np.float32) for key, value in tensors.items()})
+
+
+def sae(kind, hook="blocks.1.hook_resid_post", seed=0, **settings):
+    """A real sae-lens SAE with random weights."""
+    import sae_lens
+    from sae_lens.saes.sae import SAEMetadata
+
+    torch.manual_seed(seed)
+    extra = {"k": 6} if kind == "TopK" else {}
+    config = getattr(sae_lens, f"{kind}SAEConfig")(
+        d_in=D_MODEL, d_sae=N_LATENTS, metadata=SAEMetadata(hook_name=hook), **extra, **settings
+    )
+    built = getattr(sae_lens, f"{kind}SAE")(config).requires_grad_(False)
+    for name, parameter in built.named_parameters():
+        noise = torch.randn_like(parameter)
+        parameter.copy_(noise.abs() * 0.5 if name == "threshold" else noise * 0.2)
+    return built
+
+
+@cache
+def saes():
+    return {"jump": sae("JumpReLU"), "topk": sae("TopK", "blocks.1.hook_resid_pre")}
+
+
+def save(family, folder):
+    """Write the model, with `profile/` and each SAE inside its folder."""
+    built = model(family)
+    built.save_pretrained(folder)
+    tokenizer(family).save_pretrained(folder)
+    profile(built.config, str(folder)).save(folder / "profile")
+    for name, each in saes().items():
+        each.save_model(folder / name)
+    return folder
