@@ -1,0 +1,1 @@
+"""The server and the `knowsteer` command. Its public surface is its routes and flags."""

@@ -1,0 +1,110 @@
+"""Reading and rewriting JSON and event streams at the ASGI level."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from knowsteer.errors import RequestError
+
+Json = dict[str, Any]
+MAX_BODY = 32 * 2**20
+_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error"}
+
+
+def error_body(error: RequestError) -> Json:
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": None}}
+
+
+def error_response(error: RequestError) -> JSONResponse:
+    return JSONResponse(error_body(error), error.status)
+
+
+async def read_json(request: Request) -> tuple[bytes, Any]:
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > MAX_BODY:
+            raise RequestError(None, f"The body is over {MAX_BODY // 2**20} MB.", status=413)
+    try:
+        return bytes(raw), from_json(raw) if raw else None
+    except ValueError as error:
+        raise RequestError(None, f"The body is not valid JSON: {error}.") from None
+
+
+def replay(body: bytes, scope: Scope, receive: Receive) -> Receive:
+    """Offer `body` in place of the one that was read. Disconnects still come from the client."""
+    MutableHeaders(scope=scope)["content-length"] = str(len(body))
+    pending = [{"type": "http.request", "body": body}]
+
+    async def replayed() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return replayed
+
+
+def encode(body: Json) -> bytes:
+    return json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def event(body: Json) -> bytes:
+    return b"data: " + encode(body) + b"\n\n"
+
+
+class Rewriter:
+    """A `send` that passes a successful JSON body, or each event of a stream, through `edit`.
+
+    It holds the status line until the first event, so that an early failure is an HTTP error.
+    """
+
+    def __init__(self, send: Send, edit: Callable[[Json], Json]) -> None:
+        self._send, self._edit = send, edit
+        self._start: Message | None = None
+        self._streams = self._done = False
+        self._buffer = b""
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message
+            kind = MutableHeaders(scope=message).get("content-type", "")
+            self._streams = kind.startswith("text/event-stream")
+        elif not self._done:
+            self._buffer += message.get("body", b"")
+            more = message.get("more_body", False)
+            if self._streams:
+                await self._stream(more)
+            elif not more and self._start:
+                # vLLM answers a client that has gone with a 200 and the body "null".
+                edits = self._start["status"] == 200 and self._buffer.startswith(b"{")
+                body = encode(self._edit(json.loads(self._buffer))) if edits else self._buffer
+                await self._whole(self._start, body)
+
+    async def _whole(self, start: Message, body: bytes) -> None:
+        self._done = True
+        MutableHeaders(scope=start)["content-length"] = str(len(body))
+        await self._send(start)
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _stream(self, more: bool) -> None:
+        *events, self._buffer = self._buffer.split(b"\n\n")
+        edited = b""
+        for text in events:
+            if not text.startswith(b"data: {"):
+                edited += text + b"\n\n"
+            elif "error" in (body := json.loads(text[6:])) and self._start:
+                status = body["error"].get("code") or 500
+                MutableHeaders(scope=self._start)["content-type"] = "application/json"
+                return await self._whole({**self._start, "status": status}, encode(body))
+            else:
+                edited += event(self._edit(body))
+        if edited or not more:
+            if self._start:
+                await self._send(self._start)
+                self._start = None
+            await self._send({"type": "http.response.body", "body": edited, "more_body": more})

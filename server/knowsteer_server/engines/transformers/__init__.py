@@ -1,0 +1,1 @@
+"""The embedded engine: a small step loop over a Transformers model."""

@@ -1,0 +1,170 @@
+"""The step loop: one thread that feeds every running request's tokens in one forward pass."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from knowsteer.bank import Loaded, Room
+from knowsteer.catalog import Catalog
+from knowsteer.program import Programs
+from knowsteer.runtime.packed import Context, PackedModel
+from knowsteer.runtime.sampling import Sampler
+from knowsteer.scores import Reading
+from knowsteer.taps import Run, Taps
+
+# New prompts wait while the running ones hold this many tokens, to bound the key-value pool.
+_BUSY_TOKENS = 2**15
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    finish_reason: str | None
+    logprob: float = 0.0
+    top: list[tuple[int, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ScoreRows:
+    start: int
+    rows: np.ndarray
+
+
+Event = Token | ScoreRows | Exception
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One choice of one request. `emit` is called from the engine's thread."""
+
+    tokens: list[int]
+    max_length: int
+    end_tokens: frozenset[int]
+    sampler: Sampler
+    top_logprobs: int | None
+    programs: Programs | None
+    reading: Reading | None
+    emit: Callable[[Event], None]
+    done: bool = False  # Set it from any thread to cancel.
+    context: Context = field(default_factory=Context)
+    plan: Loaded | None = None
+
+
+class Engine:
+    def __init__(self, model: Any, catalog: Catalog, *, max_seqs: int, max_tokens: int) -> None:
+        self._taps = Taps(model, catalog, max_tokens=max_tokens)
+        self._model = PackedModel(model)
+        self._max_seqs, self._max_tokens = min(max_seqs, max_tokens), max_tokens
+        self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._thread.start()
+
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def n_running(self) -> int:
+        return len(self._running)
+
+    def submit(self, sequence: Sequence) -> None:
+        self._inbox.put(sequence)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    @torch.inference_mode()
+    def _loop(self) -> None:
+        while True:
+            while not self._inbox.empty() or not (self._running or self._waiting):
+                if (sequence := self._inbox.get()) is None:
+                    return
+                self._waiting.append(sequence)
+            try:
+                self._admit()
+                if self._running:
+                    self._step()
+            except Exception as error:
+                log.exception("A step failed, and with it the requests in that step.")
+                for sequence in self._running:
+                    _finish(sequence, error)
+            self._retire()
+
+    def _admit(self) -> None:
+        bank = self._taps.bank
+        while self._waiting and len(self._running) < self._max_seqs:
+            first = self._waiting[0]
+            busy = sum(len(sequence.tokens) for sequence in self._running) >= _BUSY_TOKENS
+            if busy or not bank.free().holds(Room.needed_by(first.programs)):
+                return
+            if not self._waiting.popleft().done:
+                self._running.append(first)
+                first.plan = bank.load(first.programs) if first.programs else None
+
+    def _retire(self) -> None:
+        for sequence in [s for s in self._running if s.done]:
+            self._model.release(sequence.context)
+            if sequence.plan:
+                self._taps.bank.unload(sequence.plan)
+            self._running.remove(sequence)
+
+    def _step(self) -> None:
+        # Every sequence gets one token. Prompts share what is left, oldest first.
+        running, runs, feeds = self._running, [], []
+        spare = self._max_tokens - len(running)
+        for sequence in running:
+            start = len(sequence.context.slots)
+            count = min(len(sequence.tokens) - start, 1 + spare)
+            spare -= count - 1
+            runs.append(Run(start, count, sequence.plan, sequence.reading))
+            feeds.append((sequence.context, sequence.tokens[start : start + count]))
+        self._taps.begin(runs)
+        hidden = self._model.forward(feeds)
+
+        if read := self._taps.read(runs, lambda tokens: self._model.logits(hidden[tokens])):
+            values = read.values.cpu().numpy()
+            for index, start, rows, columns in read.places:
+                running[index].emit(ScoreRows(start, values[rows, columns]))
+
+        lasts = np.cumsum([run.count for run in runs]) - 1
+        ready = [i for i, s in enumerate(running) if len(s.context.slots) == len(s.tokens)]
+        if ready:
+            logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()
+            for index, row in zip(ready, logits, strict=True):
+                _extend(running[index], row)
+
+
+def _extend(sequence: Sequence, logits: Tensor) -> None:
+    if not logits.sum().isfinite():
+        return _finish(sequence, FloatingPointError("The model's logits are not finite."))
+    token = sequence.sampler(logits)
+    sequence.tokens.append(token)
+    full = len(sequence.tokens) >= sequence.max_length
+    finish_reason = "stop" if token in sequence.end_tokens else "length" if full else None
+    if sequence.top_logprobs is None:
+        event = Token(token, finish_reason)
+    else:
+        logprobs = logits.log_softmax(-1)
+        values, ids = logprobs.topk(sequence.top_logprobs)
+        top = list(zip(ids.tolist(), values.tolist(), strict=True))
+        event = Token(token, finish_reason, float(logprobs[token]), top)
+    if finish_reason:
+        _finish(sequence, event)
+    else:
+        sequence.emit(event)
+
+
+def _finish(sequence: Sequence, event: Event) -> None:
+    sequence.done = True
+    sequence.emit(event)

@@ -1,0 +1,121 @@
+"""The OpenAI requests that the embedded engine takes. It refuses whatever it would get wrong."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from knowsteer.errors import RequestError, first_problem
+
+MAX_CHOICES = 128
+
+# These have no bearing on the answer.
+_IGNORED = {
+    *("cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
+    *("prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
+}
+# These are not supported, but clients send them with the value that turns them off.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "frequency_penalty": (0,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = False
+
+
+class Common(_Strict):
+    model: str | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1024)]],
+        Field(max_length=64),
+        BeforeValidator(_listed),
+    ] = []
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise RequestError(None, "The body must be a JSON object.")
+        given = {key: value for key, value in body.items() if value is not None}
+        for key, value in given.items():
+            if (
+                key not in cls.model_fields
+                and key not in _IGNORED
+                and value not in _NEUTRAL.get(key, ())
+            ):
+                raise RequestError(
+                    key,
+                    "the embedded engine does not support this parameter. "
+                    "Leave it out, or serve with --engine vllm.",
+                )
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise RequestError(*first_problem(error)) from None
+
+
+class Part(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Strict):
+    """Other keys are ignored, since clients send our replies back whole."""
+
+    role: Annotated[
+        Literal["system", "user", "assistant"],
+        BeforeValidator(lambda role: "system" if role == "developer" else role),
+    ]
+    content: Annotated[list[Part], BeforeValidator(_as_parts)]
+    name: str | None = None
+    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+
+
+class Chat(Common):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+class Completion(Common):
+    prompt: Any
+    max_tokens: Annotated[int, Field(ge=1)] | None = 16
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None

@@ -1,0 +1,154 @@
+"""One request that uses knowsteer's fields, from its JSON to the jobs that an engine runs."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from knowsteer.errors import RequestError
+from knowsteer.plan import Action, needs_layout, resolve
+from knowsteer.program import Programs, lower
+from knowsteer.prompt import Layout, MarkedChat, raw_layout
+from knowsteer.scores import Reading, Scorer
+from knowsteer.spec import FIELDS, parse_spec
+from knowsteer.text import Detokenizer, pieces_of
+from knowsteer_server.service import Service
+from knowsteer_server.transcript import Transcript
+
+# float16 ends at 65,504, and the stream itself can reach 30,000.
+_FLOAT16_PUSH = 30_000
+
+# Set by the middleware while an engine handles the request. None for an ordinary request.
+current: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt: what the engine must apply and read, and where the scores go."""
+
+    programs: Programs | None
+    reading: Reading | None
+    transcripts: list[Transcript]  # One for each choice, if the request is scored.
+    receipt: list[dict[str, Any]]
+    layout: Layout
+    pieces: list[str]
+
+
+class Exchange:
+    @staticmethod
+    def open(service: Service, body: dict[str, Any], *, chat: bool) -> "Exchange | None":
+        """None if the request uses nothing of ours, and nothing was edited at load."""
+        _, preset = service.split_preset(body.get("model"))
+        used = any(body.get(field) is not None for field in FIELDS)
+        return (
+            Exchange(service, body, chat=chat)
+            if used or preset is not None or service.edits
+            else None
+        )
+
+    def __init__(self, service: Service, body: dict[str, Any], *, chat: bool) -> None:
+        self._service, self.chat = service, chat
+        self._spec = spec = parse_spec({field: body.get(field) for field in FIELDS})
+        model, preset = service.split_preset(body.get("model"))
+        self._items = [*(preset or []), *spec.steering]
+        self.preset_name = None if preset is None else body["model"]
+        self.body = {key: value for key, value in body.items() if key not in FIELDS}
+        if preset is not None:
+            self.body["model"] = model
+
+        self._scorer = None
+        if spec.scores is not False or spec.prompt_scores:
+            wanted = spec.scores if isinstance(spec.scores, list) else None
+            self._scorer = Scorer(wanted, service.catalog)
+        self._refuse_conflicts()
+        self._locates = bool(spec.entities) or needs_layout(self._items, service.catalog)
+        self.jobs: list[Job] = []
+
+        # For a chat, the engine renders `marked.messages` and stores their tokens here.
+        self.marked: MarkedChat | None = None
+        self.marked_tokens: list[int] = []
+        if chat and self._locates:
+            messages = body.get("messages")
+            if (
+                not messages
+                or not isinstance(messages, list)
+                or not all(isinstance(m, dict) for m in messages)
+            ):
+                raise RequestError("messages", "must be a list of one or more objects.")
+            self.marked = MarkedChat(messages, spec.entities)
+
+    def _refuse_conflicts(self) -> None:
+        body = self.body
+        if body.get("use_beam_search") and (self._items or self._scorer or not self._service.edits):
+            raise RequestError("use_beam_search", "beam search cannot be steered or scored.")
+        if self._scorer and body.get("echo"):
+            raise RequestError("echo", "cannot be combined with scores. Use prompt_scores.")
+        if self._scorer and body.get("include_reasoning") is False:
+            raise RequestError("include_reasoning", "must be true, since scores show every token.")
+
+    def add_prompt(self, tokens: Sequence[int], n: int, *, skip_special: bool = True) -> Job:
+        """Resolve the request against its next prompt, which is to have `n` choices."""
+        service, tokenizer = self._service, self._service.tokenizer
+        pieces = pieces_of(tokenizer, tokens) if self._locates or self._spec.prompt_scores else []
+        if self.marked:
+            layout = self.marked.layout(pieces, "".join(pieces_of(tokenizer, self.marked_tokens)))
+        elif self._locates:
+            layout = raw_layout(pieces, self._spec.entities)
+        else:
+            layout = Layout(len(tokens), len(tokens) - 1)
+
+        actions = resolve(self._items, service.catalog, layout)
+        if service.float16:
+            _check_float16(actions)
+        reading, transcripts = None, []
+        if scorer := self._scorer:
+            needed = [len(tokens) - 1, *(token for _, token in layout.entities)]
+            reading = scorer.reading(0 if self._spec.prompt_scores else min(needed))
+            transcripts = [
+                Transcript(
+                    scorer,
+                    reading.first,
+                    len(tokens),
+                    Detokenizer(tokenizer, after=tokens, skip_special=skip_special),
+                )
+                for _ in range(n)
+            ]
+        programs = lower(actions, service.catalog.shape) if actions else None
+        receipt = service.edit_receipts() + [action.receipt() for action in actions]
+        self.jobs.append(Job(programs, reading, transcripts, receipt, layout, pieces))
+        return self.jobs[-1]
+
+    def summary(self, prompt: int) -> dict[str, Any]:
+        """The receipt and `knowledge` of one prompt, once its first token is out."""
+        if not self.jobs:  # Beam search on edited weights takes no job.
+            return {"steering": self._service.edit_receipts()}
+        job, scorer = self.jobs[prompt], self._scorer
+        if scorer is None:
+            return {"steering": job.receipt}
+        rows = max((transcript.rows for transcript in job.transcripts), key=lambda r: r.end)
+        if rows.end < job.layout.n_tokens:
+            raise RuntimeError("The engine answered without the prompt's scores.")
+        knowledge = {
+            "risk": scorer.risk(rows, job.layout.n_tokens),
+            "entities": [
+                {"text": text, **scorer.entity(rows, token)} for text, token in job.layout.entities
+            ],
+        }
+        if self._spec.prompt_scores:
+            knowledge["prompt_scores"] = [
+                {"index": index, "token": piece, **scorer.token(rows, index)}
+                for index, piece in enumerate(job.pieces)
+            ]
+        return {"knowledge": knowledge, "steering": job.receipt}
+
+
+def _check_float16(actions: Sequence[Action]) -> None:
+    push = sum(np.abs(a.size * a.vector).max() * len(a.layers) for a in actions)
+    if push > _FLOAT16_PUSH:
+        raise RequestError(
+            "steering",
+            f"these items add up to {push:.0f} in one coordinate, and the limit in float16 is "
+            f"{_FLOAT16_PUSH}. Use a smaller alpha, or serve with --dtype bfloat16.",
+        )

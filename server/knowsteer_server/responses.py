@@ -1,0 +1,56 @@
+"""Adding the receipt and the scores to an engine's OpenAI response, whole or chunk by chunk."""
+
+from typing import Any
+
+from knowsteer_server.exchange import Exchange
+from knowsteer_server.transcript import Transcript
+
+Json = dict[str, Any]
+_PLACE = ("index", "token", "offset")
+
+
+class Annotator:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._summarised: set[int] = set()
+        self._opened: set[int] = set()
+
+    def __call__(self, body: Json) -> Json:
+        exchange = self._exchange
+        if exchange.preset_name and "model" in body:
+            body["model"] = exchange.preset_name
+        for choice in body.get("choices", []):
+            prompt, place = divmod(choice["index"], int(exchange.body.get("n") or 1))
+            # A chat has one summary, at the top. Each completion has its own.
+            key, holder = (0, body) if exchange.chat else (choice["index"], choice)
+            if key not in self._summarised:
+                self._summarised.add(key)
+                holder.update(exchange.summary(prompt))
+            if exchange.jobs and (transcripts := exchange.jobs[prompt].transcripts):
+                self._score(choice, transcripts[place])
+        return body
+
+    def _score(self, choice: Json, transcript: Transcript) -> None:
+        releases = transcript.releases
+        if not self._exchange.chat and choice["finish_reason"] is None:
+            # vLLM reads one step ahead here, but makes exactly one chunk of each release.
+            choice["token_scores"] = releases.popleft()
+            return
+        if self._opens(choice):
+            choice["delta"]["token_scores"] = []
+            return
+        # A tool or reasoning parser can swallow a release. Its scores ride on the next chunk.
+        entries = [entry for release in releases for entry in release]
+        releases.clear()
+        holder = next((choice[key] for key in ("delta", "message") if key in choice), choice)
+        holder["token_scores"] = entries
+        # LangChain keeps extra fields only inside logprobs.
+        logprobs = (choice.get("logprobs") or {}).get("content") or []
+        for logprob, entry in zip(logprobs, entries, strict=False):
+            logprob.update({name: value for name, value in entry.items() if name not in _PLACE})
+
+    def _opens(self, choice: Json) -> bool:
+        """Whether this is a choice's first chunk, which holds only the role."""
+        opens = "delta" in choice and choice["index"] not in self._opened
+        self._opened.add(choice["index"])
+        return opens

@@ -1,0 +1,78 @@
+"""What the server offers: the model's names, its catalog, and the edits made at load."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from knowsteer.catalog import Catalog, open_catalog
+from knowsteer.errors import KnowsteerError, RequestError, listing
+from knowsteer.plan import Action
+from knowsteer.program import LANES
+from knowsteer.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
+from knowsteer.weights import resolve_edits
+from knowsteer_server.settings import Settings
+
+
+@dataclass
+class Service:
+    names: list[str]
+    catalog: Catalog
+    tokenizer: Any
+    edits: list[Action]
+    as_published: bool
+    float16: bool = False  # The engine sets this once it knows the model's type.
+
+    @staticmethod
+    def open(settings: Settings, names: list[str], config: Any, tokenizer: Any) -> "Service":
+        if settings.as_published and not settings.orthogonalize:
+            raise KnowsteerError("--as-published changes --orthogonalize, which is not given.")
+        catalog = open_catalog(settings.model, config, settings.profile, settings.saes)
+        edits = resolve_edits(settings.orthogonalize, catalog)
+        return Service(names, catalog, tokenizer, edits, settings.as_published)
+
+    def preset_names(self) -> list[str]:
+        return [f"{self.names[0]}:{preset}" for preset in self.catalog.profile.manifest.presets]
+
+    def split_preset(self, model: Any) -> tuple[Any, list[Item] | None]:
+        """A request's `model` as the engine knows it, and the preset's items if it names one."""
+        if not isinstance(model, str) or model in self.names:
+            return model, None
+        base, _, preset = model.rpartition(":")
+        if base not in self.names:
+            return model, None
+        if preset not in self.catalog.profile.manifest.presets:
+            raise self.unknown_model(model)
+        return base, self.catalog.profile.manifest.presets[preset]
+
+    def unknown_model(self, model: str) -> RequestError:
+        valid = listing([*self.names, *self.preset_names()])
+        return RequestError("model", f"{model!r} is not served. Valid models: {valid}.", status=404)
+
+    def edit_receipts(self) -> list[dict[str, Any]]:
+        extra = {"at_load": True} | ({"as_published": True} if self.as_published else {})
+        return [edit.receipt() | extra for edit in self.edits]
+
+    def describe(self) -> dict[str, Any]:
+        """The body of GET /v1/profile."""
+        manifest = self.catalog.profile.manifest
+        readouts = {
+            name: {
+                "calibrated": True,
+                "read_at": readout.read_at,
+                "layers": sorted({probe.layer for probe in readout.probes}),
+            }
+            for name, readout in manifest.readouts.items()
+        }
+        return manifest.model_dump(exclude_none=True) | {
+            "readouts": {"entropy": {"calibrated": False, "read_at": "previous"}} | readouts,
+            "saes": {
+                name: {"layer": sae.layer, "n_latents": sae.n_latents, "calibrated": False}
+                for name, sae in self.catalog.saes.items()
+            },
+            "edits": self.edit_receipts(),
+            "limits": {
+                "steering": MAX_ITEMS,
+                "removals_per_layer": LANES,
+                "scores": MAX_READOUTS,
+                "entities": MAX_ENTITIES,
+            },
+        }

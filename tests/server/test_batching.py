@@ -1,0 +1,150 @@
+"""What an engine does to a request behind its back: batching, chunking, caching and preemption."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from knowsteer.taps import Taps
+from support import tiny
+
+
+def prompt_of(length, seed):
+    return np.random.default_rng(seed).integers(3, tiny.VOCABULARY, length).tolist()
+
+
+def push(seed, alpha=5, **rest):
+    return [{"random": seed, "alpha": alpha, "layers": [seed % 2], **rest}]
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 33])
+@pytest.mark.parametrize("at", ["prompt", "generated", {"start": 14, "end": 18}], ids=str)
+def test_chunked_prefill(server, length, at):
+    prompt = prompt_of(length, length)
+    choice = server.run(prompt, push(0, at=at), prompt_scores=True)["choices"][0]
+    assert len(choice["knowledge"]["prompt_scores"]) == length
+    server.check(prompt, choice)
+
+
+def test_a_mixed_batch_equals_the_solo_runs(server):
+    def request(index):
+        time.sleep(index * 0.004)
+        prompt = prompt_of(5 + index, index)
+        if index % 8 == 7:  # A client that hangs up.
+            with server.complete(
+                prompt, max_tokens=200, stream=True, extra={"steering": push(index)}
+            ):
+                return None
+        kind = {0: push(index), 2: [{"random": index, "op": "orthogonalize"}]}.get(index % 4, [])
+        return prompt, server.run(prompt, kind, count=8)["choices"][0]
+
+    with ThreadPoolExecutor(32) as pool:
+        results = list(filter(None, pool.map(request, range(32))))
+    assert len(results) == 28
+    for prompt, choice in results:
+        server.check(prompt, choice)
+
+
+def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded, monkeypatch):
+    seen, begin = [], Taps.begin
+
+    def spy(taps, runs):
+        seen.append((taps, taps.bank.free(), sum(run.plan is not None for run in runs)))
+        begin(taps, runs)
+
+    monkeypatch.setattr(Taps, "begin", spy)
+    embedded.run([5], count=1)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda seed: embedded.run([5, 6], push(seed), count=100), range(8)))
+    with embedded.complete(
+        [5], max_tokens=300, stream=True, extra={"steering": push(0), "ignore_eos": True}
+    ):
+        pass
+    assert max(steered for *_, steered in seen) > 1
+    taps, idle, _ = seen[0]
+    deadline = time.monotonic() + 30
+    while taps.bank.free() != idle and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert taps.bank.free() == idle
+
+
+def test_every_choice_of_every_prompt_is_steered_and_scored(server):
+    prompts = [prompt_of(7, 0), prompt_of(19, 1)]
+    extra = {"steering": push(3, at="prompt_end"), "scores": True, "ignore_eos": True, "top_k": 1}
+    choices = server.complete(prompts, n=2, temperature=1, logprobs=1, extra=extra).model_dump()[
+        "choices"
+    ]
+    assert [choice["steering"][0]["start"] for choice in choices] == [6, 6, 18, 18]
+    for index, choice in enumerate(choices):
+        server.check(prompts[index // 2], choice)
+
+
+def test_a_huge_alpha_harms_no_neighbour(server):
+    prompt = prompt_of(9, 0)
+    with ThreadPoolExecutor(2) as pool:
+        huge, plain = pool.map(lambda s: server.run(prompt, s, count=12), [push(0, alpha=1e6), []])
+    assert np.isfinite(huge["choices"][0]["logprobs"]["token_logprobs"]).all()
+    server.check(prompt, plain["choices"][0])
+
+
+def test_vllm_runs_compiled(vllm):
+    log = vllm.log.read_text()
+    assert "enforce_eager=False" in log
+    assert "enable_prefix_caching=True" in log
+    assert "saved AOT compiled function" in log or "Directly load AOT" in log
+
+
+def test_the_prefix_cache_keeps_plans_apart(vllm):
+    prompt, hits = prompt_of(100, 100), []
+    for steering in (push(0), [], push(0, alpha=8), push(0), []):
+        reply = vllm.run(prompt, steering)
+        vllm.check(prompt, reply["choices"][0])
+        hits.append(cached(reply))
+    assert hits == [0, 0, 0, 96, 96]
+
+
+def test_a_plan_reuses_the_blocks_before_its_first_token(vllm):
+    prompt = prompt_of(100, 101)
+    vllm.run(prompt)
+    reply = vllm.run(prompt, push(0, at={"start": 70, "end": 75}))
+    assert cached(reply) == 64
+    vllm.check(prompt, reply["choices"][0])
+
+
+def test_a_steered_answer_sent_back_is_not_served_from_steered_blocks(vllm):
+    prompt = prompt_of(40, 102)
+    answer = vllm.check(prompt, vllm.run(prompt, push(0, at="generated"), count=30)["choices"][0])
+    reply = vllm.run(prompt + answer)
+    assert cached(reply) == 32
+    vllm.check(prompt + answer, reply["choices"][0])
+
+
+def test_scores_survive_a_warm_cache(server):
+    text = "Tell me about a city. " * 6 + "Who directed Jaws? " + "Tell me about a song. " * 6
+    prompt = server.tokenizer.encode(text)
+    name = server.token_at(text, text.index("Jaws") + 3)
+    assert 32 < name < len(prompt) - 32
+    for _ in range(2):
+        choice = server.run(prompt, prompt_scores=True)["choices"][0]
+        assert len(choice["knowledge"]["prompt_scores"]) == len(prompt)
+        server.check(prompt, choice)
+    reply = server.run(prompt, entities=["Jaws"])
+    known = reply["choices"][0]["knowledge"]["entities"][0]["known"]
+    assert known == pytest.approx(choice["knowledge"]["prompt_scores"][name]["known"], abs=1e-3)
+    if server.engine == "vllm":
+        assert cached(reply) == name // 32 * 32
+
+
+def test_preempted_requests_resume_steered_and_repeat_no_score(vllm):
+    before = vllm.metric("vllm:num_preemptions_total")
+    prompts = [prompt_of(28, 200 + seed) for seed in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        replies = list(pool.map(lambda i: vllm.run(prompts[i], push(i), count=72), range(12)))
+    assert vllm.metric("vllm:num_preemptions_total") > before
+    for prompt, reply in zip(prompts, replies, strict=True):
+        vllm.check(prompt, reply["choices"][0])

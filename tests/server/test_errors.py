@@ -1,0 +1,162 @@
+"""Bad requests get OpenAI's error body, naming the field, before any streamed byte."""
+
+import httpx
+import openai
+import pytest
+
+from support import servers, tiny
+from support.served import MODEL, QUESTION
+
+CHAT = "/v1/chat/completions"
+
+
+def steer(**item):
+    return {"steering": [item]}
+
+
+# The fields, the `param` at fault, and words that the message must hold.
+BAD = [
+    (steer(direction="unknwn"), "steering[0].direction", "known, spare, unknown"),
+    (
+        steer(direction="known", strenght=1),
+        "steering[0]",
+        "unknown key 'strenght'. Valid keys: alpha",
+    ),
+    (steer(direction="known", layers=[3]), "steering[0].layers", "0 to 2"),
+    (steer(direction="known", layers=[-1]), "steering[0].layers", "0 to 2"),
+    (steer(direction="known", at="entity"), "steering[0].at", "needs entities"),
+    (steer(direction="known", at="start"), "steering[0].at", "'prompt_end'"),
+    (steer(direction="known", op="orthogonalize", at="all"), "steering[0]", "no 'at'"),
+    (steer(direction="spare"), "steering[0].alpha", "no calibrated dose"),
+    (steer(vector=[1.0], alpha=1, layers=[0]), "steering[0].vector", "needs 64 numbers; got 1"),
+    (steer(vector=[0] * 64, alpha=1, layers=[0]), "steering[0].vector", "all zeros"),
+    (steer(random=1, alpha=1), "steering[0].layers", "no home layer"),
+    (steer(sae="nope", latent=0, alpha=1), "steering[0].sae", "jump, topk"),
+    (steer(sae="jump", latent=48, alpha=1), "steering[0].latent", "0 to 47"),
+    (steer(sae="topk", latent=0, op="clamp", value=1), "steering[0].op", "TopK"),
+    ({"steering": [{"direction": "known"}] * 17}, "steering", "at most 16"),
+    (
+        {"steering": [{"random": i, "op": "orthogonalize"} for i in range(5)]},
+        "steering",
+        "4 orthogonalize",
+    ),
+    ({"scores": ["keen"]}, "scores[0]", "knowsteer calibrate"),
+    ({"scores": ["jump/top:0"]}, "scores[0]", "1 to 48"),
+    ({"scores": ["entropy"] * 17}, "scores", "at most 16"),
+    ({"entities": ["Jaw"]}, "entities[0]", "whole words"),
+    ({"entities": [{"message": 1, "start": 0, "end": 2}]}, "entities[0]", "0 to 0"),
+    ({"entities": "auto"}, "entities", "List the names"),
+    ({"guard": {"action": "flag"}}, "guard", "no guard"),
+    ({"scores": True, "echo": True}, "echo", "prompt_scores"),
+    ({"scores": True, "use_beam_search": True}, "use_beam_search", "beam search"),
+]
+
+
+@pytest.mark.parametrize(("fields", "param", "words"), BAD, ids=[f"{p} {w}" for _, p, w in BAD])
+def test_a_bad_field_is_named_before_the_stream(server, fields, param, words):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat(extra=fields, stream=True)
+    assert caught.value.param == param
+    assert words in caught.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"{",
+        b"[]",
+        b"[" * 10_000,
+        b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+        b'{"messages": [], "entities": ["a"]}',
+        b'{"messages": [{"role": "user", "content": 5}], "steering": [{"direction": "known"}]}',
+        b'{"messages": [{"role": "user", "content": "a"}], '
+        b'"steering": [{"direction": "known", "alpha": NaN}]}',
+    ],
+    ids=lambda body: body[:60].decode(),
+)
+def test_a_malformed_body_is_a_400(server, body):
+    response = httpx.post(
+        server.url + CHAT, content=body, headers={"content-type": "application/json"}
+    )
+    assert response.status_code == 400
+    assert response.json()["error"]["message"]
+
+
+def test_a_prompt_past_the_context_is_a_400(server):
+    with pytest.raises(openai.BadRequestError, match=str(tiny.CONTEXT)):
+        server.complete([5] * (tiny.CONTEXT + 1), stream=True, extra={"scores": True})
+
+
+def test_an_unknown_model_is_a_404(server):
+    with pytest.raises(openai.NotFoundError, match="other"):
+        server.chat(model="other")
+
+
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"frequency_penalty": 0.5},
+        {"logit_bias": {"5": 10}},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"stering": []},
+    ],
+    ids=lambda parameter: next(iter(parameter)),
+)
+def test_the_embedded_engine_names_what_it_does_not_support(embedded, parameter):
+    with pytest.raises(openai.BadRequestError) as caught:
+        embedded.chat(extra=parameter)
+    assert [caught.value.param] == list(parameter)
+
+
+def test_the_embedded_engine_takes_parameters_that_change_nothing(embedded):
+    idle = {"frequency_penalty": 0, "tools": [], "logit_bias": None, "user": "u", "store": False}
+    assert embedded.chat(extra=idle).choices == embedded.chat().choices
+
+
+@pytest.mark.parametrize("prompt", ["", [], [tiny.VOCABULARY], [-1], [1.5], [["a"]], 7], ids=str)
+def test_the_embedded_engine_refuses_an_impossible_prompt(embedded, prompt):
+    response = embedded.post("/v1/completions", prompt=prompt)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/invocations", f"{CHAT}/batch"])
+def test_other_routes_reject_the_fields(vllm, path):
+    response = vllm.post(path, messages=QUESTION, input="Hi", steering=[{"direction": "known"}])
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "steering")
+
+
+def test_a_plan_cannot_be_smuggled_through_vllm_xargs(vllm):
+    smuggled = vllm.chat(extra={"vllm_xargs": {"knowsteer": "plan"}})
+    assert smuggled.choices[0].message.content == vllm.chat().choices[0].message.content
+
+
+def test_the_key_guards_all_but_health_and_metrics(folder_of):
+    flags = [f"--served-model-name={MODEL}"]
+    with servers.in_thread(folder_of("llama"), flags=flags, api_keys=["sesame"]) as url:
+        paths = ("/health", "/metrics", "/v1/models", "/v1/profile", "/elsewhere")
+        assert [httpx.get(url + path).status_code for path in paths] == [200, 200, 401, 401, 401]
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=f"{url}/v1", api_key="wrong").models.list()
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="sesame")
+        # A model with no profile still steers by vector.
+        extra = {"steering": [{"random": 0, "alpha": 1, "layers": [0]}]}
+        reply = client.chat.completions.create(
+            model=MODEL, messages=QUESTION, max_tokens=1, extra_body=extra
+        )
+        assert reply.steering[0]["random"] == 0
+
+
+def test_float16_stays_finite_or_refuses(folder_of):
+    with servers.in_thread(folder_of("llama"), flags=["--dtype=float16"]) as url:
+
+        def post(alpha):
+            steering = [
+                {"random": 0, "alpha": alpha, "layers": [0]},
+                {"random": 1, "op": "ablate", "layers": "all"},
+            ]
+            body = {"prompt": "Who", "steering": steering, "scores": ["entropy"], "max_tokens": 3}
+            return httpx.post(f"{url}/v1/completions", json=body | {"ignore_eos": True}, timeout=60)
+
+        assert all(e["entropy"] >= 0 for e in post(12_000).json()["choices"][0]["token_scores"])
+        assert "bfloat16" in post(1e6).json()["error"]["message"]

@@ -1,0 +1,93 @@
+"""A running tiny model, the real `openai` client for it, and checks against the reference."""
+
+import re
+
+import httpx
+import openai
+import pytest
+
+from support import tiny
+from support.reference import Reference
+
+MODEL = "tiny"
+TOLERANCE = 2e-3  # On log-probabilities and scores, in float32.
+QUESTION = [{"role": "user", "content": "Who directed the movie Jaws?"}]
+
+
+def close(actual, expected):
+    """Equal, with numbers at any depth within the tolerance."""
+    if isinstance(expected, dict):
+        return actual.keys() == expected.keys() and all(
+            close(actual[k], expected[k]) for k in expected
+        )
+    if isinstance(expected, list):
+        return len(actual) == len(expected) and all(map(close, actual, expected))
+    if isinstance(expected, float) and actual is not None:
+        return actual == pytest.approx(expected, abs=TOLERANCE)
+    return actual == expected
+
+
+class Served:
+    def __init__(self, url, engine, family, edits, log=None):
+        self.url, self.engine, self.family, self.edits, self.log = url, engine, family, edits, log
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300
+        )
+        self.tokenizer = tiny.tokenizer(family)
+        model = tiny.model(family)
+        self.reference = Reference(model, tiny.profile(model.config))
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json={"model": MODEL, **body}, timeout=300)
+
+    def chat(self, messages=QUESTION, *, extra=None, **options):
+        options = {"model": MODEL, "temperature": 0, "max_tokens": 6} | options
+        return self.client.chat.completions.create(messages=messages, extra_body=extra, **options)
+
+    def complete(self, prompt, *, extra=None, **options):
+        options = {"model": MODEL, "temperature": 0, "max_tokens": 6} | options
+        return self.client.completions.create(prompt=prompt, extra_body=extra, **options)
+
+    def rendered(self, messages=QUESTION):
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+
+    def chat_tokens(self, messages=QUESTION):
+        return self.tokenizer.encode(self.rendered(messages), add_special_tokens=False)
+
+    def token_at(self, text, character):
+        return self.tokenizer(text, add_special_tokens=False).char_to_token(character)
+
+    def metric(self, name):
+        text = httpx.get(f"{self.url}/metrics").text
+        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+
+    def run(self, prompt, steering=(), count=6, **extra):
+        """A greedy, scored completion of token ids, as a dict. It never stops early."""
+        extra = {"steering": list(steering), "scores": True, "ignore_eos": True} | extra
+        return self.complete(prompt, max_tokens=count, logprobs=1, extra=extra).model_dump()
+
+    def check(self, prompt, choice, steering=()):
+        """Hold a choice from `run` to the reference, under the steps that its receipt names."""
+        vectors = iter(item["vector"] for item in steering if "vector" in item)
+        steps = [s | {"vector": next(vectors)} if "vector" in s else s for s in choice["steering"]]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        tokens = prompt + self.reference.greedy(prompt, steps, len(logprobs))
+        run = self.reference.run(tokens[:-1], steps)
+        expected = [float(run.logprobs[i - 1, tokens[i]]) for i in range(len(prompt), len(tokens))]
+        assert logprobs == pytest.approx(expected, abs=TOLERANCE)
+        assert len(choice["token_scores"]) == len(logprobs)
+        self.check_scores(choice["token_scores"], run, len(prompt))
+        self.check_scores(choice["knowledge"].get("prompt_scores", []), run, 0)
+        assert close(
+            choice["knowledge"]["risk"], self.reference.score("risk", run, len(prompt) - 1)
+        )
+        return tokens[len(prompt) :]
+
+    def check_scores(self, entries, run, first):
+        for index, entry in enumerate(entries):
+            assert entry["index"] == index
+            for name in entry.keys() - {"index", "token", "offset"}:
+                expected = self.reference.score(name, run, first + index)
+                assert close(entry[name], expected), (name, index, entry[name], expected)
