@@ -1,0 +1,1 @@
+"""The plugin to unmodified vLLM. No other code imports vLLM."""

@@ -1,0 +1,48 @@
+"""The vLLM settings under which steering or scores would be wrong. They are refused at start."""
+
+from typing import Any
+
+from knowsteer.errors import KnowsteerError
+
+
+def check_flags(args: Any) -> None:
+    _refuse(
+        {
+            "a second MODEL (MODEL goes before vLLM's flags)": args.model_tag,
+            "--worker-cls": args.worker_cls != "auto",
+            "--scheduler-cls": args.scheduler_cls,
+            "--api-server-count above 1": (args.api_server_count or 1) > 1,
+            "--headless": args.headless,
+            "--skip-tokenizer-init": args.skip_tokenizer_init,
+            "--grpc": getattr(args, "grpc", False),
+        }
+    )
+
+
+def check_config(config: Any, *, edits_weights: bool) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    _refuse(
+        {
+            "speculative decoding": config.speculative_config,
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+            "dual-batch overlap": parallel.use_ubatching,
+            "workers on other machines": parallel.nnodes > 1
+            or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
+            "a KV connector or KV offloading": config.kv_transfer_config,
+            "an encoder-cache connector": config.ec_transfer_config,
+            "--enable-prompt-embeds": model.enable_prompt_embeds,
+            "--model-impl transformers": model.using_transformers_backend(),
+            "a pooling runner": model.runner_type != "generate",
+            "--orthogonalize on quantized weights": edits_weights and model.quantization,
+            "a Gemma 2 with an untied output head, which vLLM ties again (serve the original "
+            "with --orthogonalize)": model.hf_config.model_type == "gemma2"
+            and not model.hf_config.tie_word_embeddings,
+        }
+    )
+
+
+def _refuse(settings: dict[str, Any]) -> None:
+    for name, used in settings.items():
+        if used:
+            raise KnowsteerError(f"The vLLM engine does not support {name}.")

@@ -1,0 +1,67 @@
+"""vLLM's two model runners, reduced to one question: whose tokens are in this step?"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from knowsteer.errors import KnowsteerError
+
+# Request ids in packed order, each one's first position, and each one's count of tokens.
+OnStep = Callable[[Sequence[str], Sequence[int], Sequence[int]], None]
+
+
+def watch(runner: Any, on_step: OnStep) -> None:
+    """Call `on_step` before each real forward pass. Warm-up passes do not prepare inputs."""
+    if hasattr(runner, "prepare_inputs"):
+        _watch_new(runner, on_step)
+    elif hasattr(runner, "_prepare_inputs"):
+        _watch_old(runner, on_step)
+        if runner.device.type == "cpu":
+            _mend_seeded_chunks(runner)
+    else:
+        raise KnowsteerError(f"Cannot attach to vLLM's {type(runner).__name__}.")
+
+
+def _watch_new(runner: Any, on_step: OnStep) -> None:
+    prepare = runner.prepare_inputs
+
+    def prepare_inputs(*args: Any, **kwargs: Any) -> Any:
+        batch = prepare(*args, **kwargs)
+        on_step(
+            batch.req_ids,
+            batch.num_computed_tokens_np.tolist(),
+            batch.num_scheduled_tokens.tolist(),
+        )
+        return batch
+
+    runner.prepare_inputs = prepare_inputs
+
+
+def _watch_old(runner: Any, on_step: OnStep) -> None:
+    prepare = runner._prepare_inputs
+
+    def prepare_inputs(scheduler_output: Any, counts: Any) -> Any:
+        prepared, batch = prepare(scheduler_output, counts), runner.input_batch
+        on_step(
+            batch.req_ids, batch.num_computed_tokens_cpu[: len(counts)].tolist(), counts.tolist()
+        )
+        return prepared
+
+    runner._prepare_inputs = prepare_inputs
+
+
+def _mend_seeded_chunks(runner: Any) -> None:
+    """Keep vLLM 0.32 on a CPU alive when a request with a seed is prefilled in chunks.
+
+    It samples after every chunk and then rewinds the generator, which only CUDA's can do.
+    """
+    sample = runner.sample_tokens
+
+    def sample_tokens(grammar_output: Any) -> Any:
+        generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+        set_aside = {i: generators.pop(i) for i in list(generators) if unfinished[i]}
+        try:
+            return sample(grammar_output)
+        finally:
+            generators.update(set_aside)
+
+    runner.sample_tokens = sample_tokens

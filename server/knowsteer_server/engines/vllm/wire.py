@@ -1,0 +1,104 @@
+"""What passes between vLLM's three kinds of process: HTTP server, scheduler and worker."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from knowsteer.catalog import Catalog
+from knowsteer.profile import load_profile
+from knowsteer.program import Programs
+from knowsteer.sae import Sae
+from knowsteer.scores import Reading
+from knowsteer.weights import Removal
+
+KEY = "knowsteer"
+_BUNDLE_VARIABLE = "KNOWSTEER_WORKER_BUNDLE"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A job, as it rides in a request's `extra_args`. The children of `n > 1` share one."""
+
+    id: bytes
+    reading: Reading | None
+    packed_programs: bytes | None = None
+    digest: bytes = b""
+    first_steered: int | None = None
+
+    @staticmethod
+    def issue(programs: Programs | None, reading: Reading | None) -> "Ticket":
+        if programs is None:
+            return Ticket(os.urandom(16), reading)
+        packed = safetensors.numpy.save(vars(programs))
+        return Ticket(os.urandom(16), reading, packed, programs.digest(), programs.first_steered())
+
+    def programs(self) -> Programs | None:
+        packed = self.packed_programs
+        return None if packed is None else Programs(**safetensors.numpy.load(packed))
+
+    def as_extra_args(self) -> dict[str, Any]:
+        return {KEY: asdict(self)}
+
+    @staticmethod
+    def of(sampling_params: Any) -> "Ticket | None":
+        fields = ((sampling_params and sampling_params.extra_args) or {}).get(KEY)
+        # Callers can write to extra_args, but only in JSON, which has no bytes.
+        if not isinstance(fields, dict) or not isinstance(fields.get("id"), bytes):
+            return None
+        reading = fields["reading"] and Reading(**fields["reading"])
+        return Ticket(**{**fields, "reading": reading})
+
+
+def pack_rows(ticket: bytes, start: int, rows: np.ndarray) -> dict[str, Any]:
+    return {KEY: [ticket, start, len(rows), rows.tobytes()]}
+
+
+def unpack_rows(fields: dict[str, Any]) -> tuple[bytes, int, np.ndarray]:
+    ticket, start, count, data = fields[KEY]
+    values = np.frombuffer(data, np.float32)
+    return ticket, start, values.reshape(count, len(values) // count)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What a worker needs at start. It travels as a folder, named in the environment."""
+
+    catalog: Catalog
+    removals: list[Removal]
+    as_published: bool
+
+    def publish(self, folder: Path) -> None:
+        self.catalog.profile.save(folder)
+        for index, sae in enumerate(self.catalog.saes.values()):
+            sae.save(folder / f"sae{index}.safetensors")
+        contents = {
+            "saes": list(self.catalog.saes),
+            "removals": [(vector.tolist(), layers) for vector, layers in self.removals],
+            "as_published": self.as_published,
+        }
+        (folder / "bundle.json").write_text(json.dumps(contents))
+        os.environ[_BUNDLE_VARIABLE] = str(folder)
+
+    @staticmethod
+    def fetch() -> "Bundle":
+        folder = Path(os.environ[_BUNDLE_VARIABLE])
+        contents = json.loads((folder / "bundle.json").read_text())
+        saes = {
+            name: Sae.load(folder / f"sae{index}.safetensors")
+            for index, name in enumerate(contents["saes"])
+        }
+        removals = [(np.array(vector), layers) for vector, layers in contents["removals"]]
+        return Bundle(Catalog(load_profile(folder), saes), removals, contents["as_published"])
+
+    def graph_key(self) -> dict[str, Any]:
+        """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""
+        return {
+            "probes": [probe.layer for probe in self.catalog.profile.probes()],
+            "saes": sorted({sae.layer for sae in self.catalog.saes.values()}),
+            "embedding_edits": sum(0 in layers for _, layers in self.removals),
+        }

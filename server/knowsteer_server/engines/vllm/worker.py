@@ -1,0 +1,151 @@
+"""vLLM's worker, with taps on the model. They are added before torch.compile traces it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from vllm.model_executor.model_loader import base_loader
+from vllm.platforms import current_platform
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+from knowsteer.architecture import anatomy_of
+from knowsteer.bank import CAPACITY, Loaded, Room
+from knowsteer.errors import KnowsteerError
+from knowsteer.taps import Run, Taps
+from knowsteer.weights import basis_at, orthogonalize_blocks, without
+from knowsteer_server.engines.vllm import runners
+from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as _Stock
+else:
+    from vllm.v1.worker.gpu_worker import Worker as _Stock
+
+# The HTTP process admits up to CAPACITY. It can learn that a request is over, at a stop string,
+# just before the worker does, so the bank has some more.
+_ROOM = CAPACITY + Room(CAPACITY.vectors // 4, CAPACITY.programs // 4)
+
+
+class Worker(_Stock):
+    def load_model(self, **options: Any) -> None:
+        bundle = Bundle.fetch()
+        self._load_edited(bundle, options)
+        self._model = self.model_runner.get_model()
+        max_tokens = max(
+            self.scheduler_config.max_num_batched_tokens,
+            self.compilation_config.max_cudagraph_capture_size or 0,
+        )
+        self._taps = Taps(
+            self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM, static=True
+        )
+        self._tickets: dict[str, Ticket] = {}  # By request id.
+        self._users: Counter[bytes] = Counter()  # By ticket id.
+        self._plans: dict[bytes, Loaded] = {}
+        self._step: tuple[list[str], list[Run]] | None = None
+        self._attach: Callable[[Any], Any] | None = None
+        runners.watch(self.model_runner, self._begin)
+
+    def _load_edited(self, bundle: Bundle, options: dict[str, Any]) -> None:
+        if not bundle.removals:
+            super().load_model(**options)
+            return
+        finish = base_loader.process_weights_after_loading
+
+        # vLLM repacks the weights for its kernels at the end of loading, so the edit comes first.
+        def edit(model: Any, *args: Any, **kwargs: Any) -> None:
+            orthogonalize_blocks(model, bundle.removals, as_published=bundle.as_published)
+            finish(model, *args, **kwargs)
+
+        with patch.object(base_loader, "process_weights_after_loading", side_effect=edit) as spy:
+            super().load_model(**options)
+        if not spy.called:
+            raise KnowsteerError("--orthogonalize cannot edit weights under this --load-format.")
+        spy.reset_mock()
+        # The output head may be the embedding itself, so its rows are edited as they are looked up.
+        if (basis := basis_at(bundle.removals, 0)) is not None:
+            rows = basis.to(self.device)
+            for embedding in anatomy_of(self.model_runner.get_model()).embeddings:
+                embedding.register_forward_hook(lambda _m, _i, output: without(output, rows))
+
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: Any) -> Any:
+        for request_id in scheduler_output.finished_req_ids:
+            self._forget(request_id)
+        for request in scheduler_output.scheduled_new_reqs:
+            if request.req_id not in self._tickets and (
+                ticket := Ticket.of(request.sampling_params)
+            ):
+                self._admit(request.req_id, ticket)
+        self._step = None
+        output = super().execute_model(scheduler_output)
+        if self._step:
+            self._attach = self._read(*self._step)
+        return output
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        output = super().sample_tokens(grammar_output)
+        attach, self._attach = self._attach, None
+        if attach is None or output is None:
+            return output
+        return (
+            _Later(output, attach) if isinstance(output, AsyncModelRunnerOutput) else attach(output)
+        )
+
+    def _admit(self, request_id: str, ticket: Ticket) -> None:
+        self._tickets[request_id] = ticket
+        self._users[ticket.id] += 1
+        if ticket.id not in self._plans and (programs := ticket.programs()):
+            self._plans[ticket.id] = self._taps.bank.load(programs)
+
+    def _forget(self, request_id: str) -> None:
+        if ticket := self._tickets.pop(request_id, None):
+            self._users[ticket.id] -= 1
+            if not self._users[ticket.id]:
+                del self._users[ticket.id]
+                if plan := self._plans.pop(ticket.id, None):
+                    self._taps.bank.unload(plan)
+
+    def _begin(
+        self, request_ids: Sequence[str], starts: Sequence[int], counts: Sequence[int]
+    ) -> None:
+        if not self._tickets:
+            return self._taps.begin([])
+        runs = [
+            Run(start, count, self._plans.get(ticket.id), ticket.reading)
+            if (ticket := self._tickets.get(request_id))
+            else Run(start, count)
+            for request_id, start, count in zip(request_ids, starts, counts, strict=True)
+        ]
+        self._taps.begin(runs)
+        self._step = list(request_ids), runs
+
+    def _read(self, request_ids: list[str], runs: list[Run]) -> Callable[[Any], Any] | None:
+        """Start this step's rows on their way to the host. The result adds them to its output."""
+        hidden = self.model_runner.execute_model_state.hidden_states
+        read = self._taps.read(runs, lambda tokens: self._model.compute_logits(hidden[tokens]))
+        if read is None:
+            return None
+        on_gpu = read.values.is_cuda
+        values = read.values.to("cpu", non_blocking=on_gpu)
+        copied = torch.cuda.current_stream().record_event() if on_gpu else None
+
+        def attach(output: Any) -> Any:
+            if copied:
+                copied.synchronize()
+            places = [(request_ids[index], *place) for index, *place in read.places]
+            setattr(output, KEY, (values.numpy().copy(), places))
+            return output
+
+        return attach
+
+
+class _Later(AsyncModelRunnerOutput):
+    """Under async scheduling, a step's output is collected while the next step runs."""
+
+    def __init__(self, output: Any, attach: Callable[[Any], Any]) -> None:
+        self._output, self._attach = output, attach
+
+    def get_output(self) -> Any:
+        return self._attach(self._output.get_output())

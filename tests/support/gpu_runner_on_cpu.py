@@ -1,0 +1,35 @@
+"""The `knowsteer` command, with vLLM made to run on a CPU as it does on a GPU.
+
+A GPU gets the new model runner and async scheduling. That runner's kernels are written in Triton,
+whose interpreter can run them on a CPU. vLLM's child processes import this module too.
+"""
+
+import os
+from types import SimpleNamespace
+
+os.environ["TRITON_INTERPRET"] = "1"
+os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+
+import triton.backends
+
+triton.backends.backends["cpu"] = SimpleNamespace(driver=None)
+import vllm.triton_utils  # noqa: E402, F401
+
+del triton.backends.backends["cpu"]
+
+from vllm.platforms.cpu import CpuPlatform  # noqa: E402
+
+from knowsteer_server.cli import main  # noqa: E402
+
+stock_update = CpuPlatform.check_and_update_config
+
+
+def check_and_update_config(config):
+    stock_update(config)
+    config.scheduler_config.async_scheduling = True
+
+
+CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
+
+if __name__ == "__main__":
+    main()
