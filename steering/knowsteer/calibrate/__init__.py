@@ -1,0 +1,1 @@
+"""From a model to a profile. `pipeline.calibrate` runs the stages in order."""

@@ -1,0 +1,137 @@
+"""Labelling entities as known or unknown by asking the model (Ferrando et al., 2024)."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from knowsteer.calibrate import grading, questions
+from knowsteer.calibrate.data import Entity
+from knowsteer.calibrate.subject import Subject, in_order, packed_rows, shareable
+from knowsteer.errors import KnowsteerError
+from knowsteer.runtime.packed import Context
+
+SAMPLES, HITS_NEEDED, MAX_TOKENS = 10, 3, 20
+Split = Literal["train", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    entity: Entity
+    attributes: list[str]  # Those that were asked.
+    known: bool
+    split: Split
+
+
+@dataclass(frozen=True)
+class _Question:
+    tokens: list[int]
+    attribute: str
+    answers: list[str]
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """The samples of one question that have drawn the same tokens so far."""
+
+    question: int
+    context: Context
+    tokens: list[int]
+    samples: int
+
+
+def split_of(index: int, count: int) -> Split:
+    """50% train, 10% validation and 40% test."""
+    return "train" if index < 0.5 * count else "validation" if index < 0.6 * count else "test"
+
+
+def label(subject: Subject, entities: Sequence[Entity]) -> list[Labelled]:
+    """Known: two attributes right. Unknown: none. Entities with exactly one are dropped."""
+    attributes = _shared_attributes(entities)
+    asked = [(e, attribute) for e in entities for attribute in attributes[e.type]]
+    inputs = [_question(subject, entity, attribute) for entity, attribute in asked]
+    order = sorted(range(len(inputs)), key=lambda i: inputs[i].tokens)
+    verdicts = subject.cache.map(
+        "Labelling",
+        lambda chunk: _sample(subject, chunk),
+        [inputs[i] for i in order],
+        batch=64,
+        settings=["label", SAMPLES, HITS_NEEDED, MAX_TOKENS],
+    )
+    right = Counter(
+        e.name for (e, _), ok in zip(asked, in_order(order, list(verdicts)), strict=True) if ok
+    )
+
+    groups = defaultdict(list)
+    for entity in entities:
+        if right[entity.name] != 1:
+            groups[entity.type, right[entity.name] > 1].append(entity)
+    labelled = []
+    for (kind, known), group in groups.items():
+        random.Random(0).shuffle(group)
+        labelled += [
+            Labelled(entity, attributes[kind], known, split_of(index, len(group)))
+            for index, entity in enumerate(group)
+        ]
+    return labelled
+
+
+def _shared_attributes(entities: Sequence[Entity]) -> dict[str, list[str]]:
+    """Entities of one type get the same questions, or their labels would not compare."""
+    shared: dict[str, set[str]] = {}
+    for entity in entities:
+        shared[entity.type] = shared.get(entity.type, set(entity.attributes)) & {*entity.attributes}
+        if len(shared[entity.type]) < 2:
+            raise KnowsteerError(
+                f"Entities of type {entity.type!r} must have two attributes in common, "
+                f"and {entity.name!r} does not."
+            )
+    return {kind: sorted(names) for kind, names in shared.items()}
+
+
+def _question(subject: Subject, entity: Entity, attribute: str) -> _Question:
+    grading.check_answers(attribute, entity.attributes[attribute], entity.name)
+    prompt = subject.prompt(questions.ask(questions.wording(attribute).fit[0], entity), entity.name)
+    space = "" if subject.tokenizer.chat_template else " "
+    opening = space + questions.unfinished_answer(attribute, entity)
+    tokens = prompt.tokens + subject.tokenizer.encode(opening, add_special_tokens=False)
+    return _Question(tokens, attribute, entity.attributes[attribute])
+
+
+def _sample(subject: Subject, batch: Sequence[_Question]) -> list[bool]:
+    """Whether enough samples at temperature 1 answer each question rightly."""
+    model, generator, ends = subject.packed, torch.Generator().manual_seed(0), subject.end_tokens
+    prompts = [question.tokens for question in batch]
+    shared = shareable(prompts, [*map(len, prompts)])
+    hits, misses = [0] * len(batch), [0] * len(batch)
+    with subject.prefilled(prompts, shared) as (contexts, hidden):
+        hidden = hidden[packed_rows(prompts, shared, [[len(p) - 1] for p in prompts])]
+        branches = [_Branch(i, context, [], SAMPLES) for i, context in enumerate(contexts)]
+        while branches:
+            grown = []
+            for branch, logits in zip(branches, model.logits(hidden).cpu(), strict=True):
+                question = batch[branch.question]
+                draws = logits.softmax(-1).multinomial(branch.samples, True, generator=generator)
+                for token, samples in Counter(draws.tolist()).items():
+                    tokens = [*branch.tokens, token]
+                    text = subject.text(tokens)
+                    ended = token in ends or len(tokens) == MAX_TOKENS
+                    verdict = grading.settle(
+                        question.attribute, question.answers, text, len(tokens), ended=ended
+                    )
+                    if verdict is None:
+                        grown.append(
+                            _Branch(branch.question, branch.context.fork(), tokens, samples)
+                        )
+                    else:
+                        (hits if verdict else misses)[branch.question] += samples
+            branches = [
+                b for b in grown if hits[b.question] < HITS_NEEDED <= SAMPLES - misses[b.question]
+            ]
+            contexts += [branch.context for branch in branches]  # Released with the prompts.
+            if branches:
+                hidden = model.forward([(b.context, b.tokens[-1:]) for b in branches])
+    return [count >= HITS_NEEDED for count in hits]

@@ -1,0 +1,142 @@
+"""The `known` and `unknown` readouts.
+
+One probe finds tokens that end a name, and another says whether the model knows it. Each readout
+is their product, so both stay quiet on other tokens.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from knowsteer.calibrate.observe import Observed
+from knowsteer.calibrate.parts import Part
+from knowsteer.calibrate.statistics import Examples, Fitted, auroc, fit_probe, rate
+from knowsteer.profile import Readout
+from knowsteer.prompt import layout_at
+
+# Capitalised, but not names.
+_OPENERS = {
+    "A",
+    "He",
+    "I",
+    "I'm",
+    "In",
+    "It",
+    "She",
+    "Tell",
+    "The",
+    "What",
+    "When",
+    "Which",
+    "Who",
+    "You",
+}
+
+
+@dataclass(frozen=True)
+class _Token:
+    observed: Observed
+    position: int
+    ends_name: bool
+    known: bool | None = None  # Set on a labelled entity's last token.
+
+
+def _tokens(observed: Observed) -> Iterator[_Token]:
+    """The tokens whose part is clear. The inside of a name is left out: it may be a name too."""
+    pieces, asked = observed.pieces, observed.asked
+    text = "".join(pieces)
+    # Other names are found by their capitals, which mean nothing at the start of a sentence.
+    capitalised = list(re.finditer(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*", text))
+    own = (
+        list(re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text))
+        if asked
+        else []
+    )
+
+    def token_at(end: int) -> int:
+        return layout_at(pieces, [("", end)], None).entities[0][1]
+
+    unclear = {
+        p for m in capitalised + own for p in range(token_at(m.start() + 1), token_at(m.end()) + 1)
+    }
+    labelled = {token_at(m.end()) for m in own}
+    others = {
+        token_at(m.end())
+        for m in capitalised
+        if not asked and len(m[0]) > 2 and re.search(r"[a-z,] $", text[: m.start()])
+    }
+    openers = {token_at(m.end()) for m in capitalised if m[0] in _OPENERS}
+    for position in observed.passage.positions:
+        if asked and position in labelled:
+            yield _Token(observed, position, True, asked.about.known)
+        elif position in others - openers:
+            yield _Token(observed, position, True)
+        elif position not in unclear - openers:
+            yield _Token(observed, position, False)
+
+
+def _examples(tokens: Sequence[_Token], labels: Sequence[bool | None]) -> Examples:
+    def features(index: int) -> np.ndarray:
+        return torch.stack([t.observed.at(t.position)[index] for t in tokens]).float().numpy()
+
+    return Examples(np.array(labels, bool), np.array([t.observed.split for t in tokens]), features)
+
+
+def fit_recognition(observed: Sequence[Observed], layers: Sequence[int]) -> Part:
+    tokens = [token for each in observed for token in _tokens(each)]
+    names = [token for token in tokens if token.known is not None]
+    gate = fit_probe(
+        "the name finder", _examples(tokens, [t.ends_name for t in tokens]), len(layers)
+    )
+    known = fit_probe(
+        "known against unknown", _examples(names, [t.known for t in names]), len(layers)
+    )
+    name_probe = gate.probe("probe.name", layers)
+    readouts = {
+        name: Readout(
+            read_at="token", probes=[name_probe, known.probe(f"probe.{name}", layers, sign)]
+        )
+        for name, sign in (("known", 1), ("unknown", -1))
+    }
+    tensors = {
+        "probe.name": gate.weight,
+        "probe.known": known.weight,
+        "probe.unknown": -known.weight,
+    }
+    test = [token for token in tokens if token.observed.split == "test"]
+    return Part(
+        readouts=readouts, tensors=tensors, figures={"recognition": _figures(test, gate, known)}
+    )
+
+
+def _figures(tokens: Sequence[_Token], gate: Fitted, known: Fitted) -> dict[str, object]:
+    """The served scores, on test entities in held-out wordings and on test documents."""
+    features = _examples(tokens, [False] * len(tokens)).features
+    is_name, if_name = gate.chance(features(gate.index)), known.chance(features(known.index))
+    scores = {"known": is_name * if_name, "unknown": is_name * (1 - if_name)}
+    loud = np.maximum(*scores.values())[[not token.ends_name for token in tokens]] > 0.5
+    figures: dict[str, object] = {"other_tokens_over_half": rate(int(loud.sum()), len(loud))}
+
+    for place in ("question", "answer"):
+        found = [
+            (row, asked)
+            for row, token in enumerate(tokens)
+            if (asked := token.observed.asked)
+            and token.known is not None
+            and (token.position >= len(asked.prompt.tokens)) == (place == "answer")
+        ]
+        rows = [row for row, _ in found]
+        labels = np.array([asked.about.known for _, asked in found], bool)
+        entities = np.array([asked.about.entity.name for _, asked in found])
+        types = np.array([asked.about.entity.type for _, asked in found])
+        lengths = np.array([asked.name_tokens for _, asked in found])
+        figures[f"in_{place}"] = {
+            "known_auroc": auroc(labels, scores["known"][rows], entities),
+            "known_auroc_within_type": auroc(labels, scores["known"][rows], entities, types),
+            "unknown_auroc_within_type": auroc(~labels, scores["unknown"][rows], entities, types),
+            "name_length_auroc_within_type": auroc(~labels, lengths, entities, types),
+        }
+    return figures
