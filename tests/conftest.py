@@ -2,10 +2,12 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import settings
 
 from support import tiny
 
+torch.set_num_threads(1)  # Tiny models gain nothing from more, and the servers need the cores.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

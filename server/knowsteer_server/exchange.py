@@ -1,6 +1,6 @@
 """One request that uses knowsteer's fields, from its JSON to the jobs that an engine runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from knowsteer.errors import RequestError
 from knowsteer.plan import Action, needs_layout, resolve
 from knowsteer.program import Programs, lower
-from knowsteer.prompt import Layout, MarkedChat, raw_layout
+from knowsteer.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer.scores import Reading, Scorer
 from knowsteer.spec import FIELDS, parse_spec
 from knowsteer.text import Detokenizer, pieces_of
@@ -42,11 +42,9 @@ class Exchange:
         """None if the request uses nothing of ours, and nothing was edited at load."""
         _, preset = service.split_preset(body.get("model"))
         used = any(body.get(field) is not None for field in FIELDS)
-        return (
-            Exchange(service, body, chat=chat)
-            if used or preset is not None or service.edits
-            else None
-        )
+        if used or preset is not None or service.edits:
+            return Exchange(service, body, chat=chat)
+        return None
 
     def __init__(self, service: Service, body: dict[str, Any], *, chat: bool) -> None:
         self._service, self.chat = service, chat
@@ -70,13 +68,8 @@ class Exchange:
         self.marked: MarkedChat | None = None
         self.marked_tokens: list[int] = []
         if chat and self._locates:
-            messages = body.get("messages")
-            if (
-                not messages
-                or not isinstance(messages, list)
-                or not all(isinstance(m, dict) for m in messages)
-            ):
-                raise RequestError("messages", "must be a list of one or more objects.")
+            messages = _messages(body)
+            service.check_characters("messages", sum(len(message_text(m)) for m in messages))
             self.marked = MarkedChat(messages, spec.entities)
 
     def _refuse_conflicts(self) -> None:
@@ -88,14 +81,19 @@ class Exchange:
         if self._scorer and body.get("include_reasoning") is False:
             raise RequestError("include_reasoning", "must be true, since scores show every token.")
 
-    def add_prompt(self, tokens: Sequence[int], n: int, *, skip_special: bool = True) -> Job:
-        """Resolve the request against its next prompt, which is to have `n` choices."""
+    def add_prompt(
+        self, tokens: Sequence[int], n: int, detokenizer: Callable[[], Detokenizer]
+    ) -> Job:
+        """Resolve the request against its next prompt, which is to have `n` choices.
+
+        `detokenizer` must spell a choice's tokens exactly as the engine does.
+        """
         service, tokenizer = self._service, self._service.tokenizer
         pieces = pieces_of(tokenizer, tokens) if self._locates or self._spec.prompt_scores else []
         if self.marked:
             layout = self.marked.layout(pieces, "".join(pieces_of(tokenizer, self.marked_tokens)))
         elif self._locates:
-            layout = raw_layout(pieces, self._spec.entities)
+            layout = raw_layout(pieces, self._spec.entities, self._next_text())
         else:
             layout = Layout(len(tokens), len(tokens) - 1)
 
@@ -107,18 +105,18 @@ class Exchange:
             needed = [len(tokens) - 1, *(token for _, token in layout.entities)]
             reading = scorer.reading(0 if self._spec.prompt_scores else min(needed))
             transcripts = [
-                Transcript(
-                    scorer,
-                    reading.first,
-                    len(tokens),
-                    Detokenizer(tokenizer, after=tokens, skip_special=skip_special),
-                )
-                for _ in range(n)
+                Transcript(scorer, reading.first, len(tokens), detokenizer()) for _ in range(n)
             ]
         programs = lower(actions, service.catalog.shape) if actions else None
         receipt = service.edit_receipts() + [action.receipt() for action in actions]
         self.jobs.append(Job(programs, reading, transcripts, receipt, layout, pieces))
         return self.jobs[-1]
+
+    def _next_text(self) -> str | None:
+        """The next raw prompt as the caller wrote it, unless it came as token ids."""
+        prompt = self.body.get("prompt")
+        written = prompt[len(self.jobs)] if isinstance(prompt, list) else prompt
+        return written if isinstance(written, str) else None
 
     def summary(self, prompt: int) -> dict[str, Any]:
         """The receipt and `knowledge` of one prompt, once its first token is out."""
@@ -142,6 +140,13 @@ class Exchange:
                 for index, piece in enumerate(job.pieces)
             ]
         return {"knowledge": knowledge, "steering": job.receipt}
+
+
+def _messages(body: dict[str, Any]) -> list[Message]:
+    messages = body.get("messages")
+    if messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
+        return messages
+    raise RequestError("messages", "must be a list of one or more objects.")
 
 
 def _check_float16(actions: Sequence[Action]) -> None:

@@ -63,6 +63,10 @@ class Knowsteer:
         raw, body = await asgi.read_json(Request(scope, receive))
         exchange = None
         if isinstance(body, dict) and ours:
+            if body.get("continue_final_message") and body.get("add_generation_prompt") is None:
+                # Its default is true, and a template cannot both continue a turn and open one.
+                body["add_generation_prompt"] = False
+                raw = asgi.encode(body)
             exchange = Exchange.open(self._service, body, chat=path.startswith(CHAT))
         elif isinstance(body, dict):
             for field in FIELDS:  # vLLM's other routes would ignore these in silence.

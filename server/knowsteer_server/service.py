@@ -1,6 +1,7 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from knowsteer.catalog import Catalog, open_catalog
@@ -19,7 +20,9 @@ class Service:
     tokenizer: Any
     edits: list[Action]
     as_published: bool
-    float16: bool = False  # The engine sets this once it knows the model's type.
+    # The engine sets these once it has settled them.
+    context: int = 0
+    float16: bool = False
 
     @staticmethod
     def open(settings: Settings, names: list[str], config: Any, tokenizer: Any) -> "Service":
@@ -28,6 +31,15 @@ class Service:
         catalog = open_catalog(settings.model, config, settings.profile, settings.saes)
         edits = resolve_edits(settings.orthogonalize, catalog)
         return Service(names, catalog, tokenizer, edits, settings.as_published)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def check_characters(self, param: str, count: int) -> None:
+        """Refuse a text that cannot fit, before seconds are spent on searching or tokenizing it."""
+        if count > self.context * self._longest_token:
+            raise RequestError(param, f"is longer than the context of {self.context} tokens.")
 
     def preset_names(self) -> list[str]:
         return [f"{self.names[0]}:{preset}" for preset in self.catalog.profile.manifest.presets]

@@ -14,7 +14,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> 
     if not tokenizer.chat_template:
         raise RequestError("messages", "this model has no chat template. Use /v1/completions.")
     plain = [{**message, "content": message_text(message)} for message in messages]
-    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    options.setdefault("add_generation_prompt", True)
     try:
         text = tokenizer.apply_chat_template(plain, tokenize=False, **options)
     except (TemplateError, ValueError) as error:

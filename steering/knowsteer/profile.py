@@ -108,7 +108,7 @@ def load_profile(folder: Path) -> Profile:
             )
         return Profile(Manifest.model_validate(data), load_file(folder / _TENSORS))
     except ValidationError as error:
-        cause = "{}: {}".format(*first_problem(error))
+        cause = ": ".join(filter(None, first_problem(error))).rstrip(".")
     except (OSError, ValueError, SafetensorError) as error:
         cause = f"{error}. Copy it again, or remake it with `knowsteer calibrate`"
     except KnowsteerError as error:

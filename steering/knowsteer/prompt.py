@@ -70,10 +70,22 @@ def _find(texts: Sequence[str], entity: str | EntitySpan, param: str) -> Mention
     )
 
 
-def raw_layout(pieces: Sequence[str], entities: Sequence[str | EntitySpan]) -> Layout:
-    """The layout of a prompt with no chat template. `pieces` is each token's text."""
-    mentions = find_mentions(["".join(pieces)], entities)
-    return layout_at(pieces, [(m.text, m.end) for m in mentions], None)
+def raw_layout(
+    pieces: Sequence[str], entities: Sequence[str | EntitySpan], written: str | None = None
+) -> Layout:
+    """The layout of a prompt with no chat template.
+
+    `pieces` is each token's text. `written` is the caller's text, which lacks any added BOS.
+    """
+    text = "".join(pieces)
+    start = 0 if written is None else text.rfind(written)
+    if start < 0 and any(isinstance(entity, EntitySpan) for entity in entities):
+        raise RequestError(
+            "entities", "the tokenizer rewrites this text, so give names, not spans."
+        )
+    start = max(start, 0)
+    mentions = find_mentions([text[start:]], entities)
+    return layout_at(pieces, [(m.text, start + m.end) for m in mentions], None)
 
 
 def layout_at(

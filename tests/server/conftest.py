@@ -1,5 +1,6 @@
 """The shared servers. A test that takes `server` or `every_server` runs on both engines."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,9 @@ VLLM_FLAGS = [
     "--block-size=32",
     "--num-gpu-blocks-override=28",
     "--enable-prompt-tokens-details",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser=hermes",
+    '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
 ]
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -30,7 +34,6 @@ EDITS = {"gemma2": ("spare", [0, 1, 2]), "gpt2": ("spare@0-1", [0, 1])}
 
 @pytest.fixture(scope="session")
 def serve(folder_of, tmp_path_factory):
-    @cache
     def start(engine, family):
         folder = folder_of(family)
         saes = {name: str(folder / name) for name in tiny.saes()}
@@ -50,6 +53,7 @@ def serve(folder_of, tmp_path_factory):
         arguments = [folder, *FLAGS, *VLLM_FLAGS, f"--profile={folder / 'profile'}"]
         arguments += [f"--sae={name}={path}" for name, path in saes.items()]
         arguments += [f"--orthogonalize={edit}"] if edit else []
+        arguments += ["--tensor-parallel-size=2"] if family == "qwen2" else []
         log = tmp_path_factory.mktemp("vllm") / "server.log"
         if engine == "vllm":
             command = servers.as_command(arguments, log, VLLM_ENVIRONMENT)
@@ -59,8 +63,10 @@ def serve(folder_of, tmp_path_factory):
         url = stack.enter_context(command)
         return Served(url, "vllm", family, edits, log)
 
-    with ExitStack() as stack:
-        yield start
+    with ExitStack() as stack, ThreadPoolExecutor(1) as starter:
+        # A future also remembers a failure, so a server that cannot start is not tried again.
+        started = cache(lambda *which: starter.submit(start, *which))
+        yield lambda engine, family: started(engine, family).result()
 
 
 def _on(engine, family):

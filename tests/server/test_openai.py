@@ -92,11 +92,21 @@ def test_content_parts_equal_plain_content(server):
 
 def test_continue_final_message(server):
     messages = [*QUESTION, {"role": "assistant", "content": "It was"}]
-    extra = {"continue_final_message": True, "add_generation_prompt": False, "prompt_scores": True}
+    extra = {"continue_final_message": True, "prompt_scores": True}
     reply = server.chat(messages, extra=extra | {"steering": [{"direction": "known"}]})
     prompt = "".join(entry["token"] for entry in reply.knowledge["prompt_scores"])
     assert prompt == server.rendered() + "It was"
     assert reply.steering[0]["start"] == reply.usage.prompt_tokens - 1
+    plain = server.chat(messages, extra={"continue_final_message": True})
+    assert plain.usage.prompt_tokens == reply.usage.prompt_tokens
+
+
+def test_a_prompt_that_ends_inside_a_character_is_not_repeated(embedded):
+    prompt = embedded.tokenizer.encode("Paris 🦈")[:-1]
+    choice = embedded.complete(prompt, max_tokens=20, extra={"scores": True}).choices[0]
+    assert choice.text
+    assert "Paris" not in choice.text
+    assert_aligned(choice.token_scores, choice.text)
 
 
 def test_text_and_token_ids_are_the_same_prompt(server):

@@ -150,6 +150,14 @@ def test_a_prompt_has_at_most_one_bos(every_server):
         assert tokens.count(tiny.BOS) == (every_server.family == "gemma2")
 
 
+def test_a_span_in_a_raw_prompt_counts_the_callers_characters(every_server):
+    prompts = ["See Jaws now", "The Nile, too"]
+    reply = every_server.complete(
+        prompts, extra={"entities": [{"start": 4, "end": 8}], "scores": True}
+    )
+    assert [choice.knowledge["entities"][0]["text"] for choice in reply.choices] == ["Jaws", "Nile"]
+
+
 def test_edits_made_at_load_are_in_every_receipt(every_server):
     assert every_server.chat().model_dump().get("steering", []) == every_server.edits
 

@@ -1,7 +1,8 @@
 """The `knowsteer` command, with vLLM made to run on a CPU as it does on a GPU.
 
-A GPU gets the new model runner and async scheduling. That runner's kernels are written in Triton,
-whose interpreter can run them on a CPU. vLLM's child processes import this module too.
+A GPU gets the new model runner, async scheduling and piecewise compilation. That runner's kernels
+are written in Triton, whose interpreter can run them on a CPU. Only CUDA graphs are left out.
+vLLM's child processes import this module too.
 """
 
 import os
@@ -17,6 +18,8 @@ import vllm.triton_utils  # noqa: E402, F401
 
 del triton.backends.backends["cpu"]
 
+from vllm.compilation.passes.utility import fix_functionalization  # noqa: E402
+from vllm.config import CompilationMode  # noqa: E402
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
 
 from knowsteer_server.cli import main  # noqa: E402
@@ -27,9 +30,12 @@ stock_update = CpuPlatform.check_and_update_config
 def check_and_update_config(config):
     stock_update(config)
     config.scheduler_config.async_scheduling = True
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
 
 
 CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
+# This pass names ops that only the CUDA build has.
+fix_functionalization.FixFunctionalizationPass.__call__ = lambda _self, _graph: None
 
 if __name__ == "__main__":
     main()

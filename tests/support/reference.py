@@ -20,7 +20,6 @@ SAE_LAYERS = {"jump": 1, "topk": 0}
 class Pass:
     logprobs: torch.Tensor  # [tokens, vocabulary]
     streams: list[torch.Tensor]  # Each block's output before it is steered, [tokens, d_model].
-    steered: list[torch.Tensor]  # The same, after.
 
 
 def blocks(model):
@@ -81,16 +80,19 @@ class Reference:
             group = [s for s in steps if s["op"] == "orthogonalize" and ("at_load" in s) == at_load]
             if group:
                 model = edited(model, [(self.vector(s), s["layers"]) for s in group])
-        streams, steered = [], []
+        streams = []
 
         def hook(_module, _inputs, output):
             layer = len(streams)
             streams.append(output[0].clone())
             here = [s for s in steps if s["op"] != "orthogonalize" and layer in s["layers"]]
-            for position in range(len(tokens)):
-                active = [s for s in here if s["start"] <= position < (s["end"] or len(tokens))]
-                output[0, position] = self._apply(output[0, position], active)
-            steered.append(output[0].clone())
+
+            def active(position):
+                return [s for s in here if s["start"] <= position < (s["end"] or len(tokens))]
+
+            for applied, positions in itertools.groupby(range(len(tokens)), active):
+                rows = list(positions)
+                output[0, rows] = self._apply(output[0, rows], applied)
 
         handles = [block.register_forward_hook(hook) for block in blocks(model)]
         try:
@@ -98,7 +100,7 @@ class Reference:
         finally:
             for handle in handles:
                 handle.remove()
-        return Pass(logits.log_softmax(-1), streams, steered)
+        return Pass(logits.log_softmax(-1), streams)
 
     def _apply(self, x, steps):
         for op, group in itertools.groupby(steps, lambda step: step["op"]):
@@ -110,9 +112,9 @@ class Reference:
                     x = x + step["alpha"] * self.vector(step)
                 elif "sae" in step:
                     sae, latent = tiny.saes()[step["sae"]], step["latent"]
-                    x = x + (step["value"] - sae.encode(x)[latent]) * sae.W_dec[latent]
+                    x = x + (step["value"] - sae.encode(x)[:, [latent]]) * sae.W_dec[latent]
                 else:
-                    x = x + (step["value"] - x @ self.vector(step)) * self.vector(step)
+                    x = x + (step["value"] - x @ self.vector(step))[:, None] * self.vector(step)
         return x
 
     def score(self, name, run, position):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,6 +15,7 @@ from starlette.exceptions import HTTPException
 from knowsteer.chat import render_chat
 from knowsteer.errors import RequestError
 from knowsteer.runtime.loading import end_tokens
+from knowsteer.text import continuing
 from knowsteer_server import asgi
 from knowsteer_server.engines.transformers.choices import Order, generate
 from knowsteer_server.engines.transformers.engine import Engine
@@ -25,12 +27,11 @@ from knowsteer_server.service import Service
 
 
 class _Routes:
-    def __init__(self, service: Service, model: Any, engine: Engine, max_length: int) -> None:
-        self._service, self._engine, self._max_length = service, engine, max_length
+    def __init__(self, service: Service, model: Any, engine: Engine) -> None:
+        self._service, self._engine = service, engine
         self._tokenizer = service.tokenizer
         self._end_tokens = end_tokens(model, service.tokenizer)
         self._vocabulary = model.config.vocab_size
-        self._longest_token = max(map(len, service.tokenizer.get_vocab()))
         self._created = int(time.time())
 
     async def health(self) -> Response:
@@ -67,7 +68,7 @@ class _Routes:
         return await self._run(http, request, tokens, "max_tokens", request.logprobs)
 
     def _chat_tokens(self, request: Chat) -> list[int]:
-        self._check_characters(
+        self._service.check_characters(
             "messages", sum(len(p.text) for m in request.messages for p in m.content)
         )
         messages = [
@@ -80,7 +81,7 @@ class _Routes:
 
     def _prompt_tokens(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            self._check_characters("prompt", len(prompt))
+            self._service.check_characters("prompt", len(prompt))
             return list(self._tokenizer.encode(prompt))
         if not isinstance(prompt, list) or any(type(token) is not int for token in prompt):
             raise RequestError(
@@ -89,11 +90,6 @@ class _Routes:
         if not all(0 <= token < self._vocabulary for token in prompt):
             raise RequestError("prompt", f"token ids run from 0 to {self._vocabulary - 1}.")
         return prompt
-
-    def _check_characters(self, param: str, count: int) -> None:
-        """Refuse a text that cannot fit, before the tokenizer spends seconds on it."""
-        if count > self._max_length * self._longest_token:
-            raise RequestError(param, f"is longer than the context of {self._max_length} tokens.")
 
     async def _run(
         self,
@@ -108,24 +104,25 @@ class _Routes:
             raise self._service.unknown_model(request.model)
         orders = []
         for tokens in prompts:
-            room = self._max_length - len(tokens)
+            room = self._service.context - len(tokens)
             if not tokens or room < 1:
                 raise RequestError(
                     "messages" if chat else "prompt",
-                    f"must come to 1 to {self._max_length - 1} tokens; got {len(tokens)}.",
+                    f"needs at least one token, and must leave room for one more in a context of "
+                    f"{self._service.context}; got {len(tokens)}.",
                 )
             if (max_tokens := getattr(request, limit) or room) > room:
                 raise RequestError(
                     limit,
                     f"at most {room} fit after a prompt of {len(tokens)} tokens in a context "
-                    f"of {self._max_length}; got {max_tokens}.",
+                    f"of {self._service.context}; got {max_tokens}.",
                 )
-            job = exchange.add_prompt(tokens, request.n) if exchange else None
-            orders.append(Order(tokens, max_tokens, job))
+            detokenizer = partial(continuing, self._tokenizer, tokens)
+            job = exchange.add_prompt(tokens, request.n, detokenizer) if exchange else None
+            orders.append(Order(tokens, max_tokens, detokenizer, job))
 
         deltas = generate(
             self._engine,
-            self._tokenizer,
             request,
             orders,
             end_tokens=self._end_tokens,
@@ -154,9 +151,7 @@ class _Routes:
             gone.cancel()
 
 
-def build_app(
-    service: Service, model: Any, engine: Engine, *, max_length: int, api_keys: list[str]
-) -> FastAPI:
+def build_app(service: Service, model: Any, engine: Engine, *, api_keys: list[str]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
         yield
@@ -166,7 +161,7 @@ def build_app(
         cause = f"{http.method} {http.url.path}: {error.detail}."
         return asgi.error_response(RequestError(None, cause, status=error.status_code))
 
-    routes = _Routes(service, model, engine, max_length)
+    routes = _Routes(service, model, engine)
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_exception_handler(HTTPException, as_openai_error)
     app.add_middleware(Knowsteer, service=service, render=routes.render, api_keys=api_keys)

@@ -1,10 +1,9 @@
 """From the engine's events to each choice's text: detokenizing, stop strings and holding back."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -23,6 +22,7 @@ class Order:
 
     tokens: list[int]
     max_tokens: int
+    detokenizer: Callable[[], Detokenizer]
     job: Job | None
 
 
@@ -86,7 +86,6 @@ class _Choice:
 
 async def generate(
     engine: loop.Engine,
-    tokenizer: Any,
     request: Common,
     orders: Sequence[Order],
     *,
@@ -121,9 +120,8 @@ async def generate(
                     emit=partial(emit, len(choices)),
                 )
             )
-            detokenizer = Detokenizer(tokenizer, after=order.tokens, skip_special=True)
             transcript = job.transcripts[place] if job and job.transcripts else None
-            choices.append(_Choice(len(choices), detokenizer, request.stop, transcript))
+            choices.append(_Choice(len(choices), order.detokenizer(), request.stop, transcript))
 
     try:
         for sequence in sequences:

@@ -46,14 +46,14 @@ def load_app(settings: Settings) -> FastAPI:
     tokenizer = load_tokenizer(name, flags.revision)
     service = Service.open(settings, flags.served_model_name or [name], config, tokenizer)
     model = load_model(name, flags.revision, dtype=flags.dtype)
+    service.context = flags.max_model_len or context
     service.float16 = model.dtype == torch.float16
     if service.edits:
         orthogonalize(model, removals_of(service.edits), as_published=service.as_published)
     engine = Engine(
         model, service.catalog, max_seqs=flags.max_num_seqs, max_tokens=flags.max_num_batched_tokens
     )
-    max_length = flags.max_model_len or context
-    return build_app(service, model, engine, max_length=max_length, api_keys=settings.api_keys)
+    return build_app(service, model, engine, api_keys=settings.api_keys)
 
 
 def serve(settings: Settings) -> None:

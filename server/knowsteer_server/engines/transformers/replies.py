@@ -10,6 +10,7 @@ from typing import Any
 from knowsteer.errors import RequestError
 from knowsteer_server.asgi import Json, error_body, event
 from knowsteer_server.engines.transformers.choices import Delta
+from knowsteer_server.engines.transformers.engine import Token
 
 
 class Reply:
@@ -92,13 +93,16 @@ class Reply:
         return {
             "tokens": [self._spell(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            # Reversed, so that the likelier of two tokens with one spelling is kept.
-            "top_logprobs": [
-                {self._spell(i): p for i, p in [*reversed(token.top), (token.id, token.logprob)]}
-                for token in tokens
-            ],
+            "top_logprobs": [self._alternatives(token) for token in tokens],
             "text_offset": [offset for _, offset in delta.tokens],
         }
+
+    def _alternatives(self, token: Token) -> dict[str, float]:
+        """Likeliest first. Of two tokens with one spelling, the likelier is kept."""
+        spelled: dict[str, float] = {}
+        for other, logprob in [*token.top, (token.id, token.logprob)]:
+            spelled.setdefault(self._spell(other), logprob)
+        return spelled
 
     def _entry(self, token: int, logprob: float) -> Json:
         text = self._spell(token)

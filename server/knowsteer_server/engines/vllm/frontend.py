@@ -4,12 +4,14 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm.outputs import RequestOutput
 
 from knowsteer.bank import CAPACITY, Room
 from knowsteer.errors import RequestError
+from knowsteer.text import Detokenizer
 from knowsteer_server.engines.vllm.admission import Admission
 from knowsteer_server.engines.vllm.wire import KEY, Ticket, unpack_rows
 from knowsteer_server.exchange import Job, current
@@ -17,7 +19,8 @@ from knowsteer_server.transcript import Transcript
 
 
 class Frontend:
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         self._has_lora = engine.vllm_config.lora_config is not None
         self._admission = Admission(CAPACITY)
         self._jobs: dict[bytes, Job] = {}
@@ -30,11 +33,9 @@ class Frontend:
         exchange = current.get()
         if exchange is None or exchange.body.get("use_beam_search"):
             return self._generate(prompt, sampling_params, *args, **kwargs)
-        job = exchange.add_prompt(
-            prompt["prompt_token_ids"],
-            sampling_params.n,
-            skip_special=sampling_params.skip_special_tokens,
-        )
+        tokens, skip = prompt["prompt_token_ids"], sampling_params.skip_special_tokens
+        detokenizer = partial(Detokenizer, self._tokenizer, after=tokens, skip_special=skip)
+        job = exchange.add_prompt(tokens, sampling_params.n, detokenizer)
         if job.reading and job.reading.entropy and self._has_lora:
             raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
         ticket = Ticket.issue(job.programs, job.reading)

@@ -93,6 +93,7 @@ def _run(args: Namespace, service: Service, keys: list[str]) -> None:
     def create_engine_config(*given: Any, **named: Any) -> Any:
         config = stock_config(*given, **named)
         limits.check_config(config, edits_weights=bool(service.edits))
+        service.context = config.model_config.max_model_len
         service.float16 = config.model_config.dtype == torch.float16
         return config
 
@@ -111,7 +112,7 @@ def _run(args: Namespace, service: Service, keys: list[str]) -> None:
         return app
 
     async def init_app_state(engine: Any, *given: Any, **named: Any) -> None:
-        Frontend(engine)
+        Frontend(engine, service.tokenizer)
         await stock_state(engine, *given, **named)
         await check_taps(apps[0], service, keys, dummy=args.load_format == "dummy")
 

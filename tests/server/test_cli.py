@@ -1,0 +1,71 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import knowsteer
+from knowsteer_server import cli
+
+
+def test_the_schema_the_client_and_the_command_load_no_torch():
+    code = (
+        "import sys, knowsteer, knowsteer.spec, knowsteer_client.refusal, knowsteer_server.cli;"
+        "print(sorted({'torch', 'transformers', 'sae_lens', 'vllm'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_serving_loads_neither_sae_lens_nor_vllm():
+    code = (
+        "import sys, knowsteer_server.engines.transformers.launch;"
+        "print(sorted({'sae_lens', 'vllm'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_public_python_surface():
+    assert knowsteer.__all__ == ["KnowsteerError", "steer"]
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "flags"),
+    [
+        ("serve", cli.DEFAULT_MODEL, []),
+        ("serve --max-model-len 64", cli.DEFAULT_MODEL, ["--max-model-len", "64"]),
+        ("serve m --max-model-len 64 --port 1", "m", ["--max-model-len", "64"]),
+        ("serve --engine vllm m -tp 2", "m", ["-tp", "2"]),
+    ],
+)
+def test_the_model_is_told_from_the_engines_flags(line, model, flags):
+    args = cli._parse(line.split())
+    assert (args.model, args.engine_flags, args.host) == (model, flags, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--tensor-parallel-size=2", "need --engine vllm"),
+        ("--profile=nope", "neither a folder nor bundled"),
+        ("--orthogonalize=unknown", "knowsteer calibrate"),
+        ("--as-published", "--orthogonalize"),
+        ("--sae=a/b=c", "Name an SAE"),
+        ("--api-key=", "key is empty"),
+        ("--max-model-len=9999", "at most 320"),
+    ],
+)
+def test_a_bad_start_gives_one_line(folder_of, flag, words):
+    with pytest.raises(SystemExit, match=words) as caught:
+        cli.main(["serve", str(folder_of("llama")), "--engine=transformers", "--port=0", flag])
+    assert "\n" not in str(caught.value)
+
+
+def test_a_busy_port_and_an_unsupported_model_are_named(tmp_path):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(SystemExit, match="another --port"),
+    ):
+        cli.main(["serve", "--engine=transformers", f"--port={taken.getsockname()[1]}"])
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(SystemExit, match="'mamba' are not supported"):
+        cli.main(["orthogonalize", str(tmp_path), "--direction=a", f"--out={tmp_path / 'out'}"])
