@@ -1,11 +1,9 @@
 """Adding the receipt and the scores to an engine's OpenAI response, whole or chunk by chunk."""
 
-from typing import Any
-
+from knowsteer_server.asgi import Json
 from knowsteer_server.exchange import Exchange
 from knowsteer_server.transcript import Transcript
 
-Json = dict[str, Any]
 _PLACE = ("index", "token", "offset")
 
 

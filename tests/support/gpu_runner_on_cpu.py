@@ -21,6 +21,7 @@ del triton.backends.backends["cpu"]
 from vllm.compilation.passes.utility import fix_functionalization  # noqa: E402
 from vllm.config import CompilationMode  # noqa: E402
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
+from vllm.v1.sample.ops import topk_topp_sampler  # noqa: E402
 
 from knowsteer_server.cli import main  # noqa: E402
 
@@ -31,11 +32,14 @@ def check_and_update_config(config):
     stock_update(config)
     config.scheduler_config.async_scheduling = True
     config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    config.compilation_config.compile_sizes = []
 
 
 CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
 # This pass names ops that only the CUDA build has.
 fix_functionalization.FixFunctionalizationPass.__call__ = lambda _self, _graph: None
+# The interpreter cannot run this kernel, and vLLM has the same in plain torch.
+topk_topp_sampler.HAS_TRITON = False
 
 if __name__ == "__main__":
     main()

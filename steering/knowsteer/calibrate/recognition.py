@@ -5,8 +5,10 @@ is their product, so both stay quiet on other tokens.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -15,25 +17,9 @@ from knowsteer.calibrate.observe import Observed
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.statistics import Examples, Fitted, auroc, fit_probe, rate
 from knowsteer.profile import Readout
-from knowsteer.prompt import layout_at
 
-# Capitalised, but not names.
-_OPENERS = {
-    "A",
-    "He",
-    "I",
-    "I'm",
-    "In",
-    "It",
-    "She",
-    "Tell",
-    "The",
-    "What",
-    "When",
-    "Which",
-    "Who",
-    "You",
-}
+_CAPITALISED = re.compile(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*")
+_NOT_A_NAME = re.compile("A|He|I|I'm|In|It|She|Tell|The|What|When|Which|Who|You")
 
 
 @dataclass(frozen=True)
@@ -46,36 +32,32 @@ class _Token:
 
 def _tokens(observed: Observed) -> Iterator[_Token]:
     """The tokens whose part is clear. The inside of a name is left out: it may be a name too."""
-    pieces, asked = observed.pieces, observed.asked
-    text = "".join(pieces)
-    # Other names are found by their capitals, which mean nothing at the start of a sentence.
-    capitalised = list(re.finditer(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*", text))
-    own = (
-        list(re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text))
-        if asked
-        else []
-    )
+    asked, text = observed.asked, "".join(observed.pieces)
+    token_ends = list(accumulate(map(len, observed.pieces)))
+    own = re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text) if asked else ()
 
-    def token_at(end: int) -> int:
-        return layout_at(pieces, [("", end)], None).entities[0][1]
+    def covered(match: re.Match[str]) -> range:
+        first, last = (bisect_left(token_ends, end) for end in (match.start() + 1, match.end()))
+        return range(first, last + 1)
 
-    unclear = {
-        p for m in capitalised + own for p in range(token_at(m.start() + 1), token_at(m.end()) + 1)
-    }
-    labelled = {token_at(m.end()) for m in own}
-    others = {
-        token_at(m.end())
-        for m in capitalised
-        if not asked and len(m[0]) > 2 and re.search(r"[a-z,] $", text[: m.start()])
-    }
-    openers = {token_at(m.end()) for m in capitalised if m[0] in _OPENERS}
+    # In plain text, names are found by their capitals, which mean nothing at a sentence's start.
+    ends_name: dict[int, bool | None] = {}
+    for match in _CAPITALISED.finditer(text):
+        ends_name |= dict.fromkeys(covered(match))
+        if _NOT_A_NAME.fullmatch(match[0]):
+            ends_name[covered(match)[-1]] = False
+        elif not asked and len(match[0]) > 2 and re.search(r"[a-z,] $", text[: match.start()]):
+            ends_name[covered(match)[-1]] = True
+    labelled = set()
+    for match in own:
+        ends_name |= dict.fromkeys(covered(match))
+        labelled.add(covered(match)[-1])
+
     for position in observed.passage.positions:
         if asked and position in labelled:
             yield _Token(observed, position, True, asked.about.known)
-        elif position in others - openers:
-            yield _Token(observed, position, True)
-        elif position not in unclear - openers:
-            yield _Token(observed, position, False)
+        elif (verdict := ends_name.get(position, False)) is not None:
+            yield _Token(observed, position, verdict)
 
 
 def _examples(tokens: Sequence[_Token], labels: Sequence[bool | None]) -> Examples:

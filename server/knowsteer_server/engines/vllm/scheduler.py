@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,19 @@ class _Progress:
     ticket: bytes
     next_position: int
     rows: list[np.ndarray] = field(default_factory=list)
+
+    def take(self, start: int, rows: np.ndarray) -> None:
+        """A preempted request runs positions again. Only the new ones are kept."""
+        if start <= self.next_position < start + len(rows):
+            self.rows.append(rows[self.next_position - start :])
+            self.next_position = start + len(rows)
+
+    def flush(self) -> dict[str, Any] | None:
+        if not self.rows:
+            return None
+        block = np.concatenate(self.rows)
+        self.rows.clear()
+        return pack_rows(self.ticket, self.next_position - len(block), block)
 
 
 class _Scheduler(Scheduler):
@@ -61,26 +75,18 @@ class _Scheduler(Scheduler):
         values, places = getattr(model_runner_output, KEY, (np.empty(0), []))
         owed = {}
         for request_id, start, rows, columns in places:
-            if (request := self.requests.get(request_id)) is None:
-                continue
-            owed[request_id] = progress = self._scored[request]
-            # A preempted request repeats positions, and may have run ahead on a dropped token.
-            if start <= progress.next_position:
-                fresh = values[rows, columns][
-                    progress.next_position - start : max(request.num_tokens - start, 0)
-                ]
-                progress.rows.append(fresh)
-                progress.next_position += len(fresh)
+            if request := self.requests.get(request_id):
+                owed[request_id] = self._scored[request]
+                # Under async scheduling, a step can have run on a token that was then dropped.
+                committed = max(request.num_tokens - start, 0)
+                owed[request_id].take(start, values[rows, columns][:committed])
 
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        for output in (o for client in outputs.values() for o in client.outputs) if owed else ():
-            if (due := owed.get(output.request_id)) and sum(map(len, due.rows)):
-                block = np.concatenate(due.rows)
-                due.rows.clear()
-                # The one free-form field. Its own feature is refused at start.
-                output.ec_transfer_params = pack_rows(
-                    due.ticket, due.next_position - len(block), block
-                )
+        if owed:
+            for output in chain.from_iterable(client.outputs for client in outputs.values()):
+                if progress := owed.get(output.request_id):
+                    # The one free-form field. Its own feature is refused at start.
+                    output.ec_transfer_params = progress.flush()
         return outputs
 
 
