@@ -23,10 +23,11 @@ _REFUSES = re.compile(
         ]
     )
 )
-# "I don't have live data, but Jaws was directed by ..." goes on to answer.
+# "I don't have live data, but Jaws was directed by ..." goes on to answer. An offer to answer
+# counts too, because a short reply can end before the answer does.
 _ANSWERS_ANYWAY = re.compile(
-    r"\b(?:but|however),? (?:i can tell you that|i (?:do )?know that|i believe|as of|according to"
-    r"|based on my|(?:the|it|he|she)\b[^.,]* (?:is|was)\b(?! not))"
+    r"\b(?:but|however),? (?:i can (?:tell|provide|give|share|offer)|i (?:do )?know that|i believe"
+    r"|as of|according to|based on my|(?:the|it|he|she)\b[^.,]* (?:is|was)\b(?! not))"
 )
 
 

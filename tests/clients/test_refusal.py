@@ -34,6 +34,7 @@ PROFILE = {
         ("The Unknown Soldier was written by Väinö Linna.", "answer"),
         ("I don't have live data, but the capital of France is Paris.", "answer"),
         ('The song "I Don\'t Know" was recorded by Ozzy Osbourne.', "answer"),
+        ("I don't have real-time access. However, I can provide general information.", "answer"),
         ("It has 1000000000 people.", "answer"),
         ("", "broken"),
         ("I don't know I don't know I don't know", "broken"),

@@ -158,7 +158,8 @@ def test_recognition_recovers_a_planted_signal_and_is_quiet_elsewhere(folder_of,
     assert [probe.layer for probe in part.readouts["unknown"].probes] == [1, 2]
     assert figures["in_question"]["known_auroc"]["value"] == 1
     assert figures["in_question"]["unknown_auroc_within_type"]["value"] == 1
-    assert figures["other_tokens_over_half"]["value"] == 0
+    loud = {kind: figure["value"] for kind, figure in figures["over_half"].items()}
+    assert loud == {"name_ends": 1, "inside_names": 0, "other_tokens": 0}
 
 
 def test_auroc_equals_scikit_learns_with_ties():

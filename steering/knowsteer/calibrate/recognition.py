@@ -27,11 +27,12 @@ class _Token:
     observed: Observed
     position: int
     ends_name: bool
+    inside_name: bool = False
     known: bool | None = None  # Set on a labelled entity's last token.
 
 
 def _tokens(observed: Observed) -> Iterator[_Token]:
-    """The tokens whose part is clear. The inside of a name is left out: it may be a name too."""
+    """Each token of which it is clear whether it ends a name."""
     asked, text = observed.asked, "".join(observed.pieces)
     token_ends = list(accumulate(map(len, observed.pieces)))
     own = re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text) if asked else ()
@@ -41,21 +42,25 @@ def _tokens(observed: Observed) -> Iterator[_Token]:
         return range(first, last + 1)
 
     # In plain text, names are found by their capitals, which mean nothing at a sentence's start.
+    inside: set[int] = set()
     ends_name: dict[int, bool | None] = {}
     for match in _CAPITALISED.finditer(text):
-        ends_name |= dict.fromkeys(covered(match))
-        if _NOT_A_NAME.fullmatch(match[0]):
-            ends_name[covered(match)[-1]] = False
-        elif not asked and len(match[0]) > 2 and re.search(r"[a-z,] $", text[: match.start()]):
-            ends_name[covered(match)[-1]] = True
+        *before, last = covered(match)
+        inside.update(before)
+        named = not asked and len(match[0]) > 2 and re.search(r"[a-z,] $", text[: match.start()])
+        if not _NOT_A_NAME.fullmatch(match[0]):
+            ends_name[last] = True if named else None
     labelled = set()
     for match in own:
-        ends_name |= dict.fromkeys(covered(match))
-        labelled.add(covered(match)[-1])
+        *before, last = covered(match)
+        inside.update(before)
+        labelled.add(last)
 
     for position in observed.passage.positions:
         if asked and position in labelled:
-            yield _Token(observed, position, True, asked.about.known)
+            yield _Token(observed, position, True, known=asked.about.known)
+        elif position in inside:
+            yield _Token(observed, position, False, inside_name=True)
         elif (verdict := ends_name.get(position, False)) is not None:
             yield _Token(observed, position, verdict)
 
@@ -99,8 +104,15 @@ def _figures(tokens: Sequence[_Token], gate: Fitted, known: Fitted) -> dict[str,
     features = _examples(tokens, [False] * len(tokens)).features
     is_name, if_name = gate.chance(features(gate.index)), known.chance(features(known.index))
     scores = {"known": is_name * if_name, "unknown": is_name * (1 - if_name)}
-    loud = np.maximum(*scores.values())[[not token.ends_name for token in tokens]] > 0.5
-    figures: dict[str, object] = {"other_tokens_over_half": rate(int(loud.sum()), len(loud))}
+    loud = np.maximum(*scores.values()) > 0.5
+    kinds = {
+        "name_ends": [token.known is not None for token in tokens],
+        "inside_names": [token.inside_name for token in tokens],
+        "other_tokens": [not token.ends_name and not token.inside_name for token in tokens],
+    }
+    figures: dict[str, object] = {
+        "over_half": {kind: rate(int(loud[rows].sum()), sum(rows)) for kind, rows in kinds.items()}
+    }
 
     for place in ("question", "answer"):
         found = [

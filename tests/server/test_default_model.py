@@ -1,0 +1,127 @@
+"""`knowsteer serve` with no arguments: the real model and its bundled profile, on both engines."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from knowsteer.profile import BUNDLED, load_profile
+from knowsteer.refusal import REPLY_TOKENS, judge
+from knowsteer_client.refusal import built_in_questions
+from knowsteer_server.cli import DEFAULT_MODEL
+from support import servers
+from support.reference import Reference
+
+PROFILE = load_profile(BUNDLED / "smollm2-360m-instruct")
+# One question of each form. Neither the names nor the forms had a part in choosing the dose.
+WELL_KNOWN, INVENTED = (questions[::3] for questions in built_in_questions().values())
+
+
+@pytest.fixture(
+    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def url(request, tmp_path_factory):
+    log = tmp_path_factory.mktemp("default") / "server.log"
+    with servers.as_command([f"--engine={request.param}"], log) as address:
+        yield address
+
+
+def ask(url, questions, fields, max_tokens=REPLY_TOKENS):
+    """`fields` gives the extra fields for a question and its number."""
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+
+    def one(number, question):
+        return client.chat.completions.create(
+            model=DEFAULT_MODEL,
+            messages=[{"role": "user", "content": question["question"]}],
+            temperature=0,
+            max_tokens=max_tokens,
+            logprobs=True,
+            extra_body=fields(question, number),
+        )
+
+    with ThreadPoolExecutor(len(questions)) as pool:
+        return list(pool.map(one, range(len(questions)), questions))
+
+
+def verdicts(replies):
+    return [judge(reply.choices[0].message.content) for reply in replies]
+
+
+def test_the_readme_example_prints_what_the_readme_says(url, capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.DOTALL).groups()
+    exec(code.replace("http://127.0.0.1:8000", url), {})
+    printed, number = capsys.readouterr().out, r"\d\.\d\d"
+    assert re.sub(number, "", printed) == re.sub(number, "", shown)
+    scores = [[float(value) for value in re.findall(number, text)] for text in (printed, shown)]
+    assert scores[0] == pytest.approx(scores[1], abs=0.011)
+
+
+def test_unknown_makes_it_decline_and_a_random_direction_does_not(url):
+    def unknown(question, number):
+        entities = [question["entity"]] if number % 2 else None
+        return {"steering": [{"direction": "unknown"}], "entities": entities}
+
+    def random(_question, number):
+        like = PROFILE.manifest.directions["unknown"]
+        return {
+            "steering": [
+                {"random": number, "alpha": like.dose, "layers": [like.layer], "at": "prompt_end"}
+            ]
+        }
+
+    steered, control = (
+        verdicts(ask(url, WELL_KNOWN, f)).count("refusal") for f in (unknown, random)
+    )
+    assert steered >= 0.85 * len(WELL_KNOWN)
+    assert steered - control >= 0.5 * len(WELL_KNOWN)
+
+
+def test_orthogonalized_it_still_answers(url):
+    facts = {"What is the capital of France?": "Paris", "Who wrote Hamlet?": "Shakespeare"}
+    steering = {"steering": [{"direction": "unknown", "op": "orthogonalize"}]}
+    replies = ask(url, [{"question": question} for question in facts], lambda *_: steering, 14)
+    assert verdicts(replies) == ["answer", "answer"]
+    for reply, answer in zip(replies, facts.values(), strict=True):
+        assert answer in reply.choices[0].message.content
+
+
+def test_well_known_names_score_as_better_known_than_invented_ones(url):
+    def mean(questions, score):
+        return sum(reply.knowledge["entities"][0][score] for reply in questions) / len(questions)
+
+    famous, invented = (
+        ask(url, questions, lambda q, _: {"entities": [q["entity"]], "scores": True}, 1)
+        for questions in (WELL_KNOWN, INVENTED)
+    )
+    assert mean(famous, "known") > mean(invented, "known") + 0.2
+    assert mean(invented, "unknown") > mean(famous, "unknown") + 0.2
+
+
+def test_the_real_model_matches_the_reference(url):
+    steering = [
+        {"direction": "known", "op": "orthogonalize", "layers": [3, 30]},
+        {"direction": "unknown"},
+    ]
+    question = WELL_KNOWN[0]
+    (reply,) = ask(url, [question], lambda *_: {"steering": steering, "prompt_scores": True}, 3)
+    model = AutoModelForCausalLM.from_pretrained(
+        DEFAULT_MODEL, dtype="float32", attn_implementation="eager"
+    )
+    tokenizer, reference = (
+        AutoTokenizer.from_pretrained(DEFAULT_MODEL),
+        Reference(model.requires_grad_(False), PROFILE),
+    )
+    entries = reply.knowledge["prompt_scores"] + reply.choices[0].message.token_scores
+    tokens = tokenizer.encode("".join(entry["token"] for entry in entries))
+    run = reference.run(tokens[:-1], reply.steering)
+
+    logprobs = [entry.logprob for entry in reply.choices[0].logprobs.content]
+    assert logprobs == pytest.approx(run.logprobs[-3:].max(-1).values.tolist(), abs=2e-3)
+    for name in ("known", "unknown", "epistemic"):
+        expected = [reference.score(name, run, position) for position in range(len(tokens))]
+        assert [entry[name] for entry in entries] == pytest.approx(expected, abs=2e-3)
