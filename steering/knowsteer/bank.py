@@ -1,7 +1,4 @@
-"""The programs of the running requests, held in fixed device buffers, and the ops that run them.
-
-The ops have no branch and no loop over requests, so torch.compile and CUDA graphs can capture them.
-"""
+"""The programs of the running requests, held in fixed device buffers."""
 
 from dataclasses import dataclass
 
@@ -10,15 +7,10 @@ import torch
 from torch import Tensor
 
 from knowsteer.program import (
-    BIAS,
     COUPLING,
-    LANES,
     NUMBERS_SHAPE,
     READ,
     ROWS_SHAPE,
-    SHIFT,
-    THRESHOLD,
-    WRITE,
     Programs,
 )
 
@@ -75,6 +67,7 @@ class Bank:
         self.vectors = torch.zeros(room.vectors + 1, d_model, dtype=torch.float32, device=device)
         self.rows = torch.zeros(room.programs + 1, *ROWS_SHAPE, dtype=torch.int32, device=device)
         self.numbers = self.vectors.new_zeros(room.programs + 1, *NUMBERS_SHAPE)
+        self.buffers = self.vectors, self.rows, self.numbers
         self._gains = gains
         self._free_vectors = list(range(room.vectors, 0, -1))
         self._free_programs = list(range(room.programs, 0, -1))
@@ -108,26 +101,3 @@ class Bank:
                 skewed = programs.vectors[programs.rows[program, READ]].astype(np.float64) * gain
                 numbers[program, COUPLING] = np.linalg.pinv(skewed @ skewed.T, hermitian=True)
         return numbers
-
-    def change(self, stream: Tensor, ids: Tensor) -> Tensor:
-        """What programs `ids` [tokens] add to `stream` [tokens, d_model]. All in float32."""
-        rows, numbers = self.rows[ids], self.numbers[ids]
-        coupling, threshold = numbers[:, COUPLING], numbers[:, THRESHOLD]
-        alone = (self.vectors[rows[:, READ]] * stream[:, None]).sum(-1) + numbers[:, BIAS]
-        active = torch.where(alone > threshold, alone, 0)
-        for _ in range(LANES - 1):  # Each round settles one more lane.
-            coupled = alone + (active[:, :, None] * coupling).sum(1)
-            active = torch.where(coupled > threshold, coupled, 0)
-        removed = (active[:, :, None] * self.vectors[rows[:, WRITE]]).sum(1)
-        return self.vectors[rows[:, SHIFT]] - removed
-
-    def project(self, output: Tensor, ids: Tensor, gain: Tensor | None) -> Tensor:
-        """`output` [tokens, d_model] as the orthogonalized weights would have written it."""
-        basis = self.vectors[self.rows[ids][:, READ]]  # [tokens, lanes, d_model]
-        if gain is not None:
-            basis = basis * gain
-        wide = output.float()
-        along = (basis * wide[:, None]).sum(-1)
-        if gain is not None:
-            along = (along[:, :, None] * self.numbers[ids][:, COUPLING]).sum(1)
-        return (wide - (along[:, :, None] * basis).sum(1)).to(output.dtype)

@@ -7,18 +7,22 @@ each token belongs to. After it, `read` collects the score rows.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from knowsteer import ops
 from knowsteer.architecture import anatomy_of
 from knowsteer.bank import CAPACITY, Bank, Loaded, Room, to_device
 from knowsteer.catalog import Catalog
 from knowsteer.scores import Reading
 
+# eager: idle hooks are skipped. In a compiled graph every hook runs, and the compiler either traces
+# the ops or calls them as they are.
+Mode = Literal["eager", "traced", "opaque"]
 Hook = Callable[[Any, Any, Any], Any]
 _CHUNK = 256  # Tokens whose whole vocabulary or SAE width is in memory at once.
 
@@ -50,14 +54,11 @@ class Taps:
         *,
         max_tokens: int,
         room: Room = CAPACITY,
-        static: bool = False,
+        mode: Mode = "eager",
     ) -> None:
-        """`catalog` holds what can be read; steering alone needs none.
-
-        With `static`, every hook always runs, as a compiled graph needs. Otherwise idle ones skip.
-        """
+        """`catalog` holds what can be read. Steering alone needs none."""
         anatomy = anatomy_of(model)
-        shape, self._static, self.max_tokens = anatomy.shape, static, max_tokens
+        shape, self._mode, self.max_tokens = anatomy.shape, mode, max_tokens
         self.device = device = next(model.parameters()).device
         gains = {
             tap: gain
@@ -122,7 +123,8 @@ class Taps:
 
     def _block_hook(self, layer: int, weights: Tensor | None) -> Hook:
         ids, probed, kept = self._ids[layer], self._probed.get(layer), self._streams.get(layer)
-        bank, static = self.bank, self._static
+        buffers, static = self.bank.buffers, self._mode != "eager"
+        steer = ops.steer_opaque if self._mode == "opaque" else ops.steer
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
             steers, reads = static or self._busy[layer], static or self._reading
@@ -138,21 +140,23 @@ class Taps:
                 kept[:n_tokens] = stream
             if not steers:
                 return None
-            change = bank.change(stream, ids[:n_tokens]).view(hidden.shape)
+            change = steer(stream, ids[:n_tokens], *buffers).view(hidden.shape)
             hidden = (hidden + change).to(hidden.dtype)
             return hidden if rest is None else (hidden, rest)
 
         return hook
 
     def _projector(self, tap: int, gain: Tensor | None) -> Hook:
-        ids, bank, static = self._ids[tap], self.bank, self._static
+        ids, buffers, static = self._ids[tap], self.bank.buffers, self._mode != "eager"
+        project = ops.project_opaque if self._mode == "opaque" else ops.project
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
             if not static and not self._busy[tap]:
                 return None
             written = output[0] if isinstance(output, tuple) else output
-            flat = written.flatten(0, -2)
-            written = bank.project(flat, ids[: flat.shape[0]], gain).view(written.shape)
+            flat = written.float().flatten(0, -2)
+            change = project(flat, ids[: flat.shape[0]], *buffers, gain).view(written.shape)
+            written = (written + change).to(written.dtype)
             return (written, *output[1:]) if isinstance(output, tuple) else written
 
         return hook

@@ -1,4 +1,7 @@
-"""The shared servers. A test that takes `server` or `every_server` runs on both engines."""
+"""The shared servers. A test that takes `server` or `every_server` runs on both engines.
+
+"vllm_new" is vLLM as it runs on a GPU: see support/gpu_runner_on_cpu.py.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -76,7 +79,7 @@ def _on(engine, family):
 
 MAIN = [_on("transformers", "llama"), _on("vllm", "llama"), _on("vllm_new", "llama")]
 OTHERS = [_on("transformers", family) for family in tiny.FAMILIES if family != "llama"]
-OTHERS += [_on("vllm", family) for family in ("qwen2", "gemma2", "gpt2")]
+OTHERS += [_on("vllm", "qwen2"), _on("vllm", "gpt2"), _on("vllm_new", "gemma2")]
 
 
 @pytest.fixture(params=MAIN)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from knowsteer import ops
 from knowsteer.bank import Bank, Room
 from knowsteer.errors import RequestError
 from knowsteer.plan import Action, Gate, random_direction
@@ -30,7 +31,9 @@ def run(actions, stream=STREAM, layer=0):
     bank = Bank(D, {}, Room(256, 1024), torch.device("cpu"))
     plan = bank.load(lower(actions, SHAPE))
     ids = plan.table[plan.starts.searchsorted(np.arange(len(stream)), "right") - 1, layer]
-    return stream + bank.change(torch.tensor(stream).float(), torch.tensor(ids)).numpy()
+    return (
+        stream + ops.steer(torch.tensor(stream).float(), torch.tensor(ids), *bank.buffers).numpy()
+    )
 
 
 def by_definition(actions, x):

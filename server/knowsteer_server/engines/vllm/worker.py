@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from vllm.config import CompilationMode
 from vllm.model_executor.model_loader import base_loader
 from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -13,7 +14,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from knowsteer.architecture import anatomy_of
 from knowsteer.bank import CAPACITY, Loaded, Room
 from knowsteer.errors import KnowsteerError
-from knowsteer.taps import Run, Taps
+from knowsteer.taps import Mode, Run, Taps
 from knowsteer.weights import basis_at, orthogonalize_blocks, without
 from knowsteer_server.engines.vllm import runners
 from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
@@ -37,9 +38,12 @@ class Worker(_Stock):
             self.scheduler_config.max_num_batched_tokens,
             self.compilation_config.max_cudagraph_capture_size or 0,
         )
-        self._taps = Taps(
-            self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM, static=True
+        traces = (
+            self.device.type != "cpu"
+            or self.compilation_config.mode == CompilationMode.VLLM_COMPILE
         )
+        mode: Mode = "traced" if traces else "opaque"
+        self._taps = Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM, mode=mode)
         self._tickets: dict[str, Ticket] = {}  # By request id.
         self._users: Counter[bytes] = Counter()  # By ticket id.
         self._plans: dict[bytes, Loaded] = {}
