@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from knowsteer.bank import Loaded, Room
 from knowsteer.catalog import Catalog, open_catalog
@@ -102,7 +103,8 @@ class _Follower:
 
     def before_forward(self, _module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ids: Any = args[0] if args else kwargs.get("input_ids")
-        cache = kwargs.get("past_key_values")
+        # Found by type, since its keyword differs between versions of Transformers.
+        cache = next((v for v in (*args, *kwargs.values()) if isinstance(v, Cache)), None)
         past = 0 if cache is None else int(cache.get_seq_length())
         if past == 0 and not self._generating:
             self._start(ids, kwargs.get("attention_mask"))
