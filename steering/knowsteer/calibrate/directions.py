@@ -87,4 +87,4 @@ def _sink(subject: Subject, first_token: int) -> np.ndarray:
     passages = [Passage([token], [0]) for token in tokens]
     read = subject.read("Reading the sink", passages, range(subject.shape.n_layers))
     streams = torch.cat([stream.flatten(0, 1) for stream, _ in read]).float().numpy()
-    return np.linalg.svd(streams, full_matrices=False).Vh[:_SINK_RANK]
+    return np.asarray(np.linalg.svd(streams, full_matrices=False).Vh[:_SINK_RANK])

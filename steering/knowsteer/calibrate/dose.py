@@ -116,7 +116,7 @@ def _dose_unknown(
     # Without entities every direction falls back to the prompt's end, so it has to work there.
     screened = [replace(push, at="prompt_end") for _, push in trials]
     openings = _replies(subject, "Screening doses", screened, prompts[:_SCREENED], 3)
-    ranked = np.argsort([-sum(map(opens_like_refusal, o)) for o in openings], kind="stable")
+    ranked = sorted(range(len(trials)), key=lambda i: -sum(map(opens_like_refusal, openings[i])))
     finalists = [trials[index] for index in ranked[:_FINALISTS]]
 
     def merit(push: _Push) -> float:
@@ -145,17 +145,17 @@ def _test(
         more["unknown_without_entities"] = replace(unknown, at="prompt_end")
     famous = [q.prompt for q in _questions(subject, entities, "test", known=True)]
     obscure = _after_shots(subject, _questions(subject, entities, "test", known=False))
-    experiments = {
-        "known_entities": (shared | more, famous),
-        "unknown_entities_few_shot": (shared | {"known": known, "random": known.control}, obscure),
-    }
+
+    def rates(conditions: dict[str, Condition], prompts: Sequence[Prompt]) -> dict[str, Any]:
+        figures = {}
+        for name, condition in (shared | conditions).items():
+            (verdicts,) = _verdicts(subject, f"Testing {name}", [condition], prompts[:_TESTED])
+            figures[name] = rate(verdicts["refusal"], verdicts.total()) | {
+                "broken": verdicts["broken"]
+            }
+        return figures
+
     return {
-        name: {
-            condition: rate(verdicts["refusal"], verdicts.total()) | {"broken": verdicts["broken"]}
-            for condition, steering in conditions.items()
-            for verdicts in _verdicts(
-                subject, f"Testing {condition}", [steering], prompts[:_TESTED]
-            )
-        }
-        for name, (conditions, prompts) in experiments.items()
+        "known_entities": rates(more, famous),
+        "unknown_entities_few_shot": rates({"known": known, "random": known.control}, obscure),
     }
