@@ -12,7 +12,7 @@ from knowsteer.plan import Action, needs_layout, resolve
 from knowsteer.program import Programs, lower
 from knowsteer.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer.scores import Reading, Scorer
-from knowsteer.spec import FIELDS, parse_spec
+from knowsteer.spec import FIELDS, Item, Span, parse_spec
 from knowsteer.text import Detokenizer, pieces_of
 from knowsteer_server.service import Service
 from knowsteer_server.transcript import Transcript
@@ -82,7 +82,7 @@ class Exchange:
             raise RequestError("include_reasoning", "must be true, since scores show every token.")
 
     def add_prompt(
-        self, tokens: Sequence[int], n: int, detokenizer: Callable[[], Detokenizer]
+        self, tokens: Sequence[int], n: int, max_tokens: int, detokenizer: Callable[[], Detokenizer]
     ) -> Job:
         """Resolve the request against its next prompt, which is to have `n` choices.
 
@@ -98,6 +98,7 @@ class Exchange:
             layout = Layout(len(tokens), len(tokens) - 1)
 
         actions = resolve(self._items, service.catalog, layout)
+        _check_reach(self._items, len(tokens) + max_tokens - 2)
         if service.float16:
             _check_float16(actions)
         reading, transcripts = None, []
@@ -147,6 +148,16 @@ def _messages(body: dict[str, Any]) -> list[Message]:
     if messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
         return messages
     raise RequestError("messages", "must be a list of one or more objects.")
+
+
+def _check_reach(items: Sequence[Item], last: int) -> None:
+    """`last` is the last position that can be fed to the model. A span past it would do nothing."""
+    for index, item in enumerate(items):
+        if isinstance(item.at, Span) and item.at.start > last:
+            raise RequestError(
+                f"steering[{index}].at",
+                f"starts at {item.at.start}, but the prompt and max_tokens reach only 0 to {last}.",
+            )
 
 
 def _check_float16(actions: Sequence[Action]) -> None:

@@ -26,7 +26,9 @@ def cached(reply):
 @pytest.mark.parametrize("at", ["prompt", "generated", {"start": 14, "end": 18}], ids=str)
 def test_chunked_prefill(server, length, at):
     prompt = prompt_of(length, length)
-    choice = server.run(prompt, push(0, at=at), prompt_scores=True)["choices"][0]
+    choice = server.run(prompt, push(0, at=at), max(6, 20 - length), prompt_scores=True)["choices"][
+        0
+    ]
     assert len(choice["knowledge"]["prompt_scores"]) == length
     server.check(prompt, choice)
 

@@ -27,6 +27,7 @@ BAD = [
     (steer(direction="known", at="entity"), "steering[0].at", "needs entities"),
     (steer(direction="known", at="start"), "steering[0].at", "'prompt_end'"),
     (steer(direction="known", op="orthogonalize", at="all"), "steering[0]", "no 'at'"),
+    (steer(direction="known", at={"start": 200, "end": 201}), "steering[0].at", "reach only"),
     (steer(direction="spare"), "steering[0].alpha", "no calibrated dose"),
     (steer(vector=[1.0], alpha=1, layers=[0]), "steering[0].vector", "needs 64 numbers; got 1"),
     (steer(vector=[0] * 64, alpha=1, layers=[0]), "steering[0].vector", "all zeros"),

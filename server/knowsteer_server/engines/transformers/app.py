@@ -118,7 +118,11 @@ class _Routes:
                     f"of {self._service.context}; got {max_tokens}.",
                 )
             detokenizer = partial(continuing, self._tokenizer, tokens)
-            job = exchange.add_prompt(tokens, request.n, detokenizer) if exchange else None
+            job = (
+                exchange.add_prompt(tokens, request.n, max_tokens, detokenizer)
+                if exchange
+                else None
+            )
             orders.append(Order(tokens, max_tokens, detokenizer, job))
 
         deltas = generate(

@@ -35,7 +35,9 @@ class Frontend:
             return self._generate(prompt, sampling_params, *args, **kwargs)
         tokens, skip = prompt["prompt_token_ids"], sampling_params.skip_special_tokens
         detokenizer = partial(Detokenizer, self._tokenizer, after=tokens, skip_special=skip)
-        job = exchange.add_prompt(tokens, sampling_params.n, detokenizer)
+        job = exchange.add_prompt(
+            tokens, sampling_params.n, sampling_params.max_tokens, detokenizer
+        )
         if job.reading and job.reading.entropy and self._has_lora:
             raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
         ticket = Ticket.issue(job.programs, job.reading)
