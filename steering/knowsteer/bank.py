@@ -6,13 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.program import (
-    COUPLING,
-    NUMBERS_SHAPE,
-    READ,
-    ROWS_SHAPE,
-    Programs,
-)
+from knowsteer.program import COUPLING, NUMBERS_SHAPE, READ, ROWS_SHAPE, Programs
 
 
 @dataclass(frozen=True)
