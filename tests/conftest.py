@@ -1,4 +1,3 @@
-from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -16,9 +15,3 @@ settings.load_profile("seeded")
 def folder_of(tmp_path_factory):
     """The folder of a family's tiny model."""
     return cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as entered:
-        yield entered

@@ -74,9 +74,6 @@ class Engine:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def n_running(self) -> int:
-        return len(self._running)
-
     def submit(self, sequence: Sequence) -> None:
         self._inbox.put(sequence)
 
