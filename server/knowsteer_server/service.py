@@ -68,16 +68,21 @@ class Service:
         manifest = self.catalog.profile.manifest
         readouts = {
             name: {
-                "calibrated": True,
+                "calibrated": readout.of is None,
                 "read_at": readout.read_at,
-                "layers": sorted({probe.layer for probe in readout.probes}),
+                "layers": sorted(
+                    {term.layer for term in readout.terms()}
+                    | {manifest.saes[each.sae].layer for each in readout.latents()}
+                ),
             }
             for name, readout in manifest.readouts.items()
         }
-        return manifest.model_dump(exclude_none=True) | {
+        body = manifest.model_dump(exclude_none=True)
+        return body | {
             "readouts": {"entropy": {"calibrated": False, "read_at": "previous"}} | readouts,
             "saes": {
                 name: {"layer": sae.layer, "n_latents": sae.n_latents, "calibrated": False}
+                | body["saes"].get(name, {})
                 for name, sae in self.catalog.saes.items()
             },
             "edits": self.edit_receipts(),

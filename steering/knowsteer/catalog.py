@@ -1,17 +1,23 @@
 """Everything that a request can name on one model: layers, directions, readouts and SAEs."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from knowsteer.architecture import shape_of
 from knowsteer.errors import KnowsteerError, RequestError, listing
-from knowsteer.profile import Profile, find_profile
+from knowsteer.profile import SAE_PARTS, Manifest, Profile, find_profile
 from knowsteer.sae import Sae
 from knowsteer.sae_loading import load_sae
 from knowsteer.shape import ModelShape
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,14 @@ class Catalog:
     def shape(self) -> ModelShape:
         return self.profile.manifest.shape
 
-    def sae(self, name: str, latent: int, param: str) -> Sae:
-        """The loaded SAE of this name, if it has this latent."""
+    def vector(self, direction: str) -> np.ndarray:
+        if of := self.profile.manifest.directions[direction].of:
+            sae = self.saes[of.sae]
+            return sae.decoder[sae.row(of.latent)].numpy()
+        return self.profile.vector(direction)
+
+    def sae(self, name: str, latent: int | None, param: str) -> Sae:
+        """The loaded SAE of this name, if it has this latent. None asks for every latent."""
         if name not in self.saes:
             raise RequestError(
                 param,
@@ -32,7 +44,14 @@ class Catalog:
                 "Load one at start with --sae.",
             )
         sae = self.saes[name]
-        if latent >= sae.n_latents:
+        if sae.kept is not None:
+            if latent not in sae.kept:
+                raise RequestError(
+                    param,
+                    f"the profile keeps only latents {', '.join(map(str, sae.kept))} of SAE "
+                    f"{name!r}. Load the whole SAE with --sae.",
+                )
+        elif latent is not None and latent >= sae.n_latents:
             raise RequestError(
                 param, f"SAE {name!r} has latents 0 to {sae.n_latents - 1}; got {latent}."
             )
@@ -53,7 +72,33 @@ def open_catalog(
     for name in saes:
         if not re.fullmatch(r"[\w.-]+", name):
             raise KnowsteerError(f"Name an SAE with letters, digits, _, . and -; got {name!r}.")
-    return Catalog(
-        find_profile(model, shape, profile),
-        {name: load_sae(str(source), shape) for name, source in saes.items()},
-    )
+    found = find_profile(model, shape, profile)
+    try:
+        own = saes_of(found)
+    except KnowsteerError as error:
+        if profile is not None:
+            raise
+        # Nobody asked for this profile, so a machine with no network must still be able to serve.
+        log.warning("Going on without the bundled profile. %s", error)
+        found, own = Profile(Manifest(model=model, shape=shape), {}), {}
+    return Catalog(found, own | {name: load_sae(str(s), shape) for name, s in saes.items()})
+
+
+def saes_of(profile: Profile) -> dict[str, Sae]:
+    """The profile's own latents. Its SAEs' names hold a colon, so --sae never takes one."""
+    saes = {}
+    for name, rows in profile.manifest.saes.items():
+        if rows.source is None:
+            parts = {
+                part: torch.tensor(profile.tensors[f"sae.{name}.{part}"]) for part in SAE_PARTS
+            }
+            saes[name] = Sae(rows.layer, **parts, kept=rows.latents)  # type: ignore[arg-type]
+            continue
+        whole = load_sae(rows.source, profile.manifest.shape)
+        if (whole.layer, whole.n_latents) != (rows.layer, rows.n_latents):
+            raise KnowsteerError(
+                f"The profile expects {rows.source} to have {rows.n_latents} latents at layer "
+                f"{rows.layer}. It has {whole.n_latents} at layer {whole.layer}."
+            )
+        saes[name] = whole.only(rows.latents)
+    return saes

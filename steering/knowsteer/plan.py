@@ -101,17 +101,18 @@ def _source(item: Item, catalog: Catalog, param: str) -> _Source:
                 f"Valid directions: {listing(directions)}.{hint}",
             )
         found = directions[item.direction]
-        vector = _unit(catalog.profile.vector(item.direction), f"{param}.direction")
+        vector = _unit(catalog.vector(item.direction), f"{param}.direction")
         return _Source({"direction": item.direction}, vector, found.layer, found.at, found.dose)
 
     assert item.sae is not None
     assert item.latent is not None
     key = "latent" if item.sae in catalog.saes else "sae"
-    sae, latent = catalog.sae(item.sae, item.latent, f"{param}.{key}"), item.latent
-    name, row = {"sae": item.sae, "latent": latent}, sae.decoder[latent].double().numpy()
+    sae = catalog.sae(item.sae, item.latent, f"{param}.{key}")
+    latent = sae.row(item.latent)
+    name, row = {"sae": item.sae, "latent": item.latent}, sae.decoder[latent].double().numpy()
     if item.op != "clamp":
         return _Source(name, _unit(row, f"{param}.latent"), sae.layer)
-    if sae.k is not None or sae.input_norm != "none":
+    if not sae.separable:
         kind = "is TopK" if sae.k is not None else "normalises each token"
         raise RequestError(
             f"{param}.op",

@@ -22,10 +22,33 @@ class Sae:
     decoder: Tensor  # [n_latents, d_model]
     k: int | None = None  # Set for TopK.
     input_norm: str = "none"  # sae-lens's name for a norm taken anew on each token.
+    kept: list[int] | None = None  # Set where the tensors hold the rows of these latents alone.
 
     @property
     def n_latents(self) -> int:
         return len(self.encoder)
+
+    @property
+    def separable(self) -> bool:
+        """Whether a latent's own rows are enough to read it from the raw stream."""
+        return self.k is None and self.input_norm == "none"
+
+    def row(self, latent: int) -> int:
+        return latent if self.kept is None else self.kept.index(latent)
+
+    def only(self, latents: list[int]) -> Self:
+        """Just these latents' rows. A TopK SAE stays whole, since its latents compete."""
+        if self.k is not None:
+            return self
+        rows = [*map(self.row, latents)]
+        return replace(
+            self,
+            encoder=self.encoder[rows],
+            bias=self.bias[rows],
+            threshold=self.threshold[rows],
+            decoder=self.decoder[rows],
+            kept=latents,
+        )
 
     def encode(self, stream: Tensor, latents: list[int] | None = None) -> Tensor:
         """stream [tokens, d_model] -> [tokens, len(latents)], or every latent."""
@@ -33,7 +56,7 @@ class Sae:
             stream = torch.nn.functional.normalize(stream, dim=-1) * stream.shape[-1] ** 0.5
         elif self.input_norm == "layer_norm":
             stream = (stream - stream.mean(-1, True)) / (stream.std(-1, keepdim=True) + 1e-5)
-        wanted = slice(None) if latents is None else latents
+        wanted = slice(None) if latents is None else [*map(self.row, latents)]
         if self.k is None:
             pre = stream @ self.encoder[wanted].T + self.bias[wanted]
             return pre * (pre > self.threshold[wanted])

@@ -1,7 +1,7 @@
 """Which scores a request wants, and how raw score rows become their values.
 
 An engine yields one row for each token that it feeds to the model. The columns are the profile's
-probes before their bias and sigmoid, then entropy if wanted, then each SAE reading.
+linear terms, then entropy if wanted, then each SAE reading.
 """
 
 import math
@@ -14,9 +14,10 @@ import numpy as np
 
 from knowsteer.catalog import Catalog
 from knowsteer.errors import RequestError, listing
-from knowsteer.profile import ReadAt
+from knowsteer.profile import Latent, LatentProbe, ReadAt, Readout
 
 STANDARD = ("known", "unknown", "epistemic")
+_PER_ENTITY = ("known", "unknown", "keen")
 MAX_TOP = 64
 
 
@@ -31,10 +32,19 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class _Factor:
+    """sigmoid(scale * the sum of some columns + bias)"""
+
+    columns: list[int]
+    bias: float
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class _Score:
     read_at: ReadAt
     columns: list[int]
-    biases: list[float] | None = None  # Only a calibrated readout has them.
+    factors: list[_Factor] | None = None  # Only a calibrated readout has them.
     top: bool = False
 
 
@@ -43,19 +53,20 @@ class Scorer:
 
     def __init__(self, wanted: Sequence[str] | None, catalog: Catalog) -> None:
         """`wanted` is None for the standard scores."""
-        readouts, probes = catalog.profile.manifest.readouts, catalog.profile.probes()
+        readouts, self._terms = catalog.profile.manifest.readouts, catalog.profile.terms()
         if wanted is None:
             wanted = [name for name in STANDARD if name in readouts]
-        self._scores = {
-            name: _Score(r.read_at, [*map(probes.index, r.probes)], [p.bias for p in r.probes])
-            for name, r in readouts.items()
-        }
         self._entropy = "entropy" in wanted
-        width = len(probes) + self._entropy
+        self._latents: list[tuple[str, int]] = []
+        self._scores = {
+            name: self._readout(readouts[name])
+            for name in dict.fromkeys([*wanted, *_PER_ENTITY, "risk"])
+            if name in readouts
+        }
         if self._entropy:
-            self._scores["entropy"] = _Score("previous", [width - 1])
+            self._scores["entropy"] = _Score("previous", [len(self._terms)])
 
-        latents, tops = {}, {}
+        tops = {}
         for index, name in enumerate(wanted):
             param = f"scores[{index}]"
             if name in self._scores:
@@ -69,26 +80,41 @@ class Scorer:
                 )
             number = int(match[3])
             if match[2]:
-                most = min(MAX_TOP, catalog.sae(match[1], 0, param).n_latents)
+                most = min(MAX_TOP, catalog.sae(match[1], None, param).n_latents)
                 if not 1 <= number <= most:
                     raise RequestError(param, f"top takes 1 to {most}; got {number}.")
                 tops[name] = (match[1], number)
             else:
                 catalog.sae(match[1], number, param)
-                latents[name] = (match[1], number)
-        for name in latents:
-            self._scores[name] = _Score("token", [width])
-            width += 1
+                column = self._column(Latent(sae=match[1], latent=number))
+                self._scores[name] = _Score("token", [column])
+        width = len(self._terms) + self._entropy + len(self._latents)
         for name, (_, k) in tops.items():
             self._scores[name] = _Score("token", list(range(width, width + 2 * k)), top=True)
             width += 2 * k
-        self._latents, self._tops = tuple(latents.values()), tuple(tops.values())
+        self._tops = tuple(tops.values())
         self._per_token = [n for n in wanted if self._scores[n].read_at in ("token", "previous")]
         on_itself = [n for n in self._per_token if self._scores[n].read_at == "token"]
-        self._per_entity = list(dict.fromkeys(["known", "unknown", "keen", *on_itself]))
+        self._per_entity = list(dict.fromkeys([*_PER_ENTITY, *on_itself]))
+
+    def _column(self, of: Latent) -> int:
+        if (key := (of.sae, of.latent)) not in self._latents:
+            self._latents.append(key)
+        return len(self._terms) + self._entropy + self._latents.index(key)
+
+    def _readout(self, readout: Readout) -> _Score:
+        if readout.of:
+            return _Score(readout.read_at, [self._column(readout.of)])
+        factors = [
+            _Factor([self._column(probe.of)], probe.bias, probe.scale)
+            if isinstance(probe, LatentProbe)
+            else _Factor([*map(self._terms.index, probe.terms())], probe.bias)
+            for probe in readout.probes
+        ]
+        return _Score(readout.read_at, [c for factor in factors for c in factor.columns], factors)
 
     def reading(self, first: int) -> Reading:
-        return Reading(first, self._entropy, self._latents, self._tops)
+        return Reading(first, self._entropy, tuple(self._latents), self._tops)
 
     def token(self, rows: "Rows", position: int) -> dict[str, Any]:
         """The scores of the token at this position."""
@@ -115,11 +141,11 @@ class Scorer:
             k = len(values) // 2
             pairs = zip(values[:k], values[k:], strict=True)
             return [{"latent": int(latent), "activation": v} for latent, v in pairs if v > 0]
-        if score.biases is None:
+        if score.factors is None:
             return values[0]
         if position == 0:  # An attention sink, 100 times the usual norm: no probe was fitted on it.
             return None
-        logits = map(sum, zip(values, score.biases, strict=True))
+        logits = (f.scale * sum(row[c] for c in f.columns) + f.bias for f in score.factors)
         return round(math.prod(0.5 + 0.5 * math.tanh(logit / 2) for logit in logits), 6)
 
 

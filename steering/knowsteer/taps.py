@@ -80,8 +80,8 @@ class Taps:
         by_layer = defaultdict(list)
         self._saes = {}
         if catalog:
-            for probe in catalog.profile.probes():
-                by_layer[probe.layer].append(catalog.profile.tensors[probe.weight])
+            for term in catalog.profile.terms():
+                by_layer[term.layer].append(catalog.profile.tensors[term.weight])
             self._saes = {name: sae.encoder_on(device) for name, sae in catalog.saes.items()}
         floats = self.bank.vectors
         weights = {layer: floats.new_tensor(np.array(rows)) for layer, rows in by_layer.items()}

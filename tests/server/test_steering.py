@@ -16,6 +16,9 @@ SCORES = [
     "entropy",
     "jump/3",
     "topk/5",
+    "profile:1/7",
+    "unknown_latent",
+    "gated",
     "jump/top:4",
     "topk/top:9",
 ]
@@ -27,6 +30,13 @@ def step(op, layers, start=0, end=None, **rest):
 
 # Each request item beside the receipt that it must give on PROMPT.
 CASES = {
+    "the profile's latents": [
+        ({"direction": "unknown_latent"}, step("add", [1], direction="unknown_latent", alpha=5.0)),
+        (
+            {"sae": "profile:1", "latent": 20, "op": "clamp", "value": 3},
+            step("clamp", [1], sae="profile:1", latent=20, value=3.0),
+        ),
+    ],
     "direction": [
         ({"direction": "unknown"}, step("add", [1], 20, 21, direction="unknown", alpha=6.0))
     ],
@@ -137,8 +147,8 @@ def test_positions_in_a_chat(every_server, at):
     ]
     run = server.reference.run(tokens, reply.steering)
     assert close(reply.choices[0].logprobs.content[0].logprob, float(run.logprobs[-1].max()))
-    scores = {key: server.reference.score(key, run, name) for key in ("known", "unknown")}
-    assert close(reply.knowledge["entities"], [{"text": "Jaws", **scores, "keen": None}])
+    scores = {key: server.reference.score(key, run, name) for key in ("known", "unknown", "keen")}
+    assert close(reply.knowledge["entities"], [{"text": "Jaws", **scores}])
 
 
 def test_a_prompt_has_at_most_one_bos(every_server):

@@ -15,16 +15,16 @@ STORED = Path(__file__).parent / "stored_profiles"
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(STORED / "format-1", tmp_path / "profile")
+    return shutil.copytree(STORED / f"format-{FORMAT_VERSION}", tmp_path / "profile")
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_profile_opens_whole(version):
     folder = STORED / f"format-{version}"
     profile = load_profile(folder)
-    assert profile.manifest.model_dump(exclude_none=True) == json.loads(
-        (folder / "profile.json").read_bytes()
-    )
+    opened = profile.manifest.model_dump(exclude_unset=True)
+    assert opened == json.loads((folder / "profile.json").read_bytes())
+    assert profile.tensor_shapes().keys() == profile.tensors.keys()
     assert np.linalg.norm(profile.vector("unknown")) == pytest.approx(1)
 
 
@@ -43,6 +43,8 @@ def test_a_profile_is_the_same_after_saving(folder, tmp_path):
         ({"format_version": None}, "not a profile"),
         ({"directions": {"other": {"layer": 0}}}, "direction.other"),
         ({"directions": {"known": {"layer": 9}}}, "layer 9"),
+        ({"saes": {}}, "profile:1/3, which `saes` does not list"),
+        ({"saes": {"profile:1": {"layer": 1, "n_latents": 48, "latents": [3]}}}, "1 by 64"),
         ({"direction": {}}, "unknown key 'direction'"),
     ],
 )
@@ -78,5 +80,5 @@ def test_a_bundled_profile_is_picked_by_name():
             name, shape, wanted
         ).manifest.readouts.keys()
     assert not find_profile("HuggingFaceTB/SmolLM2-360M", shape).manifest.readouts
-    with pytest.raises(KnowsteerError, match="Bundled profiles: smollm2"):
+    with pytest.raises(KnowsteerError, match=r"Bundled profiles: gemma.*smollm2"):
         find_profile(name, shape, "nope")

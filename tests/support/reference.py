@@ -13,7 +13,11 @@ import torch
 
 from support import tiny
 
-SAE_LAYERS = {"jump": 1, "topk": 0}
+SAE_LAYERS = {"jump": 1, "topk": 0, "profile:1": 1}
+
+
+def _sae(name):
+    return tiny.saes()["jump" if name == "profile:1" else name]
 
 
 @dataclass
@@ -64,12 +68,15 @@ class Reference:
         self.model, self.profile = model, profile
 
     def vector(self, step):
-        if "direction" in step:
+        if "direction" in step and (of := self.profile.manifest.directions[step["direction"]].of):
+            rows = self.profile.manifest.saes[of.sae].latents
+            raw = self.profile.tensors[f"sae.{of.sae}.decoder"][rows.index(of.latent)]
+        elif "direction" in step:
             raw = self.profile.vector(step["direction"])
         elif "random" in step:
             raw = np.random.RandomState(step["random"]).randn(self.model.config.hidden_size)
         elif "sae" in step:
-            raw = tiny.saes()[step["sae"]].W_dec[step["latent"]].numpy()
+            raw = _sae(step["sae"]).W_dec[step["latent"]].numpy()
         else:
             raw = step["vector"]
         return torch.nn.functional.normalize(torch.tensor(raw, dtype=torch.float32), dim=0)
@@ -111,7 +118,7 @@ class Reference:
                 if op == "add":
                     x = x + step["alpha"] * self.vector(step)
                 elif "sae" in step:
-                    sae, latent = tiny.saes()[step["sae"]], step["latent"]
+                    sae, latent = _sae(step["sae"]), step["latent"]
                     x = x + (step["value"] - sae.encode(x)[:, [latent]]) * sae.W_dec[latent]
                 else:
                     x = x + (step["value"] - x @ self.vector(step))[:, None] * self.vector(step)
@@ -121,24 +128,39 @@ class Reference:
         """What `name` should be for the token at this position."""
         readout = self.profile.manifest.readouts.get(name)
         position -= name == "entropy" or bool(readout and readout.read_at == "previous")
-        if position < 0 or position >= len(run.logprobs) or (readout and position == 0):
+        if position < 0 or position >= len(run.logprobs):
             return None
         if name == "entropy":
             return float(-(run.logprobs[position].exp() * run.logprobs[position]).sum())
+        if readout and readout.of:
+            return self._activation(readout.of, run, position)
         if readout:
-            logits = [
-                run.streams[p.layer][position] @ torch.tensor(self.profile.tensors[p.weight])
-                + p.bias
-                for p in readout.probes
-            ]
-            return float(torch.stack(logits).sigmoid().prod())
+            logits = torch.tensor([self._logit(p, run, position) for p in readout.probes])
+            return float(logits.sigmoid().prod()) if position else None
         sae, what = name.split("/")
-        latents = tiny.saes()[sae].encode(run.streams[SAE_LAYERS[sae]][position])
+        latents = _sae(sae).encode(run.streams[SAE_LAYERS[sae]][position])
         if what.isdigit():
             return float(latents[int(what)])
         values, ids = latents.topk(int(what.removeprefix("top:")))
         pairs = zip(ids.tolist(), values.tolist(), strict=True)
         return [{"latent": latent, "activation": value} for latent, value in pairs if value > 0]
+
+    def _activation(self, of, run, position):
+        rows = self.profile.manifest.saes[of.sae]
+        encoder, bias, threshold = (
+            self.profile.tensors[f"sae.{of.sae}.{part}"][rows.latents.index(of.latent)]
+            for part in ("encoder", "bias", "threshold")
+        )
+        value = float(run.streams[rows.layer][position].numpy() @ encoder + bias)
+        return value if value > threshold else 0.0
+
+    def _logit(self, probe, run, position):
+        if hasattr(probe, "scale"):
+            return probe.scale * self._activation(probe.of, run, position) + probe.bias
+        return probe.bias + sum(
+            float(run.streams[term.layer][position].numpy() @ self.profile.tensors[term.weight])
+            for term in (probe, *(probe.plus or []))
+        )
 
     def greedy(self, tokens, steps, count):
         tokens = list(tokens)

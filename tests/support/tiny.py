@@ -8,7 +8,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from knowsteer.architecture import shape_of
-from knowsteer.profile import Direction, Manifest, Probe, Profile, Readout
+from knowsteer.profile import (
+    Direction,
+    Latent,
+    LatentProbe,
+    Manifest,
+    Probe,
+    Profile,
+    Readout,
+    SaeRows,
+    Term,
+)
 from knowsteer.spec import Item
 
 D_MODEL, N_LAYERS, N_LATENTS, VOCABULARY, CONTEXT, WINDOW = 64, 3, 48, 384, 320, 8
@@ -116,13 +126,25 @@ def profile(config, name="tiny"):
         vector = shared + rng.normal(size=D_MODEL)
         tensors[f"direction.{key}"] = vector / np.linalg.norm(vector)
     gate = Probe(weight="name", layer=0, bias=1.0)
+    # The profile keeps three rows of the SAE "jump", out of order.
+    jump, kept, latent = saes()["jump"], [7, 3, 20], Latent(sae="profile:1", latent=3)
+    rows = {
+        "encoder": jump.W_enc.T,
+        "bias": jump.b_enc - jump.b_dec @ jump.W_enc,
+        "threshold": jump.threshold,
+        "decoder": jump.W_dec,
+    }
+    tensors |= {f"sae.profile:1.{part}": values[kept].numpy() for part, values in rows.items()}
+    two_more = [Term(weight="doubt", layer=0), Term(weight="name", layer=2)]
     manifest = Manifest(
         model=name,
         shape=shape_of(config),
+        saes={"profile:1": SaeRows(layer=1, n_latents=N_LATENTS, latents=kept, controls=[20])},
         directions={
             "known": Direction(layer=0, at="prompt_end", dose=4.0),
             "unknown": Direction(layer=1, at="entity_onward", dose=6.0),
             "spare": Direction(layer=2),
+            "unknown_latent": Direction(layer=1, dose=5.0, of=latent),
         },
         readouts={
             "known": Readout(
@@ -135,6 +157,13 @@ def profile(config, name="tiny"):
                 read_at="previous", probes=[Probe(weight="doubt", layer=2, bias=0.0)]
             ),
             "risk": Readout(read_at="prompt", probes=[Probe(weight="doubt", layer=1, bias=0.5)]),
+            "keen": Readout(
+                read_at="entity", probes=[Probe(weight="known", layer=1, bias=0.1, plus=two_more)]
+            ),
+            "unknown_latent": Readout(read_at="token", of=latent),
+            "gated": Readout(
+                read_at="token", probes=[gate, LatentProbe(of=latent, scale=0.4, bias=-1.0)]
+            ),
         },
         presets={"cautious": [Item(direction="unknown", strength=2.0)]},
     )

@@ -98,7 +98,7 @@ class Bundle:
     def graph_key(self) -> dict[str, Any]:
         """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""
         return {
-            "probes": [probe.layer for probe in self.catalog.profile.probes()],
+            "probes": [term.layer for term in self.catalog.profile.terms()],
             "saes": sorted({sae.layer for sae in self.catalog.saes.values()}),
             "embedding_edits": sum(0 in layers for _, layers in self.removals),
         }
