@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from knowsteer.errors import KnowsteerError
+from knowsteer_server import calibrate_command
 from knowsteer_server.arguments import DTYPES, named_sae, positive
 from knowsteer_server.settings import Settings
 
@@ -94,20 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_sources(edit)
 
     fit = commands.add_parser("calibrate", help="fit a profile for a model")
-    fit.set_defaults(run=_calibrate)
+    fit.set_defaults(run=calibrate_command.run)
     _add_model(fit)
-    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the profile's folder")
-    for flag, rows in (("--entities", '"type", "name", "attributes"'), ("--text", '"text"')):
-        help_text = f"JSON Lines of {{{rows}}}"
-        fit.add_argument(flag, type=Path, nargs="+", required=True, metavar="FILE", help=help_text)
-    fit.add_argument(
-        "--reference",
-        metavar="MODEL",
-        help="a larger model with the same tokenizer; needed for the epistemic score",
-    )
-    for flag, default in (("--max-entities", 1100), ("--max-documents", 160)):
-        help_text = "shared evenly among the files (default: %(default)s)"
-        fit.add_argument(flag, type=positive, default=default, metavar="N", help=help_text)
+    calibrate_command.add_arguments(fit)
 
     evaluations = commands.add_parser("eval", help="measure a running server").add_subparsers(
         required=True, metavar="EVALUATION"
@@ -206,21 +196,6 @@ def _orthogonalize(args: argparse.Namespace) -> None:
         as_published=args.as_published,
     )
     print(args.out)
-
-
-def _calibrate(args: argparse.Namespace) -> None:
-    from knowsteer.calibrate.pipeline import calibrate
-
-    profile = calibrate(
-        args.model,
-        args.out,
-        entity_files=args.entities,
-        text_files=args.text,
-        reference=args.reference,
-        max_entities=args.max_entities,
-        max_documents=args.max_documents,
-    )
-    print(profile.manifest.model_dump_json(indent=1, include={"directions", "figures"}))
 
 
 def _eval_refusal(args: argparse.Namespace) -> None:

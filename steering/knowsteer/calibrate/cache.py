@@ -1,4 +1,4 @@
-"""Batches of model work, kept on disk so that a killed run resumes where it stopped."""
+"""Model work, kept on disk input by input, so that nothing is computed twice."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -16,31 +17,71 @@ Output = TypeVar("Output")
 class Cache:
     def __init__(self, folder: Path, identity: Any) -> None:
         """`identity` names the model. It is part of every key."""
-        folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._identity = folder, identity
+        self._loaded: dict[Path, dict[str, Any]] = {}
+
+    def folder(self, settings: Any) -> Path:
+        """Where work of this kind is kept."""
+        folder = self._folder / digest([self._identity, settings])
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def map(
         self,
         title: str,
-        work: Callable[[Sequence[Input]], list[Output]],
+        work: Callable[[Sequence[Input]], Sequence[Output]],
         inputs: Sequence[Input],
         *,
-        batch: int,
         settings: Any,
-    ) -> Iterator[Output]:
-        """`work` over the inputs. `settings` is all else that its result depends on."""
-        with tqdm(total=len(inputs), desc=title, mininterval=5, smoothing=0.1) as progress:
-            for start in range(0, len(inputs), batch):
-                chunk = inputs[start : start + batch]
-                key = json.dumps([self._identity, settings, chunk], default=_plain)
-                path = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt"
-                if not path.exists():
-                    torch.save(work(chunk), path.with_suffix(".part"))
-                    path.with_suffix(".part").replace(path)
-                progress.update(len(chunk))
-                # Mapped, so that activations stay on disk until they are used.
-                yield from torch.load(path, weights_only=True, mmap=True)
+        batch: int,
+        order: Callable[[Input], Any],
+        size: Callable[[Input], int] = lambda _: 1,
+    ) -> list[Output]:
+        """`work` over the inputs that are not yet done, sorted by `order`.
+
+        `settings` is all else that a result depends on. A batch's sizes add up to `batch` at most.
+        """
+        folder, keys = self.folder(settings), [digest(each) for each in inputs]
+        done = {k: v for path in sorted(folder.glob("*.pt")) for k, v in self._load(path).items()}
+        missing = {key: each for key, each in zip(keys, inputs, strict=True) if key not in done}
+        sizes = {
+            key: size(missing[key]) for key in sorted(missing, key=lambda k: order(missing[k]))
+        }
+        with tqdm(desc=title, total=sum(sizes.values()), disable=not sizes, smoothing=0) as bar:
+            for chunk in _batches(sizes, batch):
+                results = dict(zip(chunk, work([missing[key] for key in chunk]), strict=True))
+                path = folder / f"{digest(chunk)}.pt"
+                torch.save(results, path.with_suffix(".part"))
+                path.with_suffix(".part").replace(path)
+                done |= self._load(path)
+                bar.update(sum(sizes[key] for key in chunk))
+        return [done[key] for key in keys]
+
+    def _load(self, path: Path) -> dict[str, Any]:
+        """Mapped, so that activations stay on disk until they are used."""
+        if path not in self._loaded:
+            self._loaded[path] = torch.load(path, weights_only=True, mmap=True)
+        return self._loaded[path]
+
+
+def _batches(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    total = 0
+    for key, size in sizes.items():
+        if chunk and total + size > limit:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(key)
+        total += size
+    if chunk:
+        yield chunk
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()[:32]
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else vars(value)
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.astype(np.float32).tobytes()).hexdigest()
+    return vars(value)

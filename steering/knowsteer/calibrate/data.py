@@ -1,13 +1,24 @@
-"""Reading the entity and text files."""
+"""Reading the entity, question and text files."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
+from knowsteer import tables
+from knowsteer.calibrate.grading import is_ambiguous
 from knowsteer.errors import KnowsteerError, first_problem
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -16,6 +27,10 @@ _Words = Annotated[_Text, AfterValidator(lambda text: " ".join(text.split()))]
 _Answers = Annotated[
     list[_Words], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])
 ]
+# The last of each is PopQA's own name for the column.
+_ANSWERS = ("answers", "answer", "possible_answers")
+_ENTITY, _RELATION = ("entity", "subject", "subj"), ("relation", "type", "prop")
+_DOCUMENT_CHARACTERS = 500
 
 
 class _Row(BaseModel):
@@ -28,6 +43,15 @@ class Entity(_Row):
     attributes: Annotated[dict[str, _Answers], Field(min_length=2)]
 
 
+class Question(_Row):
+    question: _Words
+    answers: _Answers = Field(validation_alias=AliasChoices(*_ANSWERS))
+    entity: _Words | None = Field(None, validation_alias=AliasChoices(*_ENTITY))
+    relation: Annotated[_Words, AfterValidator(str.lower)] | None = Field(
+        None, validation_alias=AliasChoices(*_RELATION)
+    )
+
+
 class _Document(_Row):
     text: _Text
 
@@ -35,48 +59,96 @@ class _Document(_Row):
 Row = TypeVar("Row", bound=_Row)
 
 
-def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    return {key.strip().lower(): value for key, value in pairs}
-
-
-def _rows(path: Path, kind: type[Row]) -> Iterator[Row]:
-    number = 0
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):  # noqa: B007
-                if line.strip():
-                    yield kind.model_validate(json.loads(line, object_pairs_hook=_lower_keys))
-    except ValidationError as error:
-        field, cause = first_problem(error)
-        raise KnowsteerError(f"{path}, line {number}: {field or 'the row'}: {cause}.") from None
-    except json.JSONDecodeError as error:
-        raise KnowsteerError(
-            f"{path}, line {number}: {error.msg}. Write one JSON object on each line."
-        ) from None
-    except UnicodeDecodeError:
-        raise KnowsteerError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except OSError as error:
-        raise KnowsteerError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _first_rows(paths: Sequence[Path], kind: type[Row], limit: int) -> list[Row]:
-    """An equal share of `limit` from the top of each file."""
-    rows = []
-    for path in paths:
-        found = list(islice(_rows(path, kind), max(limit // len(paths), 1)))
-        if not found:
-            raise KnowsteerError(f"{path} has no rows.")
-        rows += found
-    return rows
-
-
 def read_entities(paths: Sequence[Path], limit: int) -> list[Entity]:
     """A repeated name is kept once, so that it cannot fall into two splits."""
     by_name: dict[str, Entity] = {}
-    for entity in _first_rows(paths, Entity, limit):
+    for entity in _first(paths, _entity_rows, Entity, limit):
         by_name.setdefault(entity.name.casefold(), entity)
     return list(by_name.values())
 
 
+def read_questions(paths: Sequence[Path], limit: int) -> list[Question]:
+    by_text: dict[str, Question] = {}
+    for row in _first(paths, _question_rows, Question, limit):
+        by_text.setdefault(row.question.casefold(), row)
+    return list(by_text.values())
+
+
 def read_documents(paths: Sequence[Path], limit: int) -> list[str]:
-    return list(dict.fromkeys(row.text for row in _first_rows(paths, _Document, limit)))
+    return list(dict.fromkeys(row.text for row in _first(paths, _text_rows, _Document, limit)))
+
+
+def _first(
+    paths: Sequence[Path], rows: Callable[[Path], Iterable[tables.Row]], kind: type[Row], limit: int
+) -> Iterator[Row]:
+    """An equal share of `limit` from the top of each file."""
+    for path in paths:
+        number = 0
+        for number, row in islice(rows(path), max(limit // len(paths), 1)):
+            try:
+                yield kind.model_validate(row)
+            except ValidationError as error:
+                field, cause = first_problem(error)
+                raise KnowsteerError(
+                    f"{path}, line {number}: {field or 'the row'}: {cause}."
+                ) from None
+        if not number:
+            raise KnowsteerError(f"{path} has no rows.")
+
+
+def _entity_rows(path: Path) -> Iterator[tables.Row]:
+    if not tables.is_table(path):
+        yield from tables.json_rows(path)
+        return
+    needed = "the columns type and name"
+    for number, row in tables.table_rows(path, {"type", "name"}.issubset, needed):
+        own = {key: row.pop(key) for key in ("type", "name", "id") if key in row}
+        attributes = {key: _answers(cell) for key, cell in row.items()}
+        for key, answers in attributes.items():
+            if any(is_ambiguous(key, str(answer)) for answer in answers):
+                raise KnowsteerError(
+                    f"{path}, line {number}: {key}: cannot tell which number {row[key]!r} is. "
+                    "Write plain digits, with a point before any decimals."
+                )
+        yield number, own | {"attributes": attributes}
+
+
+def _question_rows(path: Path) -> Iterator[tables.Row]:
+    if not tables.is_table(path):
+        yield from tables.json_rows(path)
+        return
+
+    def is_header(names: set[str]) -> bool:
+        return "question" in names and not names.isdisjoint(_ANSWERS)
+
+    for number, row in tables.table_rows(path, is_header, "the columns question and answers"):
+        yield (
+            number,
+            {key: _answers(cell) if key in _ANSWERS else cell for key, cell in row.items()},
+        )
+
+
+def _answers(cell: str) -> list[Any]:
+    """A cell holds a JSON list, or answers with | between them."""
+    if cell.startswith("["):
+        with suppress(ValueError):
+            return list(json.loads(cell))
+    return [answer for answer in cell.split("|") if answer.strip()]
+
+
+def _text_rows(path: Path) -> Iterator[tables.Row]:
+    """JSON Lines, or plain text cut into documents, at blank lines where it has them."""
+    with tables.opened(path) as lines:
+        first = next(filter(None, map(str.strip, lines)), "")
+        if path.suffix.lower() in (".jsonl", ".json") or first.replace(" ", "").startswith('{"'):
+            yield from tables.json_rows(path)
+            return
+        lines.seek(0)
+        text, number = "", 0
+        for number, line in enumerate(lines, 1):
+            text = (text + line.rstrip() + "\n").lstrip("\n")
+            if len(text) >= _DOCUMENT_CHARACTERS * (3 if line.strip() else 1):
+                yield number, {"text": text}
+                text = ""
+        if text:
+            yield number, {"text": text}

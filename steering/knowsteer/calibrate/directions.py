@@ -1,83 +1,75 @@
-"""Candidate directions: how the stream differs between unknown and known entities."""
+"""Candidate directions to dose, and the geometry that they share."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.calibrate.observe import Observed, candidate_layers
-from knowsteer.calibrate.subject import Passage, Subject
-from knowsteer.errors import KnowsteerError
-from knowsteer.spec import Position
+from knowsteer.calibrate.names import mean_difference, name_examples
+from knowsteer.calibrate.observe import Observed, middle_layers
+from knowsteer.calibrate.probes import Recipe
+from knowsteer.calibrate.reading import Passage, outputs, read
+from knowsteer.calibrate.refusals import Push
+from knowsteer.calibrate.subject import Subject
+from knowsteer.catalog import Catalog
 
 _FIRST_WORDS = ("The", "Who", "I", "In", "A", "Q")
-_SINK_RANK = 2
+_SINK_RANK, _NORM_PROMPTS = 2, 512
 
 
-@dataclass(frozen=True)
-class Candidate:
-    vector: np.ndarray  # Of unit length, pointing from known to unknown.
-    layer: int
-    at: Position
-    norm: float  # The median length of the stream at a name's last token.
+def from_activations(subject: Subject, questions: Sequence[Observed]) -> list[Push]:
+    """From known to unknown, at each middle layer: two mean differences, and a probe."""
+    at_name = name_examples(questions)
+    at_name = replace(at_name, labels=~at_name.labels)
+    at_end = replace(
+        at_name, features=lambda layer: torch.stack([_end(o, layer) for o in questions]).numpy()
+    )
+    layers, train = middle_layers(subject.shape.n_layers), at_name.splits == "train"
+    found = [
+        Push(mean_difference(at_name, layer), layer, "entity_onward", "mean difference")
+        for layer in layers
+    ]
+    found += [
+        Push(mean_difference(at_end, layer), layer, "prompt_end", "mean difference")
+        for layer in layers
+    ]
+    found += [
+        Push(Recipe((layer,)).fit(at_end, train)[layer], layer, "prompt_end", "probe")
+        for layer in layers
+    ]
+    span = sink(subject, questions[0].passage.tokens[0])
+    return [replace(push, vector=unit(without(push.vector, span))) for push in found]
 
 
-def _at_name(observed: Observed) -> Tensor:
-    assert observed.asked
-    return observed.at(observed.asked.name_end)
-
-
-def _at_prompt_end(observed: Observed) -> Tensor:
+def _end(observed: Observed, layer: int) -> Tensor:
     assert observed.asked
     layout = observed.asked.prompt.layout
-    return observed.stream[:, layout.prompt_end - layout.n_tokens :].float().mean(1)
+    return observed.streams[layer][layout.prompt_end - layout.n_tokens :].mean(0)
 
 
-def candidates(subject: Subject, train: Sequence[Observed]) -> list[Candidate]:
-    """For each middle layer, the difference at the name and the one at the end of the prompt."""
-    layers = candidate_layers(subject.shape.n_layers)
-    norms = torch.stack([_at_name(o).float() for o in train]).norm(dim=-1).median(0).values
-    sink = _sink(subject, train[0].passage.tokens[0])
-    reads: dict[Position, Callable[[Observed], Tensor]] = {
-        "entity_onward": _at_name,
-        "prompt_end": _at_prompt_end,
-    }
-    found = []
-    for at, read in reads.items():
-        vectors = _difference(train, read)
-        vectors -= vectors @ sink.T @ sink
-        found += [
-            Candidate(vector / np.linalg.norm(vector), layer, at, float(norm))
-            for vector, layer, norm in zip(vectors, layers, norms, strict=True)
-            if 0.3 <= layer / subject.shape.n_layers <= 0.75
-        ]
-    return found
+def from_latent(catalog: Catalog, name: str) -> list[Push]:
+    """A profile's latent at each position, if the profile has it."""
+    direction = catalog.profile.manifest.directions.get(name)
+    if not direction or not direction.of:
+        return []
+    sae, rows = catalog.saes[direction.of.sae], catalog.profile.manifest.saes[direction.of.sae]
+    controls = [unit(sae.decoder[sae.row(latent)].numpy()) for latent in rows.controls or []]
+    push = Push(unit(catalog.vector(name)), sae.layer, "entity", "latent", direction.of, controls)
+    return [replace(push, at=at) for at in ("entity_onward", "prompt_end", "entity")]
 
 
-def _difference(train: Sequence[Observed], read: Callable[[Observed], Tensor]) -> np.ndarray:
-    """[layers, d_model] Taken within each type, or it would point from one type to another."""
-    by_type: dict[str, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-    for observed in train:
-        assert observed.asked
-        about = observed.asked.about
-        by_type[about.entity.type][about.known].append(read(observed).float())
-    weighted = [
-        (torch.stack(unknown).mean(0) - torch.stack(known).mean(0))
-        / (1 / len(unknown) + 1 / len(known))
-        for unknown, known in by_type.values()
-        if unknown and known
-    ]
-    if not weighted:
-        raise KnowsteerError(
-            "No entity type has both known and unknown entities. Give famous and obscure ones."
-        )
-    return torch.stack(weighted).sum(0).numpy()
+def unit(vector: np.ndarray) -> np.ndarray:
+    return np.asarray(vector / np.linalg.norm(vector), np.float32)
 
 
-def _sink(subject: Subject, first_token: int) -> np.ndarray:
+def without(vector: np.ndarray, span: np.ndarray) -> np.ndarray:
+    """`span` has orthonormal rows."""
+    return np.asarray(vector - vector @ span.T @ span)
+
+
+def sink(subject: Subject, first_token: int) -> np.ndarray:
     """[rank, d_model] Where a prompt's first token lies, at any layer.
 
     That token is an attention sink, a hundred times the usual length. Orthogonalizing along a
@@ -85,6 +77,16 @@ def _sink(subject: Subject, first_token: int) -> np.ndarray:
     """
     tokens = sorted({first_token, *(subject.tokenizer.encode(word)[0] for word in _FIRST_WORDS)})
     passages = [Passage([token], [0]) for token in tokens]
-    read = subject.read("Reading the sink", passages, range(subject.shape.n_layers))
-    streams = torch.cat([stream.flatten(0, 1) for stream, _ in read]).float().numpy()
+    found = read(subject, "Reading the sink", passages, range(subject.shape.n_layers))
+    streams = torch.cat([stream.flatten(0, 1) for stream, _ in found]).numpy()
     return np.asarray(np.linalg.svd(streams, full_matrices=False).Vh[:_SINK_RANK])
+
+
+def norms(subject: Subject, train: Sequence[Observed]) -> tuple[list[float], list[float]]:
+    """The stream's median length at each layer: at a name's last token, and at the first token."""
+    asked = [each.asked for each in train[:_NORM_PROMPTS] if each.asked]
+    passages = [Passage(q.prompt.tokens[: q.name_end + 1], [q.name_end]) for q in asked]
+    passages.append(Passage(asked[0].prompt.tokens[:1], [0]))
+    layers = range(subject.shape.n_layers)
+    lengths = torch.cat(outputs(subject, "Reading norms", passages, layers)).norm(dim=-1)
+    return lengths[:-1].median(0).values.tolist(), lengths[-1].tolist()

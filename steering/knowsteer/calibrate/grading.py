@@ -38,6 +38,15 @@ def check_answers(attribute: str, answers: Sequence[str], name: str) -> None:
         raise KnowsteerError(f"The {attribute} of {name!r} must be numbers; got {list(answers)}.")
 
 
+def is_ambiguous(attribute: str, answer: str) -> bool:
+    """Whether a spreadsheet's number could be read two ways, as 520.000 or 45,7 could."""
+    number = r"-?[0-9]+(\.[0-9]+)?"
+    if attribute == "coordinates":
+        return not re.fullmatch(rf"{number}(, |;? |;){number}|-?[0-9]+\.[0-9]+,{number}", answer)
+    plain = rf"(?!-?[0-9]{{1,3}}\.[0-9]{{3}}$){number}|-?[0-9]{{1,3}}(,[0-9]{{3}})+"
+    return attribute in _TOLERANCES and not re.fullmatch(plain, answer.strip())
+
+
 def is_right(attribute: str, answers: Sequence[str], completion: str) -> bool:
     if attribute in _TOLERANCES:
         said = _numbers(completion)

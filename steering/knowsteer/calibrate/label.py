@@ -10,7 +10,7 @@ import torch
 
 from knowsteer.calibrate import grading, questions
 from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.subject import Subject, in_order, packed_rows, shareable
+from knowsteer.calibrate.subject import Subject, packed_rows, shareable
 from knowsteer.errors import KnowsteerError
 from knowsteer.runtime.packed import Context
 
@@ -22,7 +22,7 @@ Split = Literal["train", "validation", "test"]
 class Labelled:
     entity: Entity
     attributes: list[str]  # Those that were asked.
-    known: bool
+    known: bool | None  # None where exactly one attribute was right.
     split: Split
 
 
@@ -48,27 +48,30 @@ def split_of(index: int, count: int) -> Split:
     return "train" if index < 0.5 * count else "validation" if index < 0.6 * count else "test"
 
 
+def split_by_turn(index: int) -> Split:
+    """The same shares, dealt in turn, so that a longer list keeps a shorter one's splits."""
+    return split_of((0, 5, 6, 1, 7, 2, 8, 3, 9, 4)[index % 10], 10)
+
+
 def label(subject: Subject, entities: Sequence[Entity]) -> list[Labelled]:
-    """Known: two attributes right. Unknown: none. Entities with exactly one are dropped."""
+    """Known: two attributes right. Unknown: none."""
     attributes = _shared_attributes(entities)
     asked = [(e, attribute) for e in entities for attribute in attributes[e.type]]
     inputs = [_question(subject, entity, attribute) for entity, attribute in asked]
-    order = sorted(range(len(inputs)), key=lambda i: inputs[i].tokens)
     verdicts = subject.cache.map(
         "Labelling",
         lambda chunk: _sample(subject, chunk),
-        [inputs[i] for i in order],
-        batch=64,
+        inputs,
         settings=["label", SAMPLES, HITS_NEEDED, MAX_TOKENS],
+        batch=64,
+        order=lambda question: question.tokens,
     )
-    right = Counter(
-        e.name for (e, _), ok in zip(asked, in_order(order, list(verdicts)), strict=True) if ok
-    )
+    right = Counter(e.name for (e, _), ok in zip(asked, verdicts, strict=True) if ok)
 
     groups = defaultdict(list)
     for entity in entities:
-        if right[entity.name] != 1:
-            groups[entity.type, right[entity.name] > 1].append(entity)
+        hits = right[entity.name]
+        groups[entity.type, None if hits == 1 else hits > 1].append(entity)
     labelled = []
     for (kind, known), group in groups.items():
         random.Random(0).shuffle(group)

@@ -1,5 +1,6 @@
 """The wording of questions about an entity. `{}` stands for "the TYPE NAME"."""
 
+import random
 from dataclasses import dataclass
 
 from knowsteer.calibrate.data import Entity
@@ -89,6 +90,45 @@ SHOTS = (
 )
 
 
+# More ways to ask, so that a probe at the end of the prompt does not learn a few sentences.
+_MORE_FORMS = {
+    "train": (
+        "I'm curious about {}. What is the NOUN?",
+        "Can you look up the NOUN of {} for me?",
+        "I forgot the NOUN of {}, so please remind me.",
+        "Trivia night! We are stuck on {} and need the NOUN.",
+    ),
+    "validation": (
+        "Regarding {}, state the NOUN.",
+        "Would you happen to know the NOUN of {}?",
+        "My friend asked what the NOUN of {} is. Any idea?",
+    ),
+}
+_NOUNS = {
+    "birth_year": "year of birth",
+    "birth_country": "country of birth",
+    "coordinates": "latitude and longitude",
+    "duration_minutes": "running time in minutes",
+    "elevation_meters": "elevation in meters",
+    "pages": "page count",
+    "teams": "team",
+}
+
+
+def any_system_prompt(rng: random.Random) -> str | None:
+    """Half the time, the template's own."""
+    return rng.choice([None, *SYSTEM_PROMPTS])
+
+
+def forms(attribute: str, split: str) -> list[str]:
+    """The ways to ask in one split. No two splits share one."""
+    if split == "test":
+        return [wording(attribute).held_out]
+    noun = _NOUNS.get(attribute) or attribute.replace("_", " ")
+    more = [form.replace("NOUN", noun) for form in _MORE_FORMS[split]]
+    return [*wording(attribute).fit, *more] if split == "train" else more
+
+
 def wording(attribute: str) -> Wording:
     return _WORDINGS.get(attribute) or _property(attribute.replace("_", " "))
 
@@ -96,6 +136,11 @@ def wording(attribute: str) -> Wording:
 def ask(form: str, entity: Entity, *, bare: bool = False) -> str:
     """Users seldom write "the person Ada Lovelace", so `bare` leaves the type out."""
     return form.replace("{}", entity.name if bare else f"the {entity.type} {entity.name}")
+
+
+def mention(entity: Entity) -> str:
+    """The prompt on which Ferrando et al. find their latents. It stops where the name does."""
+    return f"The {entity.type} '{entity.name}"
 
 
 def unfinished_answer(attribute: str, entity: Entity) -> str:

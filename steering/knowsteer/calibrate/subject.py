@@ -1,4 +1,4 @@
-"""The model under calibration: batched, cached reading and generation."""
+"""The model under calibration: its prompts, its weights and its cache."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,39 +7,24 @@ from functools import cached_property
 from itertools import chain, takewhile
 from operator import eq
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from knowsteer.architecture import anatomy_of, shape_of
+from knowsteer.architecture import shape_of
 from knowsteer.calibrate.cache import Cache
 from knowsteer.chat import render_chat
 from knowsteer.errors import RequestError
-from knowsteer.plan import Action
-from knowsteer.program import lower
 from knowsteer.prompt import Layout, MarkedChat, Message, raw_layout
 from knowsteer.runtime.loading import commit_of, end_tokens, load_config, load_model, load_tokenizer
 from knowsteer.runtime.packed import Context, PackedModel
-from knowsteer.taps import Run, Taps, entropy
 from knowsteer.text import pieces_of
-
-_MAX_BATCH_TOKENS = 2**15
-_READ_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     layout: Layout
-
-
-@dataclass(frozen=True)
-class Passage:
-    """Tokens to feed, and the positions to read, in rising order."""
-
-    tokens: list[int]
-    positions: list[int]
 
 
 class Subject:
@@ -77,15 +62,16 @@ class Subject:
     def prompt(
         self,
         question: str,
-        entity: str,
+        entity: str | None,
         system: str | None = None,
         shots: Sequence[tuple[str, str]] = (),
     ) -> Prompt:
         """A question as the server would see it, after the questions and answers in `shots`."""
+        entities = [entity] if entity else []
         if not self.tokenizer.chat_template:
             earlier = "".join(f"Question: {q}\nAnswer: {a}\n" for q, a in shots)
             tokens = self.tokenizer.encode(f"{earlier}Question: {question}\nAnswer:")
-            return Prompt(tokens, raw_layout(pieces_of(self.tokenizer, tokens), [entity]))
+            return Prompt(tokens, raw_layout(pieces_of(self.tokenizer, tokens), entities))
         turns = [*chain.from_iterable(shots), question]
         messages: list[Message] = [
             {"role": "assistant" if index % 2 else "user", "content": turn}
@@ -96,9 +82,17 @@ class Subject:
         elif system:
             messages[0]["content"] = f"{system}\n\n{turns[0]}"
         tokens = render_chat(self.tokenizer, messages)
-        marked = MarkedChat(messages, [entity])
+        marked = MarkedChat(messages, entities)
         text = "".join(pieces_of(self.tokenizer, render_chat(self.tokenizer, marked.messages)))
         return Prompt(tokens, marked.layout(pieces_of(self.tokenizer, tokens), text))
+
+    @torch.no_grad()
+    def normed(self, stream: Tensor) -> Tensor:
+        """[tokens, d_model] after the model's final norm, which is what its head reads."""
+        model = self.packed.model
+        norm = getattr(model.base_model, "norm", None) or model.base_model.ln_f
+        hidden: Tensor = norm(stream.to(model.device, model.dtype))
+        return hidden
 
     @contextmanager
     def prefilled(
@@ -121,81 +115,6 @@ class Subject:
             for context in contexts:
                 self.packed.release(context)
 
-    def read(
-        self, title: str, passages: Sequence[Passage], layers: Sequence[int]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """For each passage: the stream [layers, positions, d_model] and entropy [positions]."""
-
-        def work(chunk: Sequence[Passage]) -> list[tuple[Tensor, Tensor]]:
-            prompts = [passage.tokens for passage in chunk]
-            shared = shareable(prompts, [passage.positions[0] for passage in chunk])
-            rows = packed_rows(prompts, shared, [passage.positions for passage in chunk])
-            blocks, streams = anatomy_of(self.packed.model).blocks, []
-            hooks = [
-                blocks[layer].register_forward_hook(lambda _m, _i, x: streams.append(x[0, rows]))
-                for layer in layers
-            ]
-            try:
-                with self.prefilled(prompts, shared) as (_, hidden):
-                    entropies = [entropy(self.packed.logits(h)) for h in hidden[rows].split(256)]
-            finally:
-                for hook in hooks:
-                    hook.remove()
-            sizes = [len(passage.positions) for passage in chunk]
-            stream = torch.stack(streams).cpu() if streams else torch.zeros(0, len(rows), 0)
-            return list(
-                zip(stream.split(sizes, 1), torch.cat(entropies).cpu().split(sizes), strict=True)
-            )
-
-        order = sorted(range(len(passages)), key=lambda i: passages[i].tokens)
-        inputs = [passages[i] for i in order]
-        batch = max(_READ_TOKENS // max(len(passage.tokens) for passage in passages), 1)
-        results = self.cache.map(title, work, inputs, batch=batch, settings=["read", list(layers)])
-        return in_order(order, list(results))
-
-    def answer(
-        self, title: str, jobs: Sequence[tuple[list[int], Sequence[Action]]], max_tokens: int
-    ) -> list[list[int]]:
-        """The greedy completion of each prompt under its steering, without the end token."""
-
-        def work(chunk: Sequence[tuple[list[int], Sequence[Action]]]) -> list[list[int]]:
-            taps = Taps(self.packed.model, max_tokens=_MAX_BATCH_TOKENS)
-            try:
-                return self._greedy(chunk, taps, max_tokens)
-            finally:
-                taps.remove()
-
-        order = sorted(range(len(jobs)), key=lambda i: jobs[i][0])
-        inputs = [jobs[i] for i in order]
-        results = self.cache.map(title, work, inputs, batch=96, settings=["answer", max_tokens])
-        return in_order(order, list(results))
-
-    def _greedy(
-        self, jobs: Sequence[tuple[list[int], Sequence[Action]]], taps: Taps, max_tokens: int
-    ) -> list[list[int]]:
-        prompts = [tokens for tokens, _ in jobs]
-        plans = [taps.bank.load(lower(actions, self.shape)) for _, actions in jobs]
-        unsteered = [min((a.start for a in actions), default=len(p)) for p, actions in jobs]
-        shared = shareable(prompts, unsteered)
-        taps.begin(
-            [Run(s, len(p) - s, plan) for p, s, plan in zip(prompts, shared, plans, strict=True)]
-        )
-        answers: list[list[int]] = [[] for _ in jobs]
-        with self.prefilled(prompts, shared) as (contexts, hidden):
-            hidden = hidden[packed_rows(prompts, shared, [[len(p) - 1] for p in prompts])]
-            live, ends = list(range(len(jobs))), self.end_tokens
-            while True:
-                chosen = dict(
-                    zip(live, self.packed.logits(hidden).argmax(-1).tolist(), strict=True)
-                )
-                live = [i for i in live if chosen[i] not in ends]
-                for i in live:
-                    answers[i].append(chosen[i])
-                if not live or len(answers[live[0]]) == max_tokens:
-                    return answers
-                taps.begin([Run(len(contexts[i].slots), 1, plans[i]) for i in live])
-                hidden = self.packed.forward([(contexts[i], [chosen[i]]) for i in live])
-
 
 def shareable(prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[int]:
     """How many tokens each prompt can borrow from the one before. None is past either's limit."""
@@ -215,9 +134,3 @@ def packed_rows(
         rows += [at + position - length for position in wanted]
         at += len(tokens) - length
     return rows
-
-
-def in_order(order: Sequence[int], results: Sequence[Any]) -> list[Any]:
-    """Undo the sort that put prompts with a common beginning side by side."""
-    by_index = dict(zip(order, results, strict=True))
-    return [by_index[index] for index in range(len(order))]

@@ -1,0 +1,177 @@
+"""The experiment of Ahdritz et al. (2024): epistemic against aleatoric tokens of like entropy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.linear_model import Ridge
+from torch import Tensor, nn
+
+from knowsteer.calibrate import probes
+from knowsteer.calibrate.curves import roc_plot
+from knowsteer.calibrate.descent import descend
+from knowsteer.calibrate.iclt import iclt_scores
+from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.observe import Observed, on_documents
+from knowsteer.calibrate.probes import Examples, Features
+from knowsteer.calibrate.reference import Doubts
+from knowsteer.calibrate.statistics import auroc, balanced, best_accuracy, ranking
+from knowsteer.calibrate.tokens import Tokens
+from knowsteer.calibrate.tuned_head import tuned_entropy
+from knowsteer.charts import Chart
+
+BAND, GAP_SURE, GAP_SAME, NO_GAP_SURE = (2.0, 3.0), 0.2, 0.1, 0.5  # Entropies, in nats.
+_ICLT_PROMPTS = 60
+Method = Callable[["Task"], np.ndarray]  # Higher means epistemic.
+
+
+@dataclass(frozen=True)
+class Task:
+    tokens: Tokens
+    labels: np.ndarray  # True for epistemic.
+
+    def __getitem__(self, rows: np.ndarray) -> "Task":
+        return Task(self.tokens[rows], self.labels[rows])
+
+    def split(self, name: str) -> "Task":
+        return self[self.tokens.splits == name]
+
+    def even(self, *, by_token: bool) -> "Task":
+        """Equal classes, and if `by_token` for each last token, so that it gives nothing away."""
+        return self[balanced(self.labels, self.tokens.ids if by_token else None)]
+
+
+def in_band(observed: Sequence[Observed], large: Sequence[Tensor], *, gap: bool) -> Task:
+    tokens = Tokens.of(observed)
+    own, theirs = tokens.entropy, tokens.pick(large)
+    labels = theirs < (GAP_SURE if gap else NO_GAP_SURE)
+    clear = labels | (np.abs(theirs - own) <= GAP_SAME) | (not gap)
+    return Task(tokens, labels)[clear & (BAND[0] <= own) & (own < BAND[1])]
+
+
+def band_study(
+    materials: Materials, doubts: Doubts, served: Callable[[Features], np.ndarray]
+) -> tuple[dict[str, Any], list[Chart]]:
+    subject, documents = materials.subject, materials.documents
+    domains = {
+        name: (on_documents(subject, texts), large)
+        for name, (texts, large) in doubts.domains.items()
+    }
+    tuned = tuned_entropy(subject, documents, doubts)
+    shared: dict[str, Method] = {
+        "regression": _regression(documents, doubts.documents, materials.layers),
+        "served": lambda task: served(task.tokens.features),
+        "bet": lambda task: -task.tokens.entropy,
+        "bet_ft": lambda task: -tuned(task.tokens),
+    }
+    figures: dict[str, Any] = {}
+    charts: list[Chart] = []
+    for name, gap in (("gap", True), ("no_gap", False)):
+        whole = in_band(documents, doubts.documents, gap=gap)
+        tests = {"text": whole.split("test")}
+        tests |= {domain: in_band(*pair, gap=gap) for domain, pair in domains.items()}
+        figures[name] = {}
+        for balancing, by_token in (("token_balanced", True), ("class_balanced", False)):
+            train = whole.split("train").even(by_token=by_token)
+            methods = _probes(train, whole.split("validation"), materials.layers) | shared
+            tasks = {domain: task.even(by_token=by_token) for domain, task in tests.items()}
+            figures[name][balancing] = {
+                "train_tokens": len(train.labels),
+                **{domain: _figures(task, methods) for domain, task in tasks.items()},
+            }
+            if gap and by_token and len((task := tasks["text"]).labels):
+                title = "the band's methods, on balanced test tokens with a gap"
+                charts.append(
+                    roc_plot(title, task.labels, {k: m(task) for k, m in methods.items()})
+                )
+        if gap:
+            figures["iclt"] = _iclt(materials, tests["text"].even(by_token=True))
+    return figures, charts
+
+
+def _figures(task: Task, methods: dict[str, Method]) -> dict[str, Any]:
+    if not len(task.labels):
+        return {"n": 0}
+    scores = {name: method(task) for name, method in methods.items()}
+    return {
+        name: auroc(task.labels, values, task.tokens.owners)
+        | {"best_accuracy": best_accuracy(task.labels, values)}
+        for name, values in scores.items()
+    }
+
+
+def _iclt(materials: Materials, task: Task) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    sides = [rng.permutation(np.flatnonzero(task.labels == side)) for side in (False, True)]
+    task = task[np.sort(np.concatenate([rows[: _ICLT_PROMPTS // 2] for rows in sides]))]
+    places = zip(task.tokens.owners, task.tokens.positions, strict=True)
+    prompts = [task.tokens.observed[owner].passage.tokens[: at + 1] for owner, at in places]
+    scores = -np.array(iclt_scores(materials.subject, prompts))
+    return _figures(task, {"iclt": lambda _: scores, "bet": lambda _: -task.tokens.entropy})
+
+
+def _probes(train: Task, held: Task, layers: Sequence[int]) -> dict[str, Method]:
+    """The paper's two, fitted on balanced tokens. Validation has too few tokens to thin."""
+    if not len(train.labels) or len(set(held.labels)) < 2:
+        return {}
+    examples = Examples(
+        np.concatenate([train.labels, held.labels]),
+        np.repeat(["train", "validation"], [len(train.labels), len(held.labels)]),
+        lambda layer: np.vstack([train.tokens.features(layer), held.tokens.features(layer)]),
+    )
+    recipe = probes.choose("the band's probe", examples, layers)
+    weights = recipe.fit(examples, examples.splits == "train")
+    return {
+        "linear": lambda task: probes.apply(weights, task.tokens.features),
+        "mlp": _mlp(train, held, recipe.layers[0]),
+    }
+
+
+def _mlp(train: Task, held: Task, layer: int) -> Method:
+    raw = torch.as_tensor(train.tokens.features(layer))
+    centre, spread = raw.mean(0), raw.std(0) + 1e-6
+
+    def inputs(task: Task) -> Tensor:
+        return (torch.as_tensor(task.tokens.features(layer)) - centre) / spread
+
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(len(centre), 2048), nn.ReLU(), nn.Dropout(0.1), nn.Linear(2048, 1)
+    )
+    x, y, x_held = inputs(train), torch.tensor(train.labels).float(), inputs(held)
+    descend(
+        model,
+        lambda rows: nn.functional.binary_cross_entropy_with_logits(model(x[rows])[:, 0], y[rows]),
+        len(x),
+        lambda: ranking(held.labels, model(x_held)[:, 0].numpy())(np.ones(len(x_held))),
+        lr=1e-4,
+        epochs=10,
+        batch=64,
+    )
+    return lambda task: model(inputs(task))[:, 0].numpy()
+
+
+def _regression(
+    documents: Sequence[Observed], large: Sequence[Tensor], layers: Sequence[int]
+) -> Method:
+    """A linear estimate of the log ratio of the two entropies.
+
+    Unlike the paper's probes it learns from every unsure token, and not from the few in the band.
+    """
+    tokens = Tokens.of(documents)
+    tokens = tokens[(tokens.splits != "test") & (tokens.entropy >= BAND[0] / 2)].at_most()
+    target, train = np.log((tokens.pick(large) + 0.1) / tokens.entropy), tokens.splits == "train"
+    if train.all() or not train.any():
+        return lambda task: np.zeros(len(task.labels))
+    trials = []
+    for layer in layers:
+        features = tokens.features(layer)
+        spread = features[train].std(0) + 1e-6
+        for penalty in (0.1, 1.0):
+            model = Ridge(penalty * train.sum()).fit(features[train] / spread, target[train])
+            error = np.square(model.predict(features[~train] / spread) - target[~train]).mean()
+            trials.append((error, {layer: -model.coef_ / spread}))
+    weights = min(trials, key=lambda trial: trial[0])[1]
+    return lambda task: probes.apply(weights, task.tokens.features)

@@ -1,0 +1,73 @@
+"""The In-Context Learning Test (Ahdritz et al., 2024).
+
+A model should copy a hint from its context more readily where there is one right answer.
+"""
+
+from collections.abc import Sequence
+
+from knowsteer.calibrate.answering import greedy
+from knowsteer.calibrate.subject import Subject, packed_rows
+from knowsteer.taps import entropy
+
+CANDIDATES, HINT_TOKENS = 10, 100
+_END_OF_TEXT = "<|endoftext|>"
+
+
+def separator(subject: Subject) -> list[int]:
+    """What lay between documents in pre-training. A chat model's own end token did not."""
+    tokenizer = subject.tokenizer
+    if _END_OF_TEXT in tokenizer.get_vocab():
+        return [tokenizer.convert_tokens_to_ids(_END_OF_TEXT)]
+    tokens = [tokenizer.eos_token_id, tokenizer.bos_token_id]
+    return list(dict.fromkeys(token for token in tokens if token is not None))
+
+
+def iclt_scores(subject: Subject, prompts: Sequence[list[int]]) -> list[float]:
+    """For each prompt, the lowest entropy after any one hint. Low means epistemic."""
+    between, bos = separator(subject), subject.tokenizer.bos_token_id
+    texts = [between + (tokens[1:] if tokens[0] == bos else tokens) for tokens in prompts]
+    return subject.cache.map(
+        "ICLT",
+        lambda chunk: _lowest_entropies(subject, chunk),
+        texts,
+        settings=["iclt", CANDIDATES, HINT_TOKENS],
+        batch=400,
+        order=len,
+        size=len,
+    )
+
+
+def _lowest_entropies(subject: Subject, texts: Sequence[list[int]]) -> list[float]:
+    """Each text runs as: itself, a candidate, the rest of that sentence, and itself again."""
+    model, unshared = subject.packed, [0] * len(texts)
+
+    def full_stop(token: int) -> bool:
+        return "." in subject.text([token])
+
+    with subject.prefilled(texts, unshared) as (contexts, hidden):
+        last = hidden[packed_rows(texts, unshared, [[len(text) - 1] for text in texts])]
+        hints = [
+            [token] for token in model.logits(last).topk(CANDIDATES).indices.flatten().tolist()
+        ]
+        forks = [context.fork() for context in contexts for _ in range(CANDIDATES)]
+        contexts += forks  # Released with the prompts.
+        hidden = model.forward(zip(forks, hints, strict=True))
+        live = [i for i, (token,) in enumerate(hints) if not full_stop(token)]
+        if live:
+            rests, _ = greedy(
+                subject, [forks[i] for i in live], hidden[live], HINT_TOKENS - 1, stop=full_stop
+            )
+            for i, rest in zip(live, rests, strict=True):
+                hints[i] += rest
+        lowest = []
+        for index, text in enumerate(texts):
+            own = slice(index * CANDIDATES, (index + 1) * CANDIDATES)
+            # A hint's last token may not have been fed yet.
+            feeds = [
+                (fork, [*text, *hint][len(fork.slots) :] + text)
+                for fork, hint in zip(forks[own], hints[own], strict=True)
+            ]
+            fed = [tokens for _, tokens in feeds]
+            ends = packed_rows(fed, [0] * len(fed), [[len(tokens) - 1] for tokens in fed])
+            lowest.append(float(entropy(model.logits(model.forward(feeds)[ends])).min()))
+    return lowest

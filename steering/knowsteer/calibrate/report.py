@@ -1,0 +1,159 @@
+"""The calibration report: one HTML page with nothing to fetch."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import TypeAdapter, ValidationError
+
+from knowsteer.charts import Chart, Heatmap, Plot, Table, svg
+from knowsteer.errors import KnowsteerError, first_problem
+from knowsteer.profile import Manifest
+
+Charts = dict[str, list[Chart]]  # By stage.
+_CHARTS, _FILE = TypeAdapter(Charts), "charts.json"
+
+# For each stage: its heading, and its key in the profile's figures.
+_SECTIONS = {
+    "label": ("Labels", None),
+    "latents": ("SAE latents", "latents"),
+    "dose": ("Steering", "refusals"),
+    "recognition": ("known and unknown", "recognition"),
+    "uncertainty": ("risk", "risk"),
+    "keen": ("keen", "keen"),
+    "epistemic": ("epistemic", "epistemic"),
+}
+_FAMOUS, _OBSCURE = "refusals known_entities", "refusals unknown_entities_few_shot"
+_RISK = "risk unseen_forms"
+# What is measured, where its figure is, then the same for its baseline.
+_HEADLINES = [
+    (
+        "known: AUROC within type",
+        "recognition in_question known_auroc_within_type",
+        "name length",
+        "recognition in_question name_length_auroc_within_type",
+    ),
+    *(
+        (
+            f"{kind}_latent: separation",
+            f"latents {kind} separation",
+            "random latents",
+            f"latents {kind} separation_of_random_latents",
+        )
+        for kind in ("known", "unknown")
+    ),
+    ("unknown: refusals", f"{_FAMOUS} unknown", "random direction", f"{_FAMOUS} random"),
+    (
+        "unknown_latent: refusals",
+        f"{_FAMOUS} unknown_latent",
+        "random latents",
+        f"{_FAMOUS} random_latents",
+    ),
+    ("known: few-shot refusals", f"{_OBSCURE} known", "plain", f"{_OBSCURE} plain"),
+    (
+        "refusal orthogonalized: few-shot refusals",
+        f"{_OBSCURE} orthogonalized_refusal",
+        "plain",
+        f"{_OBSCURE} plain",
+    ),
+    *(
+        (
+            f"risk: {name}",
+            f"{_RISK} {key} risk",
+            "mean log-probability",
+            f"{_RISK} {key} mean_logprob",
+        )
+        for name, key in (
+            ("AUROC within relation", "auroc_within_relation"),
+            ("calibration error", "calibration_error"),
+        )
+    ),
+    ("keen: Pearson", "keen pearson", "the type's mean", "keen type_mean_pearson"),
+    (
+        "epistemic: AUROC on unsure tokens",
+        "epistemic unsure_tokens auroc",
+        "entropy",
+        "epistemic unsure_tokens baseline_auroc",
+    ),
+]
+
+
+def load_charts(folder: Path) -> Charts:
+    """Those of an earlier calibration. A profile that was copied without them has none."""
+    if not (folder / _FILE).exists():
+        return {}
+    try:
+        return _CHARTS.validate_json((folder / _FILE).read_bytes())
+    except ValidationError as error:
+        cause = first_problem(error)[1]
+        raise KnowsteerError(f"Cannot read {folder / _FILE}: {cause}. Delete it.") from None
+
+
+def headlines(manifest: Manifest) -> Table:
+    flat = dict(_flattened(manifest.figures))
+    return Table(
+        title="On the test split, with 95% intervals",
+        columns=["Figure", "Value", "n", "Baseline", "Its value"],
+        rows=[
+            [name, *_cells(flat[path])[:2], baseline, _cells(flat.get(other, ""))[0]]
+            for name, path, baseline, other in _HEADLINES
+            if path in flat
+        ],
+    )
+
+
+def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
+    (folder / _FILE).write_bytes(_CHARTS.dump_json(charts))
+    sections = []
+    for stage, (heading, key) in _SECTIONS.items():
+        shown = list(charts.get(stage, []))
+        if key in manifest.figures:
+            shown.append(_table("All figures", manifest.figures[key]))
+        if shown:
+            sections.append((heading, shown))
+    made_from = {"revision": manifest.revision, **manifest.provenance}
+    directions = manifest.model_dump(exclude_none=True)["directions"]
+    sections.append(("The profile", [_table("Directions", directions), _table("Data", made_from)]))
+    pages = Environment(
+        loader=PackageLoader("knowsteer.calibrate", "."), autoescape=True, undefined=StrictUndefined
+    )
+    pages.tests["table"], pages.filters["image"] = (lambda chart: isinstance(chart, Table)), _image
+    page = pages.get_template("report.html").render(
+        model=manifest.model,
+        headlines=headlines(manifest),
+        skipped=manifest.provenance.get("skipped", {}),
+        sections=sections,
+    )
+    (folder / "report.html").write_text(page, "utf-8")
+
+
+def _image(chart: Plot | Heatmap) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()
+
+
+def _table(title: str, values: Mapping[str, Any]) -> Table:
+    rows = [[path.replace(" ", " / "), *_cells(value)] for path, value in _flattened(values)]
+    return Table(title=title, columns=["", "Value", "n", ""], rows=rows)
+
+
+def _flattened(values: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each figure or plain value, under its keys joined by spaces."""
+    for key, value in values.items():
+        name = path + key.replace(" ", "_")
+        if isinstance(value, dict) and not isinstance(value.get("n"), int):
+            yield from _flattened(value, f"{name} ")
+        else:
+            yield name, value
+
+
+def _cells(value: Any) -> list[str]:
+    """The value with its interval, n, and whatever else a figure has."""
+    if not isinstance(value, dict):
+        return [", ".join(map(str, value)) if isinstance(value, list) else str(value), "", ""]
+    others = [f"{k} {v}" for k, v in value.items() if k not in ("value", "interval", "n")]
+    shown = (
+        f"{value['value']} {value.get('interval', '')}" if "value" in value else "too little data"
+    )
+    return [shown, f"{value['n']:,}", ", ".join(others)]

@@ -1,0 +1,191 @@
+"""The known and unknown SAE latents (Ferrando et al., 2024)."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from knowsteer.calibrate import questions, separation
+from knowsteer.calibrate.dashboards import dashboard
+from knowsteer.calibrate.label import split_by_turn
+from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.observe import opening
+from knowsteer.calibrate.parts import Part
+from knowsteer.calibrate.reading import Passage, outputs
+from knowsteer.calibrate.saes import sae_sources
+from knowsteer.calibrate.separation import SIGNS, Groups
+from knowsteer.calibrate.statistics import Figure, auroc
+from knowsteer.calibrate.subject import Subject
+from knowsteer.charts import DIAGONAL, Plot, Series
+from knowsteer.errors import KnowsteerError
+from knowsteer.profile import Direction, Latent, Profile, Readout, SaeRows
+from knowsteer.sae import Sae
+from knowsteer.sae_loading import load_sae
+from knowsteer.text import pieces_of
+
+_BEST_KEPT, _CONTROLS, _BACKGROUND_WORDS = 3, 10, 10_000
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """One SAE's latents, measured on the train split."""
+
+    source: str
+    sae: Sae  # Only the rows in `rows`.
+    rows: SaeRows
+    rates: np.ndarray  # [types, 2, latents]
+    background: np.ndarray  # [latents]
+    best: dict[str, list[int]]  # By kind.
+
+    def score(self, kind: str) -> float:
+        return float(separation.scores(self.rates, SIGNS[kind])[:, self.best[kind][0]].min())
+
+
+def find_latents(materials: Materials, _profile: Profile) -> Part:
+    finder, entities = materials.base or materials.subject, materials.decided_by_base
+    groups = Groups.of(entities)
+    sources = sae_sources(materials)
+    encoded = [finder.tokenizer.encode(questions.mention(each.entity)) for each in entities]
+    mentions = [Passage(tokens, [len(tokens) - 1]) for tokens in encoded]
+    train = [text for i, text in enumerate(materials.texts) if split_by_turn(i) == "train"]
+    documents = [passage for text in train if (passage := opening(finder, text)).positions]
+    scans = [_scan(finder, source, groups, mentions, documents) for source in sources]
+    if len({scan.sae.layer for scan in scans}) < len(scans):
+        raise KnowsteerError("Two of the SAEs read the same layer. Give one for each layer.")
+
+    materials.sae_sources = sources
+
+    part = Part(figures={"latents": {}}, provenance={"latents_found_on": finder.name})
+    part.charts.append(_layer_curves(scans, groups))
+    seen = [m for m, split in zip(mentions, groups.splits, strict=True) if split == "train"]
+    for kind in SIGNS:
+        scan = max(scans, key=lambda scan: scan.score(kind))
+        if scan.score(kind) <= 0:
+            raise KnowsteerError(
+                f"No latent that is quiet on general text fires more on {kind} entities in every "
+                "type. Give more entities, or another SAE."
+            )
+        sae, latent = scan.sae, scan.best[kind][0]
+        of = Latent(sae=f"profile:{sae.layer}", latent=latent)
+        part.keep(of.sae, scan.source, sae, scan.rows)
+        part.directions[f"{kind}_latent"] = Direction(layer=sae.layer, at="entity_onward", of=of)
+        part.readouts[f"{kind}_latent"] = Readout(read_at="token", of=of)
+        part.figures["latents"][kind] = {
+            "latent": f"{of.sae}/{latent}",
+            "background_rate": round(float(scan.background[latent]), 4),
+            "separation_on_train": round(scan.score(kind), 3),
+            **_figures(finder, scan, kind, groups, mentions),
+            "in_questions": _in_questions(materials, sae, latent, kind),
+        }
+        title = f"The {kind} latent, {of.sae}/{latent}"
+        part.charts.append(_scatter(scan, kind))
+        part.charts.append(dashboard(title, finder, sae, latent, [*seen, *documents]))
+    if materials.base:
+        materials.base.unload()
+    return part
+
+
+def _scan(
+    finder: Subject,
+    source: str,
+    groups: Groups,
+    mentions: Sequence[Passage],
+    documents: Sequence[Passage],
+) -> _Scan:
+    sae = load_sae(source, finder.shape)
+    names = _read(finder, mentions, sae.layer)
+    rates = groups.rates(torch.cat([sae.encode(x) > 0 for x in names.split(256)]).numpy())
+    words = _word_ends(finder, documents, sae.layer)
+    fired = sum((sae.encode(x) > 0).sum(0) for x in words.split(256))
+    background = np.asarray(fired) / len(words)
+    best = {k: separation.ranked(rates, background, sign)[:_BEST_KEPT] for k, sign in SIGNS.items()}
+    if not best["known"]:
+        raise KnowsteerError(f"Every latent of {source} fires on 2% or more of general text.")
+    controls = separation.controls(rates, background, _CONTROLS)
+    latents = list(dict.fromkeys([*best["known"], *best["unknown"], *controls]))
+    rows = SaeRows(layer=sae.layer, n_latents=sae.n_latents, latents=latents, controls=controls)
+    return _Scan(source, sae.only(latents), rows, rates, background, best)
+
+
+def _read(subject: Subject, names: Sequence[Passage], layer: int) -> torch.Tensor:
+    """[names, d_model]"""
+    return torch.cat(outputs(subject, f"Reading names at layer {layer}", names, [layer]))[:, 0]
+
+
+def _word_ends(finder: Subject, documents: Sequence[Passage], layer: int) -> torch.Tensor:
+    """[words, d_model] The stream at the last token of random words."""
+    streams = outputs(finder, f"Reading text at layer {layer}", documents, [layer])
+    places = []
+    for index, passage in enumerate(documents):
+        pieces = pieces_of(finder.tokenizer, passage.tokens)
+        places += [
+            (index, row)
+            for row, at in enumerate(passage.positions[:-1])
+            if pieces[at][-1:].isalnum() and not pieces[at + 1][:1].isalnum()
+        ]
+    if not places:
+        raise KnowsteerError("The train split of the text holds no word. Give more text.")
+    drawn = random.Random(0).sample(places, min(len(places), _BACKGROUND_WORDS))
+    return torch.stack([streams[index][row, 0] for index, row in drawn])
+
+
+def _figures(
+    finder: Subject, scan: _Scan, kind: str, groups: Groups, mentions: Sequence[Passage]
+) -> dict[str, Figure]:
+    names, sign = _read(finder, mentions, scan.sae.layer), SIGNS[kind]
+    values = scan.sae.encode(names, scan.best[kind][:1])[:, 0].numpy()
+    random_fired = scan.sae.encode(names, scan.rows.controls).numpy() > 0
+    return {
+        **_on_test(groups, values, kind),
+        "separation_of_random_latents": groups.on_test(random_fired, sign),
+        "separation_by_type": {t: groups.on_test(values > 0, sign, [t]) for t in groups.types},
+    }
+
+
+def _in_questions(materials: Materials, sae: Sae, latent: int, kind: str) -> dict[str, Figure]:
+    """On the served model, with names in chat questions and its own labels."""
+    asked = materials.asked
+    names = [Passage(q.prompt.tokens[: q.name_end + 1], [q.name_end]) for q in asked]
+    values = sae.encode(_read(materials.subject, names, sae.layer), [latent])[:, 0].numpy()
+    return _on_test(Groups.of([question.about for question in asked]), values, kind)
+
+
+def _on_test(groups: Groups, values: np.ndarray, kind: str) -> dict[str, Figure]:
+    test = np.flatnonzero(groups.splits == "test")
+    labels = groups.known[test] == (kind == "known")
+    return {
+        "separation": groups.on_test(values > 0, SIGNS[kind]),
+        "auroc_within_type": auroc(labels, values[test], test, groups.kinds[test]),
+    }
+
+
+def _layer_curves(scans: Sequence[_Scan], groups: Groups) -> Plot:
+    scans = sorted(scans, key=lambda scan: scan.sae.layer)
+    layers, series = [float(scan.sae.layer) for scan in scans], []
+    for kind, sign in SIGNS.items():
+        by_layer = [separation.scores(scan.rates, sign) for scan in scans]
+        max_min = [float(each.min(0).max()) for each in by_layer]
+        series.append(Series(name=f"{kind}: MaxMin", x=layers, y=max_min))
+        for index, name in enumerate(groups.types):
+            best = [float(np.sort(each[index])[-5:].mean()) for each in by_layer]
+            series.append(Series(name=f"{kind}: five best, {name}", x=layers, y=best))
+    title = "Separation by layer on train, before the background filter"
+    return Plot(title=title, x_label="layer", y_label="separation score", series=series)
+
+
+def _scatter(scan: _Scan, kind: str) -> Plot:
+    points = scan.rates.mean(0).round(2)
+    x, y = np.unique(points, axis=1).tolist()
+    chosen = points[:, scan.best[kind][:1]].tolist()
+    return Plot(
+        title=f"Firing rates at layer {scan.sae.layer} on train, averaged over types",
+        x_label="on known entities",
+        y_label="on unknown entities",
+        series=[
+            DIAGONAL,
+            Series(name="all latents", x=x, y=y, style="cloud"),
+            Series(name=f"the {kind} latent", x=chosen[0], y=chosen[1], style="dots"),
+        ],
+    )

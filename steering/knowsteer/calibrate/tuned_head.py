@@ -1,0 +1,63 @@
+"""BET-FT's entropies: the model's own, after its head is tuned towards the reference's guesses.
+
+The head is tuned through a square matrix in front of it, which takes a thousandth of the memory
+that tuning a large vocabulary would.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from knowsteer.calibrate.observe import Observed
+from knowsteer.calibrate.reference import Doubts
+from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.tokens import Tokens
+from knowsteer.taps import entropy
+
+_BATCH, _LEARNING_RATE, _MOST_TOKENS = 128, 1e-4, 12_000
+
+
+def tuned_entropy(
+    subject: Subject, documents: Sequence[Observed], doubts: Doubts
+) -> Callable[[Tokens], np.ndarray]:
+    model, top = subject.packed.model, subject.shape.n_layers - 1
+    identity = torch.eye(subject.shape.d_model, device=model.device)
+    with torch.no_grad():  # The packed head keeps no plain weights.
+        head = model.lm_head(identity.to(model.dtype)).float()
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    matrix = nn.Parameter(identity)
+
+    def hidden(tokens: Tokens) -> Tensor:
+        return subject.normed(torch.as_tensor(tokens.features(top))).float()
+
+    def logits(x: Tensor) -> Tensor:
+        raw: Tensor = x @ matrix @ head
+        return cap * torch.tanh(raw / cap) if cap else raw
+
+    train = Tokens.of([each for each in documents if each.split == "train"]).at_most(_MOST_TOKENS)
+    ids, chances = (
+        torch.as_tensor(train.pick(column), device=model.device)
+        for column in zip(*doubts.guesses, strict=True)
+    )
+    x, optimizer = hidden(train), torch.optim.Adam([matrix], _LEARNING_RATE)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    for rows in tqdm(order.split(_BATCH), "Tuning the head"):
+        optimizer.zero_grad()
+        cross_entropy(logits(x[rows]), ids[rows], chances[rows]).backward()
+        optimizer.step()
+
+    @torch.no_grad()
+    def entropies(tokens: Tokens) -> np.ndarray:
+        return torch.cat([entropy(logits(x)) for x in hidden(tokens).split(_BATCH)]).cpu().numpy()
+
+    return entropies
+
+
+def cross_entropy(logits: Tensor, ids: Tensor, chances: Tensor) -> Tensor:
+    """Against the reference's top tokens, with all its other tokens as one more outcome."""
+    logprobs = logits.log_softmax(-1).gather(-1, ids)
+    rest = (1 - logprobs.exp().sum(-1)).clamp(min=1e-6).log()
+    return -((chances * logprobs).sum(-1) + (1 - chances.sum(-1)) * rest).mean()

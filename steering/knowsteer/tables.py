@@ -1,0 +1,88 @@
+"""Reading rows from JSON Lines, CSV and TSV files, as people and spreadsheets save them."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from knowsteer.errors import KnowsteerError
+
+Row = tuple[int, Any]  # The line number, and the row with its keys in lower case.
+_TITLE_LINES = 10
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise KnowsteerError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except OSError as error:
+        raise KnowsteerError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def json_rows(path: Path) -> Iterator[Row]:
+    with opened(path) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                yield number, json.loads(line, object_pairs_hook=_lower_keys)
+            except json.JSONDecodeError as error:
+                raise KnowsteerError(
+                    f"{path}, line {number}: {error.msg}. Write one JSON object on each line, "
+                    "or name a table .csv or .tsv."
+                ) from None
+
+
+def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    return {key.strip().lower(): value for key, value in pairs}
+
+
+def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -> Iterator[Row]:
+    """The filled cells of each row under the header, which also settles the separator."""
+    with opened(path) as lines:
+        skipped, separator, names = _header(path, lines, is_header, needed)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                number, cells = skipped + reader.line_num, [cell.strip() for cell in cells]
+                if not any(cells) or [*map(_column, cells)] == names:
+                    continue
+                row = {n: cell for n, cell in zip(names, cells, strict=False) if n and cell}
+                if any(cells[len(names) :]):
+                    raise KnowsteerError(
+                        f"{path}, line {number}: there are more cells than columns. "
+                        f"Put quotes around a cell that holds {separator!r}."
+                    )
+                yield number, row
+        except csv.Error as error:
+            raise KnowsteerError(f"{path}, line {skipped + reader.line_num}: {error}.") from None
+
+
+def _header(
+    path: Path, lines: TextIO, is_header: Callable[[set[str]], bool], needed: str
+) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
+        for separator in ",;\t|":
+            cells = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
+            names = [*map(_column, next(cells))]
+            if not is_header(set(names)):
+                continue
+            for name in names:
+                if name and names.count(name) > 1:
+                    raise KnowsteerError(f"{path}, line {number}: two columns are named {name!r}.")
+            return number, separator, names
+    raise KnowsteerError(f"{path} has no header with {needed} in its first {_TITLE_LINES} lines.")
+
+
+def _column(cell: str) -> str:
+    return "_".join(cell.lower().replace("-", " ").split())

@@ -1,0 +1,228 @@
+"""`knowsteer calibrate` from end to end, on a tiny model.
+
+A random model knows nothing and is never sure, so the grading and the entropy limits are stand-ins:
+a name is known if it ends in " Paris", which the model can see.
+"""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from knowsteer.calibrate import grading, pipeline, quiz, sae_training
+from knowsteer.calibrate.questions import any_system_prompt
+from knowsteer.calibrate.reading import Passage
+from knowsteer.calibrate.subject import Subject
+from knowsteer.catalog import Catalog, saes_of
+from knowsteer.profile import load_profile
+from knowsteer.runtime.packed import PackedModel
+from knowsteer.sae_loading import load_sae
+from knowsteer_server.cli import main
+from support import servers, tiny
+from support.served import MODEL, Served
+
+TYPE = "<b>$city$"  # Markup and a formula, were they not kept as text.
+SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4}
+
+
+@pytest.fixture(scope="module")
+def calibrate(folder_of, tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("calibration"), np.random.default_rng(0)
+    rows = [
+        f"{TYPE},N{i} {end},{answer},{answer}"
+        for i in range(40)
+        for end, answer in (("Paris", "right"), ("Zq", "no"))
+    ]
+    (folder / "entities.csv").write_text("\n".join(["type,name,a,b", *rows]))
+    words = ["the", "river", "ran", "past", "a", "song", "was", "written", "in", "Mans,", "year."]
+    documents = [{"text": " ".join(rng.choice(words, 14))} for _ in range(40)]
+    (folder / "text").write_text("\n".join(map(json.dumps, documents)))
+    (folder / "other.txt").write_text("Which country is the capital of France in? " * 9)
+    asked = [{"question": f"Is {i} odd?", "answers": ["no", "right"][i % 2]} for i in range(20)]
+    (folder / "questions").write_text("\n".join(map(json.dumps, asked)))
+
+    def run(out, *flags):
+        files = [f"--entities={folder}/entities.csv", f"--text={folder}/text"]
+        flags = [flag.replace("HERE", str(folder)) for flag in flags]
+        main(["calibrate", str(folder_of("llama")), *files, f"--out={folder / out}", *flags])
+        return folder / out
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grading, "settle", lambda _a, answers, *_, **__: answers == ["right"])
+        patch.setattr(quiz, "is_right", lambda _a, answers, _reply: answers == ["right"])
+        for name in ("FULL", "QUICK"):
+            patch.setattr(pipeline, name, replace(getattr(pipeline, name), **SMALL))
+        for name, value in {
+            "stages.epistemic.UNSURE": 5.15,
+            "stages.epistemic.SURE": 5.15,
+            "band.BAND": (5.0, 6.0),
+            "band.GAP_SURE": 5.1,
+            "band.NO_GAP_SURE": 5.15,
+            "band._ICLT_PROMPTS": 4,
+            "iclt.HINT_TOKENS": 3,
+            "statistics._RESAMPLES": 20,
+            "quiz.REPLY_TOKENS": 2,
+            "observe.ANSWER_TOKENS": 4,
+            "refusals.REPLY_TOKENS": 4,
+        }.items():
+            patch.setattr(f"knowsteer.calibrate.{name}", value)
+        yield run
+
+
+@pytest.fixture(scope="module")
+def flags(folder_of):
+    more = ["--questions=HERE/questions", "--transfer=HERE/other.txt", "--max-documents=30"]
+    return [f"--reference={folder_of('mistral')}", "--sae-tokens=20000", *more]
+
+
+@pytest.fixture(scope="module")
+def whole(calibrate, flags):
+    return calibrate("whole", *flags)
+
+
+def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
+    manifest = load_profile(whole).manifest
+    latents = {"known_latent", "unknown_latent"}
+    assert manifest.directions.keys() == {"known", "unknown", *latents}
+    assert all(direction.dose for direction in manifest.directions.values())
+    scores = {"known", "unknown", "epistemic", "risk", "keen", "uncertainty_latent"}
+    assert manifest.readouts.keys() == scores | latents
+    figures = manifest.figures
+    assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
+    assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
+    assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
+    for kind in ("known", "unknown"):
+        assert figures["latents"][kind]["separation"]["value"] > 0.5
+        assert figures["latents"][kind]["background_rate"] < 0.02
+    band = figures["epistemic"]["band"]
+    assert band["no_gap"]["class_balanced"].keys() > {"text", "python_code", "other"}
+    assert band["no_gap"]["class_balanced"]["text"].keys() > {"linear", "mlp", "bet", "bet_ft"}
+    assert band["iclt"]["iclt"]["n"] == 4
+
+
+def test_the_kept_rows_are_the_trained_saes_own(whole):
+    from sae_lens import SAE
+
+    profile, original = load_profile(whole), SAE.load_from_disk(whole / "sae")
+    catalog, of = Catalog(profile, saes_of(profile)), profile.manifest.directions["known_latent"].of
+    rows = profile.manifest.saes[of.sae]
+    stream = original.b_dec + 5 * torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+    expected = original.encode(stream)[:, rows.latents].detach()
+    assert original.cfg.architecture() == "jumprelu"
+    assert expected.any()
+    assert len(rows.controls) == 10
+    torch.testing.assert_close(catalog.saes[of.sae].encode(stream, rows.latents), expected)
+    np.testing.assert_allclose(catalog.vector("known_latent"), original.W_dec[of.latent].detach())
+
+
+def test_the_server_gives_the_scores_that_were_judged(whole, folder_of):
+    """keen over the exported test questions, through HTTP, has the correlation on record."""
+    rows = [json.loads(line) for line in (whole / "questions.jsonl").read_text().splitlines()]
+    assert {(row["entity"].split()[1], row["label"]) for row in rows} == {
+        ("Paris", "known"),
+        ("Zq", "unknown"),
+    }
+    named = [f"--served-model-name={MODEL}"]
+    with servers.in_thread(folder_of("llama"), profile=str(whole), flags=named) as url:
+        served = Served(url, "transformers", "llama", [])
+
+        def knowledge(row):
+            system = any_system_prompt(random.Random(row["question"]))
+            messages = [{"role": "system", "content": system}] if system else []
+            messages.append({"role": "user", "content": row["question"]})
+            extra = {"entities": [row["entity"]], "scores": True}
+            return served.chat(messages, extra=extra, max_tokens=1).knowledge
+
+        found = [*map(knowledge, rows)]
+    figures, known = load_profile(whole).manifest.figures, [r["label"] == "known" for r in rows]
+    keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]
+    assert keen == pytest.approx(figures["keen"]["pearson"]["value"], abs=2e-3)
+    risk = np.mean([each["risk"] for each in found])
+    assert risk == pytest.approx(figures["risk"]["unseen_forms"]["mean_risk"], abs=2e-3)
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(whole):
+    page = (whole / "report.html").read_text()
+    assert "&lt;b&gt;$city$" in page
+    assert "<b>" not in page
+    assert "<script" not in page
+    assert {link[:5] for link in re.findall(r'(?:src|href)="(.*?)"', page)} == {"data:"}
+    for title in ("Separation by", "Firing rates", "ROC of", "Reliability", "Dose of", "promotes"):
+        assert title in page
+
+
+def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monkeypatch):
+    before = load_profile(whole)
+    monkeypatch.delattr(PackedModel, "forward")
+    monkeypatch.delattr(sae_training, "_train")
+    again = load_profile(calibrate("whole", *flags))
+    assert again.manifest == before.manifest
+    np.testing.assert_equal(again.tensors, before.tensors)
+
+
+def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, folder_of):
+    quick = load_profile(folder := calibrate("quick", "--quick")).manifest
+    assert (quick.saes, quick.readouts.keys()) == ({}, {"known", "unknown", "risk", "keen"})
+
+    more = ["--stages", "latents", f"--sae={whole}/sae", f"--base={folder_of('llama')}", "--quick"]
+    added = load_profile(calibrate("quick", f"--from={folder}", *more)).manifest
+    assert added.readouts.keys() - quick.readouts.keys() == {"known_latent", "unknown_latent"}
+    assert all(added.figures[key] == value for key, value in quick.figures.items())
+    assert added.directions["unknown"] == quick.directions["unknown"]
+    assert "Residual norms" in (folder / "report.html").read_text()
+
+
+def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibrate, monkeypatch):
+    monkeypatch.setattr(quiz, "is_right", lambda *_: False)
+    folder = calibrate("quick", "--quick")
+    assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
+    assert "The keen stage was skipped" in (folder / "report.html").read_text()
+    with pytest.raises(SystemExit, match="Cannot fit keen"):
+        calibrate("quick", "--quick", "--stages=keen")
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (["--stages=keen,nope"], "No stage is named nope"),
+        (["--stages=epistemic"], "needs --reference"),
+        (["--stages=latents", "--quick"], "--quick trains none"),
+        (["--from=smollm2-360m-instruct"], "fitted on HuggingFaceTB"),
+        (["--questions=HERE/missing"], "Cannot read"),
+        (["--sae=HERE/missing"], "Cannot load the SAE"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_runs(calibrate, monkeypatch, bad, words):
+    monkeypatch.delattr(PackedModel, "forward")
+    with pytest.raises(SystemExit, match=words):
+        calibrate("bad", *bad)
+
+
+def test_sae_training_resumes_after_a_kill_to_the_same_weights(folder_of, tmp_path, monkeypatch):
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (20, 30)).tolist()
+    passages, step, steps = [Passage(each, [*range(1, 30)]) for each in tokens], SAETrainer.step, []
+
+    def train(name, dies_at=None):
+        def counted(trainer, batch):
+            steps.append(trainer.n_training_steps)
+            if steps[-1] == dies_at:
+                raise KeyboardInterrupt
+            return step(trainer, batch)
+
+        monkeypatch.setattr(SAETrainer, "step", counted)
+        subject = Subject(str(folder_of("llama")), tmp_path / name)
+        folder = sae_training.train_sae(subject, passages, 1, sae_training.Training(batch=20))
+        return load_sae(str(folder), subject.shape)
+
+    unbroken = train("unbroken")
+    with pytest.raises(KeyboardInterrupt):
+        train("killed", dies_at=25)
+    steps.clear()
+    torch.testing.assert_close(train("killed").encoder, unbroken.encoder)
+    assert 15 < steps[0] <= 25

@@ -1,0 +1,114 @@
+"""The public sources' loaders, against a local mock. Its SPARQL runs on a real query engine."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import rdflib
+
+from knowsteer.calibrate import sources
+from knowsteer.calibrate.data import read_documents, read_entities, read_questions
+from knowsteer.errors import KnowsteerError
+
+PREFIXES = """
+@prefix wd: <http://www.wikidata.org/entity/> .
+@prefix wdt: <http://www.wikidata.org/prop/direct/> .
+@prefix wikibase: <http://wikiba.se/ontology#> .
+@prefix rdfs: <http://www.w3.org/2000/01/rdf-schema#> .
+@prefix xsd: <http://www.w3.org/2001/XMLSchema#> .
+wd:Q1 rdfs:label "drama film"@en, "Filmdrama"@de . wd:Q2 rdfs:label "Shared Name"@mul .
+wd:Q3 wdt:P279 wd:Q515 .
+wd:Q4 wdt:P31 wd:Q11424; wikibase:sitelinks 300; rdfs:label "No Director"@en; wdt:P136 wd:Q1 .
+"""
+DATE = '"1975-06-20T00:00:00Z"^^xsd:dateTime'
+FACTS = {
+    "player": f"wdt:P106 wd:Q3665646; wdt:P19 wd:Q2; wdt:P569 {DATE}; wdt:P54 wd:Q2",
+    "movie": f"wdt:P31 wd:Q11424; wdt:P57 wd:Q2, []; wdt:P577 {DATE}; "
+    "wdt:P136 wd:Q1; wdt:P161 wd:Q2",
+    "city": 'wdt:P31 wd:Q3; wdt:P17 wd:Q2; wdt:P1082 520000.0, 9; wdt:P625 "Point(-4.84 45.76)"',
+    "song": f"wdt:P7937 wd:Q7366; wdt:P175 wd:Q2; wdt:P577 {DATE}; wdt:P136 wd:Q2",
+}
+ITEMS = "".join(
+    f'wd:{kind}{links} {facts}; wikibase:sitelinks {links}; rdfs:label "{kind} {links}"@en, '
+    '"other"@mul .\n'
+    for kind, facts in FACTS.items()
+    for links in (2, 10, 200)
+)
+POPQA = 'id\tsubj\tprop\tquestion\tpossible_answers\n1\tJaws\tdirector\tWho?\t"[""A"", ""B""]"\n'
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    """Yields a list of faults, which the mock answers with before anything else."""
+    graph, faults, titles = (
+        rdflib.Graph().parse(data=PREFIXES + ITEMS, format="turtle"),
+        [],
+        count(),
+    )
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlsplit(self.path)
+            status, body = faults.pop(0) if faults else (200, self.body(url.path, url.query))
+            self.send_response(status if "knowsteer" in self.headers["User-Agent"] else 403)
+            self.send_header("Retry-After", "0")
+            self.end_headers()
+            self.wfile.write(body)
+
+        def body(self, path, query):
+            query = dict(parse_qsl(query))
+            if path == "/WIKIDATA":
+                return graph.query(query["query"]).serialize(format="json")
+            if path == "/POPQA":
+                return POPQA.encode()
+            pages = [{"title": "Stub", "extract": "Short."}, {"title": "Empty"}]
+            pages += [{"title": (n := next(titles)), "extract": f"{n} " + "word " * 70}]
+            return json.dumps({"query": {"pages": pages}}).encode()
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    for name in ("WIKIDATA", "WIKIPEDIA", "POPQA"):
+        monkeypatch.setattr(sources, name, f"http://127.0.0.1:{server.server_port}/{name}")
+    yield faults
+    server.shutdown()
+    server.server_close()
+
+
+def test_wikidata_gives_famous_and_obscure_entities_of_each_type(mock, tmp_path):
+    mock.append((429, b""))
+    found = {each.name: each.attributes for each in read_entities(sources.wikidata(tmp_path), 99)}
+    assert found.keys() == {f"{kind} {links}" for kind in FACTS for links in (2, 200)}
+    assert found["movie 2"] == {
+        "director": ["Shared Name"],
+        "release_year": ["1975"],
+        "genre": ["drama"],
+        "cast": ["Shared Name"],
+    }
+    assert found["city 200"] == {
+        "country": ["Shared Name"],
+        "population": ["520000", "9"],
+        "coordinates": ["45.760, -4.840"],
+    }
+
+
+def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):
+    for _ in range(2):
+        (row,) = read_questions(sources.popqa(tmp_path), 9)
+        assert (row.entity, row.relation, row.answers) == ("Jaws", "director", ["A", "B"])
+        documents = read_documents(sources.wikipedia(tmp_path, 3), 9)
+        assert [text[:6] for text in documents] == ["0 word", "1 word", "2 word"]
+        mock.append((404, b""))
+
+
+@pytest.mark.parametrize(
+    ("faults", "words"),
+    [([(503, b"")] * 5, "answered 503"), ([(200, b'{"query": {"pa')], "cut off")],
+)
+def test_a_failed_download_names_the_cause_and_keeps_nothing(mock, tmp_path, faults, words):
+    mock.extend(faults)
+    with pytest.raises(KnowsteerError, match=f"{words}.*give --text FILE"):
+        sources.wikipedia(tmp_path, 3)
+    assert not [*tmp_path.iterdir()]

@@ -1,0 +1,86 @@
+"""Single stages, where the right answer is known by construction."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from knowsteer.calibrate import band, label, observe, questions, quiz
+from knowsteer.calibrate.data import Entity, Question
+from knowsteer.calibrate.parts import Part, pruned
+from knowsteer.calibrate.reading import Passage
+from knowsteer.calibrate.stages.recognition import fit_recognition
+from knowsteer.calibrate.subject import Subject
+from knowsteer.profile import Manifest, Profile, SaeRows
+from support import tiny
+
+
+def cities(count):
+    return [
+        label.Labelled(
+            Entity(type="city", name=f"N{i}", attributes={"a": "x", "b": "x"}),
+            ["a"],
+            known,
+            label.split_of(i, count),
+        )
+        for i, known in enumerate((np.random.default_rng(0).random(count) < 0.5).tolist())
+    ]
+
+
+def test_recognition_recovers_a_planted_signal_and_is_quiet_elsewhere(folder_of, tmp_path):
+    subject = Subject(str(folder_of("llama")), tmp_path)
+    observed = observe.on_questions(subject, observe.ask(subject, cities(200), rounds=1))
+    for each in observed:
+        each.at(1, each.asked.name_end)[:8] += 100
+        each.at(2, each.asked.name_end)[8:16] += 100 * each.asked.about.known
+    materials = SimpleNamespace(questions=observed, answers=[], documents=[], layers=[0, 1, 2])
+    part = fit_recognition(materials, Profile(Manifest(model="tiny", shape=subject.shape), {}))
+    figures = part.figures["recognition"]
+    assert [probe.layer for probe in part.readouts["unknown"].probes] == [1, 2]
+    assert figures["in_question"]["known_auroc"]["value"] == 1
+    assert figures["in_question"]["unknown_auroc_within_type"]["value"] == 1
+    loud = {kind: figure["value"] for kind, figure in figures["over_half"].items()}
+    assert loud == {"name_ends": 1, "inside_names": 0, "other_tokens": 0}
+
+
+@pytest.mark.parametrize("attribute", [*questions._WORDINGS, "any_other"])
+def test_no_two_splits_share_a_wording(attribute):
+    forms = [
+        f for split in ("train", "validation", "test") for f in questions.forms(attribute, split)
+    ]
+    assert len(set(forms)) == len(forms)
+
+
+def test_a_subject_has_one_split_across_entities_and_question_files():
+    names = ["n9", "Other", "N0", "other"]
+    own = [Question(question=f"Q{i}", answers="x", entity=name) for i, name in enumerate(names)]
+    splits = [each.split for each in quiz.pose(cities(10), own)[10:]]
+    assert splits == ["test", "validation", "train", "validation"]
+
+
+def test_the_band_and_the_gap():
+    own, theirs = torch.tensor(
+        [[1.9, 0.1], [2.0, 0.1], [2.5, 0.3], [2.5, 2.45], [2.5, 1.0], [3.0, 3.0]]
+    ).T
+    streams = {0: torch.arange(6.0)[:, None]}
+    document = observe.Observed(Passage([0] * 7, [*range(1, 7)]), "test", [], streams, own, None)
+    for gap, rows, labels in ((True, [1, 3], [1, 0]), (False, [1, 2, 3, 4], [1, 1, 0, 0])):
+        task = band.in_band([document] * 2, [theirs] * 2, gap=gap)
+        assert task.tokens.features(0)[:, 0].tolist() == rows * 2
+        assert task.labels.tolist() == labels * 2
+
+
+def test_a_new_sae_takes_with_it_what_stood_on_the_old_one():
+    before, rows = tiny.profile(tiny.model("llama").config), {"layer": 1, "n_latents": 48}
+    part = Part(saes={"profile:1": SaeRows(**rows, latents=[3], source="release:id")})
+    after = pruned(part.added_to(before))
+    assert before.manifest.directions.keys() - after.manifest.directions.keys() == {
+        "unknown_latent"
+    }
+    assert before.manifest.readouts.keys() - after.manifest.readouts.keys() == {
+        "unknown_latent",
+        "gated",
+    }
+    assert not after.manifest.saes
+    assert not any(name.startswith("sae.") for name in after.tensors)

@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.metrics import f1_score, roc_auc_score
+
+from knowsteer.calibrate import probes, separation
+from knowsteer.calibrate.probes import Examples
+from knowsteer.calibrate.stages import keen
+from knowsteer.calibrate.stages.uncertainty import t_statistics
+from knowsteer.calibrate.statistics import (
+    auroc,
+    balanced,
+    best_accuracy,
+    best_threshold,
+    calibration_error,
+    correlation,
+)
+from knowsteer.calibrate.tuned_head import cross_entropy
+
+SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
+
+
+def test_auroc_equals_scikit_learns_with_ties():
+    rng = np.random.default_rng(0)
+    labels = rng.random(300) < 0.3
+    scores = rng.integers(0, 5, 300) + labels
+    ours = auroc(labels, scores, np.arange(300))
+    assert ours["value"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-3)
+    assert ours["interval"][0] < ours["value"] < ours["interval"][1]
+
+
+def test_auroc_within_strata_ignores_what_only_tells_strata_apart():
+    labels, strata = np.array([1, 1, 1, 0, 1, 0, 0, 0], bool), np.repeat([0, 1], 4)
+    assert auroc(labels, -strata, np.arange(8))["value"] == 0.75
+    assert auroc(labels, -strata, np.arange(8), strata)["value"] == 0.5
+
+
+@given(SEEDS)
+def test_a_weight_is_the_same_as_repeating_a_row(rng):
+    x, y, weights = rng.normal(size=20), rng.normal(size=20), rng.integers(1, 4, 20)
+    expected = stats.pearsonr(x.repeat(weights), y.repeat(weights)).statistic
+    assert correlation(x, y)(weights) == pytest.approx(expected)
+
+
+@given(SEEDS)
+def test_t_statistics_are_welchs_and_zero_for_a_dead_latent(rng):
+    values, wrong = rng.normal(size=(30, 3)) * [1, 5, 0], np.arange(30) < 11
+    expected = stats.ttest_ind(values[wrong, :2], values[~wrong, :2], equal_var=False).statistic
+    assert t_statistics(values, wrong) == pytest.approx([*expected, 0])
+
+
+@given(SEEDS)
+def test_balancing_keeps_the_rarer_label_of_each_token_and_as_many_of_the_other(rng):
+    labels, tokens = rng.random(60) < 0.3, rng.integers(0, 9, 60)
+    rows = balanced(labels, tokens)
+    assert len(set(rows)) == len(rows)
+    for token in range(9):
+        before, after = (
+            np.bincount(labels[r][tokens[r] == token], minlength=2) for r in (..., rows)
+        )
+        assert after.tolist() == [before.min()] * 2
+
+
+def test_thresholds_and_calibration_error():
+    labels, scores = np.array([0, 0, 1, 0, 1, 1], bool), np.array([0.05, 0.05, 0.3, 0.5, 0.9, 1])
+    assert f1_score(labels, scores > best_threshold(labels, scores)) == pytest.approx(6 / 7)
+    assert best_accuracy(labels, scores) == round(5 / 6, 3)
+    assert calibration_error(labels, scores, np.arange(6))["value"] == round(1.4 / 6, 3)
+
+
+def planted(signal, n=4000):
+    rng = np.random.default_rng(0)
+    layers = rng.normal(size=(4, n, 8))
+    truth = 1 / (1 + np.exp(-signal(layers)))
+    splits = np.resize(["train", "validation", "train", "test"], n)
+    return Examples(rng.random(n) < truth, splits, layers.__getitem__), truth
+
+
+@pytest.mark.parametrize("units", [None, np.arange(4000) // 2])
+def test_a_probe_finds_the_layer_that_holds_the_signal_and_gives_chances(units):
+    examples, truth = planted(lambda x: 2 * x[1, :, 0] - 1)
+    examples = Examples(examples.labels, examples.splits, examples.features, units=units)
+    factor = probes.fitted_factor("it", probes.choose("it", examples, range(4)), examples)
+    assert (factor.probe.layer, factor.probe.plus) == (1, None)
+    assert np.abs(factor.chance(examples.features) - truth).mean() < 0.03
+
+
+def test_a_wide_probe_adds_layers_up_and_never_looks_at_the_test_split():
+    examples, truth = planted(lambda x: 2 * x[0, :, 0] - 2 * x[3, :, 5])
+    flipped = Examples(
+        examples.labels ^ (examples.splits == "test"), examples.splits, examples.features
+    )
+    one, other = (
+        probes.fitted_factor("it", probes.choose("it", each, range(4), wide=True), each)
+        for each in (examples, flipped)
+    )
+    assert {0, 3} < {term.layer for term in one.probe.terms()}
+    assert np.abs(one.chance(examples.features) - truth).mean() < 0.04
+    assert one.probe == other.probe
+
+
+def test_a_few_separable_rows_do_not_give_certainty():
+    scale, bias = probes.scaling(np.array([-1.0, -1, 1, 1]), np.array([0.0, 0, 1, 1]))
+    assert (scale, bias) == pytest.approx((np.log(3), 0), abs=0.01)
+
+
+def test_the_best_latent_is_the_best_in_its_worst_type_among_the_quiet_ones():
+    # Latents: best but loud, good in one type alone, fair in both, unknown, dead, and inert.
+    on_known = [[1, 1, 0.6, 0, 0, 0.1], [1, 0.1, 0.5, 0.1, 0, 0]]
+    on_unknown = [[0, 0, 0.1, 0.7, 0, 0.1], [0, 0, 0.1, 0.9, 0, 0]]
+    rates, background = np.stack([on_known, on_unknown], 1), np.array([0.02, 0, 0.019, 0, 0, 0])
+    assert separation.ranked(rates, background, 1)[:2] == [2, 1]
+    assert separation.ranked(rates, background, -1)[0] == 3
+    assert separation.controls(rates, background, 1) == [5]
+
+
+def test_the_test_separation_is_the_lowest_over_the_types():
+    known, kinds = np.resize([True, False], 16), np.repeat(["a", "b"], 8)
+    groups = separation.Groups(known, kinds, np.full(16, "test"), ["a", "b"])
+    fired = known.copy()
+    fired[[8, 9]] = False, True
+    assert groups.on_test(fired, 1)["value"] == 0.5
+    assert groups.on_test(fired, 1, ["a"])["value"] == 1
+
+
+def test_keen_scales_on_train_alone_and_recovers_a_planted_share():
+    rng, splits = np.random.default_rng(0), np.resize(["train", "validation", "test"], 300)
+    shares = rng.random(300)
+    layers = torch.tensor(rng.normal(size=(3, 300, 6))).float()
+    layers[..., 0] = 40 * torch.tensor(shares) + layers[..., 0]
+    layers[..., 1], layers[:, 2, 2] = 7, 1e3  # A constant, and an outlier in the test split.
+    gold = keen.Gold(shares, splits, np.arange(300))
+    features, _ = keen.averaged(layers, gold)
+    assert features[::3].min() == 0
+    assert features[::3].max() <= 1 < features[2, 2]
+    features[2, 2] = 0.5
+    assert gold.pearson((features @ keen.train(features, gold)).numpy())["value"] > 0.95
+
+
+def test_the_tuned_heads_loss_is_lowest_at_the_references_own_logits():
+    logits = torch.randn(5, 20, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    chances, ids = logits.detach().softmax(-1).topk(4)
+    cross_entropy(logits, ids, chances).backward()
+    assert logits.grad.abs().max() < 1e-6
+    assert cross_entropy(2 * logits, ids, chances) > cross_entropy(logits, ids, chances)
