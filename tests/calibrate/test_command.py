@@ -89,9 +89,11 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     latents = {"known_latent", "unknown_latent"}
     assert manifest.directions.keys() == {"known", "unknown", *latents}
     assert all(direction.dose for direction in manifest.directions.values())
-    scores = {"known", "unknown", "epistemic", "risk", "keen", "uncertainty_latent"}
-    assert manifest.readouts.keys() == scores | latents
+    scores = {"known", "unknown", "epistemic", "risk", "keen"}
+    assert manifest.readouts.keys() - {"uncertainty_latent"} == scores | latents
     figures = manifest.figures
+    merits = figures["risk"]["validation_auroc_within_relation"]
+    assert ("uncertainty_latent" in manifest.readouts) == (merits["latent"] > 0.5)
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9

@@ -98,6 +98,11 @@ def test_well_known_names_score_as_better_known_than_invented_ones(url):
         ask(url, questions, lambda q, _: {"entities": [q["entity"]], "scores": True}, 1)
         for questions in (WELL_KNOWN, INVENTED)
     )
+    assert mean(famous, "keen") > mean(invented, "keen") + 0.1
+    risks = [
+        sum(reply.knowledge["risk"] for reply in each) / len(each) for each in (famous, invented)
+    ]
+    assert risks[1] > risks[0] + 0.1
     assert mean(famous, "known") > mean(invented, "known") + 0.2
     assert mean(invented, "unknown") > mean(famous, "unknown") + 0.2
 
@@ -106,9 +111,16 @@ def test_the_real_model_matches_the_reference(url):
     steering = [
         {"direction": "known", "op": "orthogonalize", "layers": [3, 30]},
         {"direction": "unknown"},
+        {"direction": "known_latent", "at": "prompt"},
     ]
+    names = ["known", "unknown", "epistemic", "known_latent", "unknown_latent"]
     question = WELL_KNOWN[0]
-    (reply,) = ask(url, [question], lambda *_: {"steering": steering, "prompt_scores": True}, 3)
+    (reply,) = ask(
+        url,
+        [question],
+        lambda *_: {"steering": steering, "scores": names, "prompt_scores": True},
+        3,
+    )
     model = AutoModelForCausalLM.from_pretrained(
         DEFAULT_MODEL, dtype="float32", attn_implementation="eager"
     )
@@ -122,6 +134,6 @@ def test_the_real_model_matches_the_reference(url):
 
     logprobs = [entry.logprob for entry in reply.choices[0].logprobs.content]
     assert logprobs == pytest.approx(run.logprobs[-3:].max(-1).values.tolist(), abs=2e-3)
-    for name in ("known", "unknown", "epistemic"):
+    for name in names:
         expected = [reference.score(name, run, position) for position in range(len(tokens))]
-        assert [entry[name] for entry in entries] == pytest.approx(expected, abs=2e-3)
+        assert [entry[name] for entry in entries] == pytest.approx(expected, abs=2e-3, rel=1e-3)

@@ -23,7 +23,7 @@ from knowsteer.calibrate.tuned_head import tuned_entropy
 from knowsteer.charts import Chart
 
 BAND, GAP_SURE, GAP_SAME, NO_GAP_SURE = (2.0, 3.0), 0.2, 0.1, 0.5  # Entropies, in nats.
-_ICLT_PROMPTS = 60
+_ICLT_PROMPTS = 40
 Method = Callable[["Task"], np.ndarray]  # Higher means epistemic.
 
 

@@ -39,8 +39,8 @@ def from_activations(subject: Subject, questions: Sequence[Observed]) -> list[Pu
         Push(Recipe((layer,)).fit(at_end, train)[layer], layer, "prompt_end", "probe")
         for layer in layers
     ]
-    span = sink(subject, questions[0].passage.tokens[0])
-    return [replace(push, vector=unit(without(push.vector, span))) for push in found]
+    span = _sink(subject, questions[0].passage.tokens[0])
+    return [replace(push, vector=unit(push.vector - push.vector @ span.T @ span)) for push in found]
 
 
 def _end(observed: Observed, layer: int) -> Tensor:
@@ -64,12 +64,7 @@ def unit(vector: np.ndarray) -> np.ndarray:
     return np.asarray(vector / np.linalg.norm(vector), np.float32)
 
 
-def without(vector: np.ndarray, span: np.ndarray) -> np.ndarray:
-    """`span` has orthonormal rows."""
-    return np.asarray(vector - vector @ span.T @ span)
-
-
-def sink(subject: Subject, first_token: int) -> np.ndarray:
+def _sink(subject: Subject, first_token: int) -> np.ndarray:
     """[rank, d_model] Where a prompt's first token lies, at any layer.
 
     That token is an attention sink, a hundred times the usual length. Orthogonalizing along a

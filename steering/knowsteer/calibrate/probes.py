@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold
 from tqdm import tqdm
 
@@ -31,6 +31,7 @@ class Examples:
     strata: np.ndarray | None = None  # If given, rows are compared only within one.
     # Give these where rows are few: choices are then cross-validated over train and validation.
     units: np.ndarray | None = None
+    targets: np.ndarray | None = None  # Softer labels, to regress on in their place.
 
     def merit(self, scores: np.ndarray, rows: np.ndarray) -> float:
         """AUROC on these rows; across strata if none of them holds both labels."""
@@ -62,7 +63,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A logistic regression's settings."""
+    """A linear probe's settings."""
 
     layers: tuple[int, ...]
     penalty: float = _PENALTIES[0]
@@ -73,8 +74,14 @@ class Recipe:
         spread = features.std(0) + 1e-6
         features -= features.mean(0)
         features /= spread
-        model = LogisticRegression(C=self.penalty, class_weight="balanced", max_iter=300, tol=1e-3)
-        weight = model.fit(features, examples.labels[rows]).coef_[0] / spread
+        if examples.targets is None:
+            model = LogisticRegression(
+                C=self.penalty, class_weight="balanced", max_iter=300, tol=1e-3
+            )
+            model.fit(features, examples.labels[rows])
+        else:
+            model = Ridge(len(self.layers) / self.penalty).fit(features, examples.targets[rows])
+        weight = model.coef_.ravel() / spread
         return dict(zip(self.layers, np.split(weight, len(self.layers)), strict=True))
 
 

@@ -53,8 +53,8 @@ _HEADLINES = [
     ),
     ("known: few-shot refusals", f"{_OBSCURE} known", "plain", f"{_OBSCURE} plain"),
     (
-        "refusal orthogonalized: few-shot refusals",
-        f"{_OBSCURE} orthogonalized_refusal",
+        "unknown orthogonalized: few-shot refusals",
+        f"{_OBSCURE} orthogonalized",
         "plain",
         f"{_OBSCURE} plain",
     ),

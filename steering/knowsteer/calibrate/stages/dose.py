@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.calibrate import directions, removal
+from knowsteer.calibrate import directions
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.refusals import Bench, Condition, Push, orthogonalized, plain
@@ -82,11 +82,6 @@ class _Doser:
         answered = [each["answer"] for each in self._obscure.verdicts("Dosing", tried)]
         return tried[int(np.argmax(answered))]
 
-    def refusal(self) -> Push | None:
-        train = [self.bench("train", known=known)[: self._effort.tested] for known in (True, False)]
-        found = removal.candidates([bench.after_shots() for bench in train])
-        return removal.choose(found, self._obscure, self._famous.after_shots()) if found else None
-
     def curve(self, name: str, push: Push) -> Plot:
         trials = self._sized([push], _CURVE_SHARES)
         steered = self._famous.verdicts("Dose curve", [plain, *trials])
@@ -123,8 +118,6 @@ def dose(materials: Materials, profile: Profile) -> Part:
     pushes["unknown"] = unknown = doser.unknown(found, pushes.get("unknown_latent"))
     opposite = replace(unknown, vector=-unknown.vector, of=None)
     pushes["known"] = doser.known([opposite], *filter(None, [pushes.get("known_latent")]))
-    if materials.effort.thorough and (refusal := doser.refusal()):
-        pushes["refusal"] = refusal
 
     part = Part(
         directions={
@@ -167,11 +160,7 @@ def _test(materials: Materials, doser: _Doser, pushes: dict[str, Push]) -> dict[
 
     removed = {
         f"orthogonalized{suffix}": orthogonalized(pushes[name].vector, n_layers)
-        for name, suffix in (
-            ("unknown", ""),
-            ("unknown_latent", "_latent"),
-            ("refusal", "_refusal"),
-        )
+        for name, suffix in (("unknown", ""), ("unknown_latent", "_latent"))
         if name in pushes
     }
     figures: dict[str, Any] = {

@@ -36,7 +36,8 @@ class _Scan:
     sae: Sae  # Only the rows in `rows`.
     rows: SaeRows
     rates: np.ndarray  # [types, 2, latents]
-    background: np.ndarray  # [latents]
+    background: np.ndarray  # [latents] On words in lower case.
+    everywhere: np.ndarray  # [latents] On all words.
     best: dict[str, list[int]]  # By kind.
 
     def score(self, kind: str) -> float:
@@ -75,6 +76,7 @@ def find_latents(materials: Materials, _profile: Profile) -> Part:
         part.figures["latents"][kind] = {
             "latent": f"{of.sae}/{latent}",
             "background_rate": round(float(scan.background[latent]), 4),
+            "rate_on_all_words": round(float(scan.everywhere[latent]), 4),
             "separation_on_train": round(scan.score(kind), 3),
             **_figures(finder, scan, kind, groups, mentions),
             "in_questions": _in_questions(materials, sae, latent, kind),
@@ -97,16 +99,17 @@ def _scan(
     sae = load_sae(source, finder.shape)
     names = _read(finder, mentions, sae.layer)
     rates = groups.rates(torch.cat([sae.encode(x) > 0 for x in names.split(256)]).numpy())
-    words = _word_ends(finder, documents, sae.layer)
-    fired = sum((sae.encode(x) > 0).sum(0) for x in words.split(256))
-    background = np.asarray(fired) / len(words)
+    words, capitalised = _word_ends(finder, documents, sae.layer)
+    fired = torch.cat([sae.encode(x) > 0 for x in words.split(256)]).numpy()
+    # Encyclopedia text is full of names, and these latents ought to fire on names.
+    background = fired[~capitalised].mean(0)
     best = {k: separation.ranked(rates, background, sign)[:_BEST_KEPT] for k, sign in SIGNS.items()}
     if not best["known"]:
         raise KnowsteerError(f"Every latent of {source} fires on 2% or more of general text.")
     controls = separation.controls(rates, background, _CONTROLS)
     latents = list(dict.fromkeys([*best["known"], *best["unknown"], *controls]))
     rows = SaeRows(layer=sae.layer, n_latents=sae.n_latents, latents=latents, controls=controls)
-    return _Scan(source, sae.only(latents), rows, rates, background, best)
+    return _Scan(source, sae.only(latents), rows, rates, background, fired.mean(0), best)
 
 
 def _read(subject: Subject, names: Sequence[Passage], layer: int) -> torch.Tensor:
@@ -114,21 +117,23 @@ def _read(subject: Subject, names: Sequence[Passage], layer: int) -> torch.Tenso
     return torch.cat(outputs(subject, f"Reading names at layer {layer}", names, [layer]))[:, 0]
 
 
-def _word_ends(finder: Subject, documents: Sequence[Passage], layer: int) -> torch.Tensor:
-    """[words, d_model] The stream at the last token of random words."""
+def _word_ends(
+    finder: Subject, documents: Sequence[Passage], layer: int
+) -> tuple[torch.Tensor, np.ndarray]:
+    """The stream [words, d_model] at the last token of random words, and which have a capital."""
     streams = outputs(finder, f"Reading text at layer {layer}", documents, [layer])
     places = []
     for index, passage in enumerate(documents):
         pieces = pieces_of(finder.tokenizer, passage.tokens)
-        places += [
-            (index, row)
-            for row, at in enumerate(passage.positions[:-1])
-            if pieces[at][-1:].isalnum() and not pieces[at + 1][:1].isalnum()
-        ]
-    if not places:
-        raise KnowsteerError("The train split of the text holds no word. Give more text.")
+        for row, at in enumerate(passage.positions[:-1]):
+            if pieces[at][-1:].isalnum() and not pieces[at + 1][:1].isalnum():
+                word = "".join(pieces[: at + 1]).split()[-1]
+                places.append((index, row, word != word.lower()))
     drawn = random.Random(0).sample(places, min(len(places), _BACKGROUND_WORDS))
-    return torch.stack([streams[index][row, 0] for index, row in drawn])
+    capitalised = np.array([capital for *_, capital in drawn], bool)
+    if capitalised.all():
+        raise KnowsteerError("The text's train split has no word in lower case. Give more text.")
+    return torch.stack([streams[index][row, 0] for index, row, _ in drawn]), capitalised
 
 
 def _figures(

@@ -40,12 +40,10 @@ class _Found:
 
 
 def fit_risk(materials: Materials, _profile: Profile) -> Part:
-    whole = materials.whole_quiz
-    quiz = Quiz([each for each in whole.graded if not each.refused], whole.layers)
-    wrong = np.array([not each.right for each in quiz.graded], bool)
-    kinds = quiz.column("type")
-    relations = np.array([f"{each.posed.type} {each.posed.relation}" for each in quiz.graded])
-    examples = Examples(wrong, quiz.column("split"), quiz.at_end, relations)
+    quiz = materials.whole_quiz
+    examples, kinds = _examples(quiz), quiz.column("type")
+    wrong, relations = examples.labels, examples.strata
+    assert relations is not None
     recipe = probes.choose("risk", examples, quiz.layers, wide=True)
     factors = {"probe": probes.fitted_factor("risk", recipe, examples)}
 
@@ -53,8 +51,10 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
     if found := _find_latent(materials, quiz, examples):
         of = Latent(sae=_SAE, latent=found.rows.latents[0])
         factors["latent"] = probes.latent_factor(of, found.sae, examples)
-        part.keep(_SAE, found.source, found.sae, found.rows)
-        part.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
+        merits = probes.on_validation(factors, examples)
+        if merits["latent"] > min(0.5, merits["probe"]):  # One that tells nothing is not served.
+            part.keep(_SAE, found.source, found.sae, found.rows)
+            part.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
         figures["latent"] = {"latent": f"{_SAE}/{of.latent}", "t_on_train": round(found.t, 2)}
         train = [each.passage for each in materials.documents if each.split == "train"]
         title = f"The uncertainty latent, {_SAE}/{of.latent}"
@@ -81,7 +81,7 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
     }
     part.figures["risk"] = figures | {
         "validation_auroc_within_relation": merits,
-        "refusals_dropped": len(whole.graded) - len(quiz.graded),
+        "refusals_dropped": sum(each.refused for each in quiz.graded),
         **{n: _figures(examples, scores, names, rows) for n, rows in groups.items() if rows.any()},
         "balanced": {n: _balanced(examples, f, names, unseen) for n, f in factors.items()},
         "type_left_out_auroc_within_relation": {
@@ -99,6 +99,30 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
     return part
 
 
+def _examples(quiz: Quiz) -> Examples:
+    """One answer is a noisy lesson, as a guess can be lucky, so the entity's label counts for half.
+
+    A refusal is never judged. On train it teaches the label alone.
+    """
+    refused, splits = np.array([each.refused for each in quiz.graded]), quiz.column("split")
+    wrong = np.array([not each.right for each in quiz.graded])
+    ignorance = np.array(
+        [
+            {True: 0, None: 0.5, False: 1}[each.posed.about.known] if each.posed.about else error
+            for each, error in zip(quiz.graded, wrong * 1.0, strict=True)
+        ]
+    )
+    relations = [f"{each.posed.type} {each.posed.relation}" for each in quiz.graded]
+    return Examples(
+        labels=wrong,
+        splits=np.where(refused & (splits != "train"), "", splits),
+        features=quiz.at_end,
+        strata=np.where(refused, "", relations),
+        units=quiz.column("entity"),
+        targets=np.where(refused, ignorance, (ignorance + wrong) / 2),
+    )
+
+
 def t_statistics(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     """[rows, latents] -> [latents] Welch's t, positive where a latent is higher on errors."""
     errors, rights = values[wrong], values[~wrong]
@@ -110,6 +134,7 @@ def _find_latent(materials: Materials, quiz: Quiz, examples: Examples) -> _Found
     """The latent whose lowest t over the entity types is highest."""
     kinds = quiz.column("type")
     train = (examples.splits == "train") & (kinds != OWN_QUESTIONS)
+    train &= [not each.refused for each in quiz.graded]
     types = types_with_both(examples.labels[train], kinds[train])
     if not types:
         return None
