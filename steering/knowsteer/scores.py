@@ -142,7 +142,7 @@ class Scorer:
             pairs = zip(values[:k], values[k:], strict=True)
             return [{"latent": int(latent), "activation": v} for latent, v in pairs if v > 0]
         if score.factors is None:
-            return values[0]
+            return values[0] + 0.0  # A silent latent comes as -0.0.
         if position == 0:  # An attention sink, 100 times the usual norm: no probe was fitted on it.
             return None
         logits = (f.scale * sum(row[c] for c in f.columns) + f.bias for f in score.factors)

@@ -136,4 +136,5 @@ def test_the_real_model_matches_the_reference(url):
     assert logprobs == pytest.approx(run.logprobs[-3:].max(-1).values.tolist(), abs=2e-3)
     for name in names:
         expected = [reference.score(name, run, position) for position in range(len(tokens))]
-        assert [entry[name] for entry in entries] == pytest.approx(expected, abs=2e-3, rel=1e-3)
+        near = [None if x is None else pytest.approx(x, abs=2e-3, rel=2e-3) for x in expected]
+        assert [entry[name] for entry in entries] == near

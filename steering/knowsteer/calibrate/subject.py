@@ -1,5 +1,7 @@
 """The model under calibration: its prompts, its weights and its cache."""
 
+import ctypes
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,6 +45,9 @@ class Subject:
 
     def unload(self) -> None:
         self.__dict__.pop("packed", None)
+        # glibc keeps gigabytes of what was freed, and the next model would come on top of them.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     @property
     def end_tokens(self) -> frozenset[int]:

@@ -121,7 +121,7 @@ def dose(materials: Materials, profile: Profile) -> Part:
 
     part = Part(
         directions={
-            name: Direction(layer=push.layer, at=push.at, dose=push.alpha or None, of=push.of)
+            name: Direction(layer=push.layer, at=push.at, dose=push.alpha, of=push.of)
             for name, push in pushes.items()
         },
         tensors={f"direction.{name}": push.vector for name, push in pushes.items() if not push.of},

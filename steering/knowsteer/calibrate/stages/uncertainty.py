@@ -92,7 +92,7 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
     }
     shown = {name.replace("_", " "): values[unseen] for name, values in scores.items()}
     part.charts[:0] = [
-        layer_plot("Wrong against right answers, within relation, on validation", recipe.curve),
+        layer_plot("Wrong against right answers, within relation, cross-validated", recipe.curve),
         roc_plot("risk, on unseen question forms", wrong[unseen], shown),
         reliability_plot("risk, on unseen question forms", wrong[unseen], {"risk": shown["risk"]}),
     ]
