@@ -1,10 +1,9 @@
 """Reading and rewriting JSON and event streams at the ASGI level."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -50,7 +49,7 @@ def replay(body: bytes, scope: Scope, receive: Receive) -> Receive:
 
 
 def encode(body: Json) -> bytes:
-    return json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+    return to_json(body)
 
 
 def event(body: Json) -> bytes:
@@ -61,10 +60,13 @@ class Rewriter:
     """A `send` that passes a successful JSON body, or each event of a stream, through `edit`.
 
     It holds the status line until the first event, so that an early failure is an HTTP error.
+    Once `finished` says that nothing is left to edit, events pass unread.
     """
 
-    def __init__(self, send: Send, edit: Callable[[Json], Json]) -> None:
-        self._send, self._edit = send, edit
+    def __init__(
+        self, send: Send, edit: Callable[[Json], Json], finished: Callable[[], bool] = bool
+    ) -> None:
+        self._send, self._edit, self._finished = send, edit, finished
         self._start: Message | None = None
         self._streams = self._done = False
         self._buffer = b""
@@ -74,6 +76,8 @@ class Rewriter:
             self._start = message
             kind = MutableHeaders(scope=message).get("content-type", "")
             self._streams = kind.startswith("text/event-stream")
+        elif not (self._start or self._buffer) and self._finished():
+            await self._send(message)
         elif not self._done:
             self._buffer += message.get("body", b"")
             more = message.get("more_body", False)
@@ -82,7 +86,7 @@ class Rewriter:
             elif not more and self._start:
                 # vLLM answers a client that has gone with a 200 and the body "null".
                 edits = self._start["status"] == 200 and self._buffer.startswith(b"{")
-                body = encode(self._edit(json.loads(self._buffer))) if edits else self._buffer
+                body = encode(self._edit(from_json(self._buffer))) if edits else self._buffer
                 await self._whole(self._start, body)
 
     async def _whole(self, start: Message, body: bytes) -> None:
@@ -97,7 +101,7 @@ class Rewriter:
         for text in events:
             if not text.startswith(b"data: {"):
                 edited += text + b"\n\n"
-            elif "error" in (body := json.loads(text[6:])) and self._start:
+            elif "error" in (body := from_json(text[6:])) and self._start:
                 status = body["error"].get("code") or 500
                 MutableHeaders(scope=self._start)["content-type"] = "application/json"
                 return await self._whole({**self._start, "status": status}, encode(body))

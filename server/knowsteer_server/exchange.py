@@ -11,7 +11,7 @@ from knowsteer.errors import RequestError
 from knowsteer.plan import Action, needs_layout, resolve
 from knowsteer.program import Programs, lower
 from knowsteer.prompt import Layout, MarkedChat, Message, message_text, raw_layout
-from knowsteer.scores import Reading, Scorer
+from knowsteer.scores import Reading, scorer_for
 from knowsteer.spec import FIELDS, Item, Span, parse_spec
 from knowsteer.text import Detokenizer, pieces_of
 from knowsteer_server.service import Service
@@ -58,8 +58,9 @@ class Exchange:
 
         self._scorer = None
         if spec.scores is not False or spec.prompt_scores:
-            wanted = spec.scores if isinstance(spec.scores, list) else None
-            self._scorer = Scorer(wanted, service.catalog)
+            wanted = tuple(spec.scores) if isinstance(spec.scores, list) else None
+            self._scorer = scorer_for(wanted, service.catalog)
+        self.scored = self._scorer is not None
         self._refuse_conflicts()
         self._locates = bool(spec.entities) or needs_layout(self._items, service.catalog)
         self.jobs: list[Job] = []
@@ -104,7 +105,7 @@ class Exchange:
         reading, transcripts = None, []
         if scorer := self._scorer:
             needed = [len(tokens) - 1, *(token for _, token in layout.entities)]
-            reading = scorer.reading(0 if self._spec.prompt_scores else min(needed))
+            reading = Reading(0 if self._spec.prompt_scores else min(needed), scorer.wanted)
             transcripts = [
                 Transcript(scorer, reading.first, len(tokens), detokenizer()) for _ in range(n)
             ]
@@ -137,7 +138,7 @@ class Exchange:
         }
         if self._spec.prompt_scores:
             knowledge["prompt_scores"] = [
-                {"index": index, "token": piece, **scorer.token(rows, index)}
+                scorer.token(rows, index, {"index": index, "token": piece})
                 for index, piece in enumerate(job.pieces)
             ]
         return {"knowledge": knowledge, "steering": job.receipt}

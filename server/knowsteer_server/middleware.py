@@ -79,9 +79,9 @@ class Knowsteer:
             marked = {**exchange.body, "messages": exchange.marked.messages}
             exchange.marked_tokens = await self._render(marked)
         receive = asgi.replay(asgi.encode(exchange.body), scope, receive)
-        token = current.set(exchange)
+        token, annotate = current.set(exchange), Annotator(exchange)
         try:
-            await self._app(scope, receive, asgi.Rewriter(send, Annotator(exchange)))
+            await self._app(scope, receive, asgi.Rewriter(send, annotate, annotate.finished))
         finally:
             current.reset(token)
 

@@ -13,6 +13,12 @@ class Annotator:
         self._summarised: set[int] = set()
         self._opened: set[int] = set()
 
+    def finished(self) -> bool:
+        """Whether the rest of the stream needs nothing: an unscored chat has only a receipt."""
+        exchange = self._exchange
+        plain = exchange.chat and not exchange.scored and not exchange.preset_name
+        return plain and bool(self._summarised)
+
     def __call__(self, body: Json) -> Json:
         exchange = self._exchange
         if exchange.preset_name and "model" in body:
@@ -40,7 +46,7 @@ class Annotator:
         # A tool or reasoning parser can swallow a release. Its scores ride on the next chunk.
         entries = [entry for release in releases for entry in release]
         releases.clear()
-        holder = next((choice[key] for key in ("delta", "message") if key in choice), choice)
+        holder = choice["delta"] if "delta" in choice else choice.get("message", choice)
         holder["token_scores"] = entries
         # LangChain keeps extra fields only inside logprobs.
         logprobs = (choice.get("logprobs") or {}).get("content") or []

@@ -5,9 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from knowsteer.scores import Rows, Scorer
+from knowsteer.scores import Row, Rows, Scorer
 from knowsteer.text import Detokenizer
 
 
@@ -32,7 +30,7 @@ class Transcript:
         self._released = 0
         self._finished = False
 
-    def take_rows(self, start: int, rows: np.ndarray) -> None:
+    def take_rows(self, start: int, rows: list[Row]) -> None:
         if not self._finished:  # An engine can run on past a stop string.
             self.rows.extend(start, rows)
 
@@ -65,10 +63,15 @@ class Transcript:
             end = n_shown(offsets[:-1], len(self._text), finish_reason)
             self._released, text_end = n_tokens, len(self._text)
 
-        self.releases.append([self._entry(index) for index in range(start, end)])
-        return self._released - start, self._text[offsets[start] : text_end]
-
-    def _entry(self, index: int) -> dict[str, Any]:
-        start, end = self._offsets[index : index + 2]
-        scores = self._scorer.token(self.rows, self._n_prompt + index)
-        return {"index": index, "token": self._text[start:end], "offset": start, **scores}
+        score, rows, text, n_prompt = self._scorer.token, self.rows, self._text, self._n_prompt
+        self.releases.append(
+            [
+                score(
+                    rows,
+                    n_prompt + i,
+                    {"index": i, "token": text[offsets[i] : offsets[i + 1]], "offset": offsets[i]},
+                )
+                for i in range(start, end)
+            ]
+        )
+        return self._released - start, text[offsets[start] : text_end]

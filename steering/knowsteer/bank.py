@@ -1,12 +1,13 @@
 """The programs of the running requests, held in fixed device buffers."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.program import COUPLING, NUMBERS_SHAPE, READ, ROWS_SHAPE, Programs
+from knowsteer.program import NUMBERS_SHAPE, ROWS_SHAPE, Programs
 
 
 @dataclass(frozen=True)
@@ -36,62 +37,73 @@ class Room:
 CAPACITY = Room(vectors=4096, programs=65536)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Loaded:
     """Where one plan lies in the bank."""
 
     vector_ids: list[int]
     program_ids: list[int]
-    starts: np.ndarray  # [n_segments]
-    table: np.ndarray  # [n_segments, n_taps], as the bank's own program ids
+    starts: list[int]  # The first position of each segment.
+    table: list[bytes]  # For each segment, the bank's program id at each tap, as int32.
+
+    def ids(self, start: int, count: int) -> bytes:
+        """[count, n_taps] The programs of these positions. Bytes join far faster than arrays."""
+        following, ids = bisect_right(self.starts, start), b""
+        while following < len(self.starts) and (inside := self.starts[following] - start) < count:
+            ids += self.table[following - 1] * inside
+            start, count, following = start + inside, count - inside, following + 1
+        return ids + self.table[following - 1] * count
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy without making the host wait for the GPU's queue."""
-    if device.type == "cuda":
-        return torch.tensor(array).pin_memory().to(device, non_blocking=True)
-    return torch.tensor(array, device=device)
+    if device.type != "cuda":
+        return torch.tensor(array, device=device)
+    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned.to(device, non_blocking=True)
 
 
 class Bank:
-    def __init__(
-        self, d_model: int, gains: dict[int, np.ndarray], room: Room, device: torch.device
-    ) -> None:
-        """`gains` holds the post-norm gain of each tap that has one."""
+    def __init__(self, d_model: int, room: Room, device: torch.device) -> None:
         self.vectors = torch.zeros(room.vectors + 1, d_model, dtype=torch.float32, device=device)
         self.rows = torch.zeros(room.programs + 1, *ROWS_SHAPE, dtype=torch.int32, device=device)
         self.numbers = self.vectors.new_zeros(room.programs + 1, *NUMBERS_SHAPE)
         self.buffers = self.vectors, self.rows, self.numbers
-        self._gains = gains
         self._free_vectors = list(range(room.vectors, 0, -1))
         self._free_programs = list(range(room.programs, 0, -1))
+        self._unwritten: dict[Loaded, tuple[np.ndarray, ...]] = {}
 
     def free(self) -> Room:
         return Room(len(self._free_vectors), len(self._free_programs))
 
     def load(self, programs: Programs) -> Loaded:
+        """Give a plan its place. It reaches the device at the next `write`."""
         need = Room.needed_by(programs)
         assert self.free().holds(need), "the engine admitted more plans than the bank holds"
         vector_ids = [self._free_vectors.pop() for _ in range(need.vectors)]
         program_ids = [self._free_programs.pop() for _ in range(need.programs)]
         vector_map = np.array([0, *vector_ids], np.int32)
         program_map = np.array([0, *program_ids], np.int32)
-        device = self.vectors.device
-        self.vectors[to_device(vector_map, device)] = to_device(programs.vectors, device)
-        places = to_device(program_map, device)
-        self.rows[places] = to_device(vector_map[programs.rows], device)
-        self.numbers[places] = to_device(self._with_gains(programs), device)
-        return Loaded(vector_ids, program_ids, programs.starts, program_map[programs.table])
+        table = [row.tobytes() for row in program_map[programs.table]]
+        loaded = Loaded(vector_ids, program_ids, programs.starts.tolist(), table)
+        parts = vector_map, programs.vectors, program_map, vector_map[programs.rows]
+        self._unwritten[loaded] = tuple(part[1:] for part in (*parts, programs.numbers))
+        return loaded
 
     def unload(self, loaded: Loaded) -> None:
+        self._unwritten.pop(loaded, None)
         self._free_vectors += loaded.vector_ids
         self._free_programs += loaded.program_ids
 
-    def _with_gains(self, programs: Programs) -> np.ndarray:
-        """Scaling by a gain skews the basis, so `project` needs its inverse Gram matrix."""
-        numbers = programs.numbers.copy()
-        for tap, gain in self._gains.items():
-            if program := programs.table[0, tap]:
-                skewed = programs.vectors[programs.rows[program, READ]].astype(np.float64) * gain
-                numbers[program, COUPLING] = np.linalg.pinv(skewed @ skewed.T, hermitian=True)
-        return numbers
+    def write(self) -> None:
+        """Copy all new plans to the device together."""
+        if not self._unwritten:
+            return
+        vector_ids, vectors, program_ids, rows, numbers = (
+            to_device(np.concatenate(parts), self.vectors.device)
+            for parts in zip(*self._unwritten.values(), strict=True)
+        )
+        self._unwritten.clear()
+        self.vectors[vector_ids] = vectors
+        self.rows[program_ids], self.numbers[program_ids] = rows, numbers

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from knowsteer.architecture import shape_of
 from knowsteer.errors import KnowsteerError, RequestError, listing
-from knowsteer.profile import SAE_PARTS, Manifest, Profile, find_profile
+from knowsteer.profile import SAE_PARTS, Manifest, Profile, Term, find_profile
 from knowsteer.sae import Sae
 from knowsteer.sae_loading import load_sae
 from knowsteer.shape import ModelShape
@@ -20,7 +21,7 @@ from knowsteer.shape import ModelShape
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Catalog:
     profile: Profile
     saes: dict[str, Sae] = field(default_factory=dict)
@@ -28,6 +29,10 @@ class Catalog:
     @property
     def shape(self) -> ModelShape:
         return self.profile.manifest.shape
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.profile.terms()
 
     def vector(self, direction: str) -> np.ndarray:
         if of := self.profile.manifest.directions[direction].of:

@@ -19,8 +19,9 @@ from knowsteer.plan import needs_layout, resolve
 from knowsteer.program import Programs, lower
 from knowsteer.prompt import Layout, find_mentions, layout_at, raw_layout
 from knowsteer.runtime.loading import load_tokenizer
+from knowsteer.sensors import Run
 from knowsteer.spec import Spec, parse_spec
-from knowsteer.taps import Run, Taps
+from knowsteer.taps import Taps
 from knowsteer.text import pieces_of
 
 

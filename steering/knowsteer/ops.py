@@ -1,13 +1,15 @@
 """The two tensor ops. Each returns what programs `ids` [tokens] add to `x` [tokens, d_model].
 
-They have no branch and no loop over requests, so torch.compile and CUDA graphs can capture them.
-`vectors`, `rows` and `numbers` are the bank's buffers. All arithmetic is in float32.
+`vectors`, `rows` and `numbers` are the bank's buffers. All arithmetic is in float32. Under vLLM on
+a GPU, a Triton kernel does the same in place.
 """
 
 import torch
 from torch import Tensor
 
 from knowsteer.program import BIAS, COUPLING, LANES, READ, SHIFT, THRESHOLD, WRITE
+
+NOTHING = 1e-10  # A squared length below which a direction is only rounding error.
 
 
 def steer(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor) -> Tensor:
@@ -22,34 +24,22 @@ def steer(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor
     return vectors[rows[:, SHIFT]] - (active[:, :, None] * vectors[rows[:, WRITE]]).sum(1)
 
 
-def project(
-    x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor, gain: Tensor | None
-) -> Tensor:
+def project(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, gain: Tensor | None) -> Tensor:
     """Make a module's output what its orthogonalized weights would have written."""
-    basis = vectors[rows[ids][:, READ]]  # [tokens, lanes, d_model]
-    if gain is not None:
-        basis = basis * gain
-    along = (basis * x[:, None]).sum(-1)
-    if gain is not None:
-        along = (along[:, :, None] * numbers[ids][:, COUPLING]).sum(1)
-    return -(along[:, :, None] * basis).sum(1)
+    lanes = rows[ids][:, READ]
+    change, basis = torch.zeros_like(x), list[Tensor]()
+    # A GPU would have to stop to say which lanes are in use.
+    for lane in lanes.T[lanes.any(0)] if lanes.is_cpu else lanes.T:
+        direction = vectors[lane]
+        if gain is not None:  # A gain skews the basis, so it is made orthogonal again.
+            direction = direction * gain
+            for earlier in basis:
+                direction = direction - _part(direction, earlier)
+            basis.append(direction)
+        change = change - _part(x, direction)
+    return change
 
 
-# A CPU has no graph to replay, so there the compiler is given these in their place. It does not
-# look inside them, which saves minutes at start, and a tap that no token uses is skipped.
-
-
-@torch.library.custom_op("knowsteer::steer", mutates_args=(), device_types="cpu")
-def steer_opaque(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor) -> Tensor:
-    return steer(x, ids, vectors, rows, numbers) if ids.any() else x.new_zeros(x.shape)
-
-
-@torch.library.custom_op("knowsteer::project", mutates_args=(), device_types="cpu")
-def project_opaque(
-    x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor, gain: Tensor | None
-) -> Tensor:
-    return project(x, ids, vectors, rows, numbers, gain) if ids.any() else x.new_zeros(x.shape)
-
-
-for _op in (steer_opaque, project_opaque):
-    _op.register_fake(lambda x, *_: x.new_empty(x.shape))
+def _part(x: Tensor, along: Tensor) -> Tensor:
+    square = along.square().sum(-1, keepdim=True)
+    return (x * along).sum(-1, keepdim=True) / square.where(square > NOTHING, torch.inf) * along

@@ -1,5 +1,6 @@
 """Resolving `steering` to a plan: plain numbers, and a receipt that says what they are."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from knowsteer.catalog import Catalog
 from knowsteer.errors import RequestError, listing
 from knowsteer.prompt import Layout
 from knowsteer.spec import MAX_SIZE, Item, Op, Position, Span
+
+# Making a generator takes several times longer than seeding one and drawing from it.
+_GENERATOR, _SEEDING = np.random.RandomState(), threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class _Source:
 
 def random_direction(seed: int, d_model: int) -> np.ndarray:
     """A unit vector. NumPy has frozen RandomState's stream, so a seed means the same for good."""
-    return _unit(np.random.RandomState(seed).standard_normal(d_model), "random")
+    with _SEEDING:
+        _GENERATOR.seed(seed)
+        return _unit(_GENERATOR.standard_normal(d_model), "random")
 
 
 def needs_layout(items: Sequence[Item], catalog: Catalog) -> bool:

@@ -74,12 +74,11 @@ def lower(actions: Sequence[Action], shape: ModelShape) -> Programs:
         for layer in action.layers:
             at_layer[layer].append(index)
     for layer, here in enumerate(at_layer):
+        if not here:
+            continue
         if removed := tuple(i for i in here if actions[i].op == "orthogonalize"):
-            for tap in shape.sublayer_taps(layer):
-                # Each post-norm has its own gain, which the engine folds into the program.
-                table[:, tap] = builder.program(removed, variant=tap if shape.post_norms else 0)
-            if layer == 0:
-                table[:, shape.embedding_tap] = builder.program(removed)
+            for tap in (*shape.sublayer_taps(layer), *([] if layer else [shape.embedding_tap])):
+                table[:, tap] = builder.program(removed)
         if others := [i for i in here if i not in removed]:
             for segment, start in enumerate(starts):
                 active = tuple(i for i in others if _covers(actions[i], start))
@@ -107,11 +106,11 @@ class _Builder:
         self.rows = [np.zeros(ROWS_SHAPE, int)]
         self.numbers = [np.zeros(NUMBERS_SHAPE)]
         self._vector_ids = {self.vectors[0].tobytes(): 0}
-        self._program_ids: dict[tuple[tuple[int, ...], int], int] = {((), 0): 0}
+        self._program_ids: dict[tuple[int, ...], int] = {(): 0}
 
-    def program(self, active: tuple[int, ...], variant: int = 0) -> int:
-        if (active, variant) not in self._program_ids:
-            self._program_ids[active, variant] = len(self.rows)
+    def program(self, active: tuple[int, ...]) -> int:
+        if active not in self._program_ids:
+            self._program_ids[active] = len(self.rows)
             self._build([self._actions[i] for i in active])
             if len(self.rows) > MAX_PROGRAMS or len(self.vectors) > MAX_VECTORS:
                 raise RequestError(
@@ -119,7 +118,7 @@ class _Builder:
                     f"the items overlap in too many ways (over {MAX_VECTORS} distinct vectors or "
                     f"{MAX_PROGRAMS} combinations). Use fewer distinct layer lists and spans.",
                 )
-        return self._program_ids[active, variant]
+        return self._program_ids[active]
 
     def _vector(self, vector: np.ndarray) -> int:
         index = self._vector_ids.setdefault(vector.tobytes(), len(self.vectors))

@@ -56,7 +56,9 @@ class Sae:
             stream = torch.nn.functional.normalize(stream, dim=-1) * stream.shape[-1] ** 0.5
         elif self.input_norm == "layer_norm":
             stream = (stream - stream.mean(-1, True)) / (stream.std(-1, keepdim=True) + 1e-5)
-        wanted = slice(None) if latents is None else [*map(self.row, latents)]
+        wanted: Any = slice(None) if latents is None else [*map(self.row, latents)]
+        if latents and len(latents) == 1:  # A list of rows would make the host wait for a GPU.
+            wanted = slice(wanted[0], wanted[0] + 1)
         if self.k is None:
             pre = stream @ self.encoder[wanted].T + self.bias[wanted]
             return pre * (pre > self.threshold[wanted])

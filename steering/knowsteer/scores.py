@@ -1,14 +1,14 @@
-"""Which scores a request wants, and how raw score rows become their values.
+"""Which scores a request wants, and how an engine's raw readings become their values.
 
-An engine yields one row for each token that it feeds to the model. The columns are the profile's
-linear terms, then entropy if wanted, then each SAE reading.
+The raw columns of a token are the profile's linear terms, then entropy if wanted, then each SAE
+reading. Its row has one value for each score.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,20 +19,18 @@ from knowsteer.profile import Latent, LatentProbe, ReadAt, Readout
 STANDARD = ("known", "unknown", "epistemic")
 _PER_ENTITY = ("known", "unknown", "keen")
 MAX_TOP = 64
+Row = list[Any]  # None is a score that could not be read.
+Wanted = tuple[str, ...] | None  # None stands for the standard scores.
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """What an engine must read for one request."""
 
     first: int  # The first position whose row is needed.
-    entropy: bool = False
-    latents: tuple[tuple[str, int], ...] = ()  # SAE name and latent: one column each.
-    tops: tuple[tuple[str, int], ...] = ()  # SAE name and k: k latents, then their k activations.
+    wanted: Wanted
 
 
-@dataclass(frozen=True)
-class _Factor:
+class _Factor(NamedTuple):
     """sigmoid(scale * the sum of some columns + bias)"""
 
     columns: list[int]
@@ -51,19 +49,19 @@ class _Score:
 class Scorer:
     """The scores that one request names."""
 
-    def __init__(self, wanted: Sequence[str] | None, catalog: Catalog) -> None:
-        """`wanted` is None for the standard scores."""
-        readouts, self._terms = catalog.profile.manifest.readouts, catalog.profile.terms()
+    def __init__(self, wanted: Wanted, catalog: Catalog) -> None:
+        readouts, self._terms = catalog.profile.manifest.readouts, catalog.terms
+        self.wanted = wanted
         if wanted is None:
-            wanted = [name for name in STANDARD if name in readouts]
-        self._entropy = "entropy" in wanted
-        self._latents: list[tuple[str, int]] = []
+            wanted = tuple(name for name in STANDARD if name in readouts)
+        self.entropy = "entropy" in wanted
+        self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
         self._scores = {
             name: self._readout(readouts[name])
             for name in dict.fromkeys([*wanted, *_PER_ENTITY, "risk"])
             if name in readouts
         }
-        if self._entropy:
+        if self.entropy:
             self._scores["entropy"] = _Score("previous", [len(self._terms)])
 
         tops = {}
@@ -88,19 +86,25 @@ class Scorer:
                 catalog.sae(match[1], number, param)
                 column = self._column(Latent(sae=match[1], latent=number))
                 self._scores[name] = _Score("token", [column])
-        width = len(self._terms) + self._entropy + len(self._latents)
+        width = len(self._terms) + self.entropy + len(self.latents)
         for name, (_, k) in tops.items():
             self._scores[name] = _Score("token", list(range(width, width + 2 * k)), top=True)
             width += 2 * k
-        self._tops = tuple(tops.values())
-        self._per_token = [n for n in wanted if self._scores[n].read_at in ("token", "previous")]
-        on_itself = [n for n in self._per_token if self._scores[n].read_at == "token"]
+        self.tops = list(tops.values())  # SAE name and k: k latents, then their k activations.
+        self._place = {name: place for place, name in enumerate(self._scores)}
+        read_at = {name: self._scores[name].read_at for name in wanted}
+        self._per_token = [
+            (name, self._place[name], at == "previous")
+            for name, at in read_at.items()
+            if at in ("token", "previous")
+        ]
+        on_itself = [name for name, at in read_at.items() if at == "token"]
         self._per_entity = list(dict.fromkeys([*_PER_ENTITY, *on_itself]))
 
     def _column(self, of: Latent) -> int:
-        if (key := (of.sae, of.latent)) not in self._latents:
-            self._latents.append(key)
-        return len(self._terms) + self._entropy + self._latents.index(key)
+        if (key := (of.sae, of.latent)) not in self.latents:
+            self.latents.append(key)
+        return len(self._terms) + self.entropy + self.latents.index(key)
 
     def _readout(self, readout: Readout) -> _Score:
         if readout.of:
@@ -111,62 +115,74 @@ class Scorer:
             else _Factor([*map(self._terms.index, probe.terms())], probe.bias)
             for probe in readout.probes
         ]
-        return _Score(readout.read_at, [c for factor in factors for c in factor.columns], factors)
+        return _Score(readout.read_at, [], factors)
 
-    def reading(self, first: int) -> Reading:
-        return Reading(first, self._entropy, tuple(self._latents), self._tops)
+    def rows(self, raw: np.ndarray, opening: Sequence[int]) -> list[Row]:
+        """A whole step's rows at once. `opening` lists those that are a prompt's first token."""
+        raw = np.where(np.isfinite(raw), raw, np.nan).astype(np.float64)
+        values = np.ones((len(raw), len(self._scores)))
+        for column, score in zip(values.T, self._scores.values(), strict=True):
+            if score.factors is None:
+                column[:] = raw[:, score.columns].sum(1) + 0.0  # A silent latent comes as -0.0.
+                continue
+            for columns, bias, scale in score.factors:
+                column *= 0.5 + 0.5 * np.tanh((scale * raw[:, columns].sum(1) + bias) / 2)
+            column[:] = column.round(6)
+            # An attention sink, 100 times the usual norm: no probe was fitted on it.
+            column[list(opening)] = np.nan
+        rows: list[Row] = values.tolist()
+        for place, score in enumerate(self._scores.values()):
+            if score.top:
+                for row, pairs in zip(rows, raw[:, score.columns].tolist(), strict=True):
+                    row[place] = _strongest(pairs)
+        for index, place in np.argwhere(np.isnan(values)).tolist():
+            rows[index][place] = None
+        return rows
 
-    def token(self, rows: "Rows", position: int) -> dict[str, Any]:
-        """The scores of the token at this position."""
-        return {
-            name: self._value(name, rows, position - (self._scores[name].read_at == "previous"))
-            for name in self._per_token
-        }
+    def token(self, rows: "Rows", position: int, entry: dict[str, Any]) -> dict[str, Any]:
+        """`entry`, with the scores of the token at this position."""
+        own, before = rows.get(position), rows.get(position - 1)
+        for name, place, previous in self._per_token:
+            row = before if previous else own
+            entry[name] = row and row[place]
+        return entry
 
     def entity(self, rows: "Rows", position: int) -> dict[str, Any]:
         """The scores of the entity whose last token is at this position."""
-        return {name: self._value(name, rows, position) for name in self._per_entity}
+        return {name: self._value(name, rows.get(position)) for name in self._per_entity}
 
     def risk(self, rows: "Rows", n_prompt: int) -> Any:
-        return self._value("risk", rows, n_prompt - 1)
+        return self._value("risk", rows.get(n_prompt - 1))
 
-    def _value(self, name: str, rows: "Rows", position: int) -> Any:
-        score, row = self._scores.get(name), rows.get(position)
-        if score is None or row is None:
-            return None
-        values = [row[column] for column in score.columns]
-        if not all(map(math.isfinite, values)):
-            return None
-        if score.top:
-            k = len(values) // 2
-            pairs = zip(values[:k], values[k:], strict=True)
-            return [{"latent": int(latent), "activation": v} for latent, v in pairs if v > 0]
-        if score.factors is None:
-            return values[0] + 0.0  # A silent latent comes as -0.0.
-        if position == 0:  # An attention sink, 100 times the usual norm: no probe was fitted on it.
-            return None
-        logits = (f.scale * sum(row[c] for c in f.columns) + f.bias for f in score.factors)
-        return round(math.prod(0.5 + 0.5 * math.tanh(logit / 2) for logit in logits), 6)
+    def _value(self, name: str, row: Row | None) -> Any:
+        return row[self._place[name]] if row and name in self._place else None
+
+
+scorer_for = lru_cache(256)(Scorer)
+
+
+def _strongest(pairs: list[float]) -> list[dict[str, float]]:
+    k = len(pairs) // 2
+    found = zip(pairs[:k], pairs[k:], strict=True)
+    return [{"latent": int(latent), "activation": value} for latent, value in found if value > 0]
 
 
 class Rows:
     """One sequence's score rows, from position `first` on."""
 
     def __init__(self, first: int) -> None:
-        self._first = first
-        self._rows: list[list[float]] = []
+        self._first = self.end = first
+        self._rows: list[Row] = []
 
-    @property
-    def end(self) -> int:
-        return self._first + len(self._rows)
-
-    def extend(self, start: int, rows: np.ndarray) -> None:
+    def extend(self, start: int, rows: list[Row]) -> None:
         if start != self.end:
             raise RuntimeError(f"Score rows jumped from position {self.end} to {start}.")
-        self._rows += rows.tolist()
+        self._rows += rows
+        self.end += len(rows)
 
     def cut(self, end: int) -> None:
         del self._rows[end - self._first :]
+        self.end = self._first + len(self._rows)
 
-    def get(self, position: int) -> list[float] | None:
+    def get(self, position: int) -> Row | None:
         return self._rows[position - self._first] if self._first <= position < self.end else None

@@ -12,7 +12,7 @@ from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.subject import Subject
 from knowsteer.plan import Action, random_direction
-from knowsteer.taps import entropy
+from knowsteer.sensors import entropy
 from support import tiny
 from support.reference import Reference
 

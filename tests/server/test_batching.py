@@ -6,16 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from knowsteer.bank import CAPACITY, Room
+from knowsteer.plan import Action
+from knowsteer.program import lower
 from knowsteer.taps import Taps
-from support import tiny
-
-
-def prompt_of(length, seed):
-    return np.random.default_rng(seed).integers(3, tiny.VOCABULARY, length).tolist()
-
-
-def push(seed, alpha=5, **rest):
-    return [{"random": seed, "alpha": alpha, "layers": [seed % 2], **rest}]
+from support.served import prompt_of, push
+from support.setups import served_by
 
 
 def cached(reply):
@@ -73,6 +69,36 @@ def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded,
     while taps.bank.free() != idle and time.monotonic() < deadline:
         time.sleep(0.01)
     assert taps.bank.free() == idle
+
+
+@served_by("llama", engines=["transformers", "vllm", "gpu"])
+def test_more_plans_than_the_bank_holds_queue_and_all_are_steered(served):
+    prompt, count = prompt_of(2, 0), 72
+
+    def request(seed):
+        """Sixteen spans that overlap differently in each layer, for about 80 distinct sums."""
+        items = [
+            {
+                "random": 16 * seed + i,
+                "alpha": 3,
+                "layers": [0, 1, 2] if i > 2 else [i],
+                "at": {"start": i if i > 2 else 0, "end": 100 + i if i > 2 else 200},
+            }
+            for i in range(16)
+        ]
+        return served.run(prompt, items, count=16)["choices"][0]
+
+    with ThreadPoolExecutor(count) as pool:
+        choices = list(pool.map(request, range(count)))
+    # Together they need more than there is, so this also shows that none keeps its place.
+    steps = [{"vector": served.reference.vector(s).numpy(), **s} for s in choices[0]["steering"]]
+    actions = [
+        Action({}, "add", s["vector"], 3, tuple(s["layers"]), s["start"], s["end"]) for s in steps
+    ]
+    need = Room.needed_by(lower(actions, served.reference.profile.manifest.shape))
+    assert need.vectors * count > 1.25 * CAPACITY.vectors
+    for choice in choices[::4]:
+        served.check(prompt, choice)
 
 
 def test_every_choice_of_every_prompt_is_steered_and_scored(server):

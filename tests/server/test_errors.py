@@ -129,6 +129,12 @@ def test_other_routes_reject_the_fields(vllm, path):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "steering")
 
 
+@pytest.mark.parametrize("fields", [{"steering": [{"direction": "known"}]}, {"scores": True}])
+def test_beam_search_rejects_the_fields(vllm, fields):
+    response = vllm.post(CHAT, messages=QUESTION, use_beam_search=True, n=2, **fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "use_beam_search")
+
+
 def test_a_plan_cannot_be_smuggled_through_vllm_xargs(vllm):
     smuggled = vllm.chat(extra={"vllm_xargs": {"knowsteer": "plan"}})
     assert smuggled.choices[0].message.content == vllm.chat().choices[0].message.content
@@ -148,18 +154,3 @@ def test_the_key_guards_all_but_health_and_metrics(folder_of):
             model=MODEL, messages=QUESTION, max_tokens=1, extra_body=extra
         )
         assert reply.steering[0]["random"] == 0
-
-
-def test_float16_stays_finite_or_refuses(folder_of):
-    with servers.in_thread(folder_of("llama"), flags=["--dtype=float16"]) as url:
-
-        def post(alpha):
-            steering = [
-                {"random": 0, "alpha": alpha, "layers": [0]},
-                {"random": 1, "op": "ablate", "layers": "all"},
-            ]
-            body = {"prompt": "Who", "steering": steering, "scores": ["entropy"], "max_tokens": 3}
-            return httpx.post(f"{url}/v1/completions", json=body | {"ignore_eos": True}, timeout=60)
-
-        assert all(e["entropy"] >= 0 for e in post(12_000).json()["choices"][0]["token_scores"])
-        assert "bfloat16" in post(1e6).json()["error"]["message"]

@@ -124,6 +124,24 @@ def test_steering_matches_the_reference(every_server, case):
     assert np.abs(moved).max() > 10 * TOLERANCE
 
 
+def test_ablation_ignores_length_and_repetition_and_zeroes_skewed_directions(server):
+    tensors = server.reference.profile.tensors
+    doubt = tensors["doubt"]
+
+    def run(*vectors):
+        items = [{"vector": v.tolist(), "op": "ablate", "layers": "all"} for v in vectors]
+        choice = server.run(PROMPT, items)["choices"][0]
+        server.check(PROMPT, choice, items)
+        return choice["logprobs"]["token_logprobs"]
+
+    once = run(doubt)
+    assert close(run(10 * doubt), once)
+    assert close(run(doubt, doubt), once)
+    skewed = doubt + tensors["name"]
+    assert close(run(doubt, skewed), run(skewed, doubt))
+    assert not close(run(doubt, skewed), once)
+
+
 def test_unsteered_matches_the_reference(every_server):
     assert len(PROMPT) > 2 * tiny.WINDOW
     every_server.check(PROMPT, every_server.run(PROMPT, count=12)["choices"][0])

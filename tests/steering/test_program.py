@@ -28,9 +28,10 @@ def action(op, seed, size=0.0, layers=(0,), start=0, end=None):
 
 
 def run(actions, stream=STREAM, layer=0):
-    bank = Bank(D, {}, Room(256, 1024), torch.device("cpu"))
+    bank = Bank(D, Room(256, 1024), torch.device("cpu"))
     plan = bank.load(lower(actions, SHAPE))
-    ids = plan.table[plan.starts.searchsorted(np.arange(len(stream)), "right") - 1, layer]
+    bank.write()
+    ids = np.frombuffer(plan.ids(0, len(stream)), np.int32).reshape(len(stream), -1)[:, layer]
     return (
         stream + ops.steer(torch.tensor(stream).float(), torch.tensor(ids), *bank.buffers).numpy()
     )

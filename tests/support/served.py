@@ -3,6 +3,7 @@
 import re
 
 import httpx
+import numpy as np
 import openai
 import pytest
 
@@ -11,7 +12,16 @@ from support.reference import Reference
 
 MODEL = "tiny"
 TOLERANCE = 2e-3  # On log-probabilities and scores, in float32.
+FLOAT16, BFLOAT16 = 0.04, 0.2  # The same, in 16 bits.
 QUESTION = [{"role": "user", "content": "Who directed the movie Jaws?"}]
+
+
+def prompt_of(length, seed):
+    return np.random.default_rng(seed).integers(3, tiny.VOCABULARY, length).tolist()
+
+
+def push(seed, alpha=5, **rest):
+    return [{"random": seed, "alpha": alpha, "layers": [seed % 2], **rest}]
 
 
 def close(actual, expected):
@@ -59,8 +69,11 @@ class Served:
     def token_at(self, text, character):
         return self.tokenizer(text, add_special_tokens=False).char_to_token(character)
 
+    def metrics(self):
+        return httpx.get(f"{self.url}/metrics").text
+
     def metric(self, name):
-        text = httpx.get(f"{self.url}/metrics").text
+        text = self.metrics()
         return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
 
     def run(self, prompt, steering=(), count=6, **extra):
@@ -84,6 +97,26 @@ class Served:
             choice["knowledge"]["risk"], self.reference.score("risk", run, len(prompt) - 1)
         )
         return tokens[len(prompt) :]
+
+    def check_roughly(self, prompt, choice, within):
+        """For 16 bits, where a greedy token can differ. The choice must have `token_ids`.
+
+        Returns how far the steering moved a log-probability.
+        """
+        tokens = prompt + choice["token_ids"]
+        run = self.reference.run(tokens[:-1], choice["steering"])
+        expected = [float(run.logprobs[i - 1, tokens[i]]) for i in range(len(prompt), len(tokens))]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=within)
+        for position, entry in enumerate(choice["token_scores"], len(prompt)):
+            for name in ("known", "unknown", "epistemic"):
+                score = self.reference.score(name, run, position)
+                assert entry[name] == pytest.approx(score, abs=within)
+        plain = self.reference.run(tokens[:-1]).logprobs
+        return float(
+            (plain - run.logprobs)[range(len(tokens) - 1), tokens[1:]][len(prompt) - 1 :]
+            .abs()
+            .max()
+        )
 
     def check_scores(self, entries, run, first):
         for index, entry in enumerate(entries):

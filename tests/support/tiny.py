@@ -1,9 +1,11 @@
 """Tiny random models, with a tokenizer, a profile and SAEs, all made without a download."""
 
+import json
 from functools import cache
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -22,7 +24,7 @@ from knowsteer.profile import (
 from knowsteer.spec import Item
 
 D_MODEL, N_LAYERS, N_LATENTS, VOCABULARY, CONTEXT, WINDOW = 64, 3, 48, 384, 320, 8
-BOS, EOS = "<bos>", "<end>"
+BOS, EOS, THINK = "<bos>", "<end>", ["<think>", "</think>"]
 
 _CHATML = (
     "{% if messages[0].role != 'system' %}"
@@ -69,16 +71,17 @@ FAMILIES = {
 @cache
 def tokenizer(family="llama"):
     """Byte-level BPE, so that a random model emits characters split over several tokens."""
-    backend = Tokenizer(models.BPE())
+    backend, extra = Tokenizer(models.BPE()), THINK if family == "qwen3" else []
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=VOCABULARY - len(extra),
         special_tokens=[BOS, EOS, "<start>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     backend.train_from_iterator([_CORPUS], trainer)
+    backend.add_tokens(extra)
     if family == "gemma2":
         backend.post_processor = processors.TemplateProcessing(
             f"{BOS} $A", special_tokens=[(BOS, 0)]
@@ -190,6 +193,23 @@ def sae(kind, hook="blocks.1.hook_resid_post", seed=0, **settings):
 @cache
 def saes():
     return {"jump": sae("JumpReLU"), "topk": sae("TopK", "blocks.1.hook_resid_pre")}
+
+
+def save_adapter(family, folder, rank=8):
+    """Write a random LoRA adapter as PEFT does. Returns the model with it merged in."""
+    merged, tensors, targets = model(family), {}, ["q_proj", "o_proj", "down_proj"]
+    for name, module in merged.named_modules():
+        if name.rpartition(".")[2] in targets:
+            down = torch.randn(rank, module.in_features) * 0.15
+            up = torch.randn(module.out_features, rank) * 0.15
+            module.weight += up @ down
+            tensors[f"base_model.model.{name}.lora_A.weight"] = down
+            tensors[f"base_model.model.{name}.lora_B.weight"] = up
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
 
 
 def save(family, folder):

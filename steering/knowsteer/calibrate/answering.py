@@ -12,7 +12,8 @@ from knowsteer.calibrate.subject import Subject, packed_rows, shareable
 from knowsteer.plan import Action
 from knowsteer.program import lower
 from knowsteer.runtime.packed import Context
-from knowsteer.taps import Run, Taps, entropy
+from knowsteer.sensors import Run, entropy
+from knowsteer.taps import Taps
 
 Job = tuple[list[int], Sequence[Action]]
 _BATCH = 96

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from knowsteer.calibrate.answering import greedy
 from knowsteer.calibrate.subject import Subject, packed_rows
-from knowsteer.taps import entropy
+from knowsteer.sensors import entropy
 
 CANDIDATES, HINT_TOKENS = 10, 100
 _END_OF_TEXT = "<|endoftext|>"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from knowsteer.architecture import anatomy_of
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
-from knowsteer.taps import entropy
+from knowsteer.sensors import entropy
 
 Site = Literal["block", "attention", "mlp"]
 GUESSES = 64

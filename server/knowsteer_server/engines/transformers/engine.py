@@ -17,8 +17,9 @@ from knowsteer.catalog import Catalog
 from knowsteer.program import Programs
 from knowsteer.runtime.packed import Context, PackedModel
 from knowsteer.runtime.sampling import Sampler
-from knowsteer.scores import Reading
-from knowsteer.taps import Run, Taps
+from knowsteer.scores import Reading, Row
+from knowsteer.sensors import Run
+from knowsteer.taps import Taps
 
 # New prompts wait while the running ones hold this many tokens, to bound the key-value pool.
 _BUSY_TOKENS = 2**15
@@ -37,7 +38,7 @@ class Token:
 @dataclass(frozen=True)
 class ScoreRows:
     start: int
-    rows: np.ndarray
+    rows: list[Row]
 
 
 Event = Token | ScoreRows | Exception
@@ -129,12 +130,11 @@ class Engine:
         self._taps.begin(runs)
         hidden = self._model.forward(feeds)
 
-        if read := self._taps.read(runs, lambda tokens: self._model.logits(hidden[tokens])):
-            values = read.values.cpu().numpy()
-            for index, start, rows, columns in read.places:
-                running[index].emit(ScoreRows(start, values[rows, columns]))
+        if read := self._taps.sensors.read(runs, lambda at: self._model.logits(hidden[at])):
+            for index, start, rows in read():
+                running[index].emit(ScoreRows(start, rows))
 
-        lasts = np.cumsum([run.count for run in runs]) - 1
+        lasts = np.cumsum([run.length for run in runs]) - 1
         ready = [i for i, s in enumerate(running) if len(s.context.slots) == len(s.tokens)]
         if ready:
             logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()

@@ -11,7 +11,8 @@ from knowsteer_server.service import Service
 # prompt_scores keeps the prefix cache out of it, so that each run does the same arithmetic.
 _REQUEST = {
     "prompt": "The capital of France is",
-    "max_tokens": 1,
+    "max_tokens": 2,
+    "ignore_eos": True,
     "temperature": 0,
     "logprobs": 5,
     "prompt_scores": True,
@@ -20,10 +21,10 @@ _REQUEST = {
 
 async def check_taps(app: Any, service: Service, api_keys: list[str], *, dummy: bool) -> None:
     """`dummy` weights give the same logits whatever happens, so only the plumbing is checked."""
-    last = service.catalog.shape.n_layers - 1
+    push: dict[str, Any] = {"random": 0, "alpha": 1e3}
     items = {
-        "the first block": {"random": 0, "alpha": 1e3, "layers": [0]},
-        "the last block": {"random": 0, "alpha": 1e3, "layers": [last]},
+        **{f"block {i}": push | {"layers": [i]} for i in range(service.catalog.shape.n_layers)},
+        "generated tokens": push | {"layers": [0], "at": "generated"},
         "attention and MLP outputs": {"random": 0, "op": "orthogonalize"},
     }
     headers = {"Authorization": f"Bearer {api_keys[0]}"} if api_keys else {}

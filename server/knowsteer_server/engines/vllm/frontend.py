@@ -1,9 +1,9 @@
 """Wraps the engine client's `generate`, which every generating route of vLLM calls."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from knowsteer.bank import CAPACITY, Room
 from knowsteer.errors import RequestError
 from knowsteer.text import Detokenizer
 from knowsteer_server.engines.vllm.admission import Admission
-from knowsteer_server.engines.vllm.wire import KEY, Ticket, unpack_rows
+from knowsteer_server.engines.vllm.wire import KEY, Ticket
 from knowsteer_server.exchange import Job, current
 from knowsteer_server.transcript import Transcript
+
+_LONGEST_HOLD = 0.05  # Seconds.
 
 
 class Frontend:
@@ -24,6 +26,9 @@ class Frontend:
         self._has_lora = engine.vllm_config.lora_config is not None
         self._admission = Admission(CAPACITY)
         self._jobs: dict[bytes, Job] = {}
+        self._backlog = engine.engine_core.outputs_queue
+        self._caught_up = asyncio.Event()
+        self._caught_up.set()
         self._generate, engine.generate = engine.generate, self.generate
         processor = engine.output_processor
         self._process, processor.process_outputs = processor.process_outputs, self._take_rows
@@ -38,11 +43,11 @@ class Frontend:
         job = exchange.add_prompt(
             tokens, sampling_params.n, sampling_params.max_tokens, detokenizer
         )
-        if job.reading and job.reading.entropy and self._has_lora:
+        if self._has_lora and job.reading and "entropy" in (job.reading.wanted or ()):
             raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
         ticket = Ticket.issue(job.programs, job.reading)
         params = copy(sampling_params)
-        params.extra_args = {**(params.extra_args or {}), **ticket.as_extra_args()}
+        params.extra_args = {**(params.extra_args or {}), KEY: ticket}
         return self._follow(ticket.id, job, self._generate(prompt, params, *args, **kwargs))
 
     async def _follow(
@@ -54,28 +59,41 @@ class Frontend:
         try:
             async with self._admission.holding(Room.needed_by(job.programs)), aclosing(results):
                 async for result in results:
-                    if not held:
+                    if held:
+                        first = first or result
+                        result.prompt_logprobs = first.prompt_logprobs  # Sent only once.
+                        result.outputs = [o for o in result.outputs if held[o.index].release(o)]
+                    if result.outputs or not held:
                         yield result
-                        continue
-                    first = first or result
-                    result.prompt_logprobs = first.prompt_logprobs  # Sent once, perhaps unreleased.
-                    released = (held[output.index].release(output) for output in result.outputs)
-                    result.outputs = [output for output in released if output]
-                    if result.outputs:
-                        yield result
+                        if held and not result.finished:
+                            await self._caught_up.wait()
         finally:
             del self._jobs[ticket]
 
     def _take_rows(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._jobs:
+            self._pace()
         for output in outputs:
-            if output.ec_transfer_params and KEY in output.ec_transfer_params:
-                ticket, start, rows = unpack_rows(output.ec_transfer_params)
+            if (extra := output.ec_transfer_params) and KEY in extra:
+                ticket, start, rows = extra[KEY]
                 output.ec_transfer_params = None
                 if job := self._jobs.get(ticket):
                     # The children of `n > 1` are named INDEX_ID.
-                    index = int(output.request_id.partition("_")[0]) if job.transcripts[1:] else 0
+                    several = len(job.transcripts) > 1
+                    index = int(output.request_id.partition("_")[0]) if several else 0
                     job.transcripts[index].take_rows(start, rows)
         return self._process(outputs, *args, **kwargs)
+
+    def _pace(self) -> None:
+        """While later steps already wait, scored streams pause, so that vLLM merges their tokens.
+
+        A chunk costs this process far more than a token does, so fewer chunks let it catch up.
+        """
+        if self._backlog.empty():
+            self._caught_up.set()
+        elif self._caught_up.is_set():
+            self._caught_up.clear()
+            asyncio.get_running_loop().call_later(_LONGEST_HOLD, self._caught_up.set)
 
 
 class _Held:
@@ -86,14 +104,15 @@ class _Held:
         self._tokens: list[int] = []
         self._logprobs: list[Any] = []
 
-    def release(self, output: Any) -> Any:
+    def release(self, output: Any) -> bool:
+        """Make `output` hold what may leave now, and say whether anything may."""
         self._tokens += output.token_ids
-        self._logprobs += output.logprobs or []
+        self._logprobs += output.logprobs or ()
         release = self._transcript.advance(output.token_ids, output.text, output.finish_reason)
         if release is None:
-            return None
-        count, text = release
-        logprobs = None if output.logprobs is None else self._logprobs[:count]
-        released = replace(output, text=text, token_ids=self._tokens[:count], logprobs=logprobs)
-        del self._tokens[:count], self._logprobs[:count]
-        return released
+            return False
+        count, output.text = release
+        output.token_ids, self._tokens = self._tokens[:count], self._tokens[count:]
+        if output.logprobs is not None:
+            output.logprobs, self._logprobs = self._logprobs[:count], self._logprobs[count:]
+        return True

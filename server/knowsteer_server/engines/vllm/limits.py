@@ -26,6 +26,7 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
             "speculative decoding": config.speculative_config,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+            "expert, tensor and data parallelism together": parallel.use_sequence_parallel_moe,
             "dual-batch overlap": parallel.use_ubatching,
             "workers on other machines": parallel.nnodes > 1
             or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
@@ -35,6 +36,8 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
             "--model-impl transformers": model.using_transformers_backend(),
             "a pooling runner": model.runner_type != "generate",
             "--orthogonalize on quantized weights": edits_weights and model.quantization,
+            "--orthogonalize with LoRA, whose adapters would still write along the direction "
+            "(orthogonalize in each request)": edits_weights and config.lora_config,
             "a Gemma 2 with an untied output head, which vLLM ties again (serve the original "
             "with --orthogonalize)": model.hf_config.model_type == "gemma2"
             and not model.hf_config.tie_word_embeddings,

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from knowsteer_server.engines.vllm.wire import KEY, Ticket, pack_rows
+from knowsteer.scores import Row
+from knowsteer_server.engines.vllm.wire import KEY, Ticket
 
 Hasher = Callable[[Any], list[bytes]]
 
@@ -22,26 +21,23 @@ class _Progress:
 
     ticket: bytes
     next_position: int
-    rows: list[np.ndarray] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
 
-    def take(self, start: int, rows: np.ndarray) -> None:
-        """A preempted request runs positions again. Only the new ones are kept."""
-        if start <= self.next_position < start + len(rows):
-            self.rows.append(rows[self.next_position - start :])
-            self.next_position = start + len(rows)
+    def take(self, start: int, rows: list[Row], end: int) -> None:
+        """A preempted request runs positions again. Only the new ones, up to `end`, are kept."""
+        if start <= self.next_position < end:
+            new = rows[self.next_position - start : end - start]
+            self.rows += new
+            self.next_position += len(new)
 
     def flush(self) -> dict[str, Any] | None:
-        if not self.rows:
-            return None
-        block = np.concatenate(self.rows)
-        self.rows.clear()
-        return pack_rows(self.ticket, self.next_position - len(block), block)
+        rows, self.rows = self.rows, []
+        return {KEY: (self.ticket, self.next_position - len(rows), rows)} if rows else None
 
 
 class _Scheduler(Scheduler):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._scored: WeakKeyDictionary[Any, _Progress] = WeakKeyDictionary()
         self._hit_limit: int | None = None
         coordinator = self.kv_cache_manager.coordinator
         find = coordinator.find_longest_cache_hit
@@ -54,7 +50,7 @@ class _Scheduler(Scheduler):
     def add_request(self, request: Any) -> None:
         if ticket := Ticket.of(request.sampling_params):
             if ticket.reading:
-                self._scored[request] = _Progress(ticket.id, ticket.reading.first)
+                request.knowsteer = _Progress(ticket.id, ticket.reading.first)
             if ticket.first_steered is not None and request._block_hasher:
                 first_block = ticket.first_steered // self.hash_block_size
                 request._block_hasher = _steered(request._block_hasher, first_block, ticket.digest)
@@ -64,7 +60,7 @@ class _Scheduler(Scheduler):
 
     def _get_local_prefix_cache_hit(self, request: Any) -> Any:
         # Cached blocks hold no scores, so a hit ends before the first row that is still owed.
-        progress = self._scored.get(request)
+        progress = getattr(request, "knowsteer", None)
         self._hit_limit = progress.next_position if progress else None
         try:
             return super()._get_local_prefix_cache_hit(request)
@@ -72,14 +68,12 @@ class _Scheduler(Scheduler):
             self._hit_limit = None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        values, places = getattr(model_runner_output, KEY, (np.empty(0), []))
         owed = {}
-        for request_id, start, rows, columns in places:
+        for request_id, start, rows in getattr(model_runner_output, KEY, ()):
             if request := self.requests.get(request_id):
-                owed[request_id] = self._scored[request]
+                progress = owed[request_id] = request.knowsteer
                 # Under async scheduling, a step can have run on a token that was then dropped.
-                committed = max(request.num_tokens - start, 0)
-                owed[request_id].take(start, values[rows, columns][:committed])
+                progress.take(start, rows, request.num_tokens)
 
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if owed:

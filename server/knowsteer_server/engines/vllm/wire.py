@@ -2,9 +2,9 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,8 +20,7 @@ KEY = "knowsteer"
 _BUNDLE_VARIABLE = "KNOWSTEER_WORKER_BUNDLE"
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(NamedTuple):
     """A job, as it rides in a request's `extra_args`. The children of `n > 1` share one."""
 
     id: bytes
@@ -41,27 +40,17 @@ class Ticket:
         packed = self.packed_programs
         return None if packed is None else Programs(**safetensors.numpy.load(packed))
 
-    def as_extra_args(self) -> dict[str, Any]:
-        return {KEY: asdict(self)}
-
     @staticmethod
     def of(sampling_params: Any) -> "Ticket | None":
         fields = ((sampling_params and sampling_params.extra_args) or {}).get(KEY)
         # Callers can write to extra_args, but only in JSON, which has no bytes.
-        if not isinstance(fields, dict) or not isinstance(fields.get("id"), bytes):
+        if not (isinstance(fields, list | tuple) and fields and isinstance(fields[0], bytes)):
             return None
-        reading = fields["reading"] and Reading(**fields["reading"])
-        return Ticket(**{**fields, "reading": reading})
-
-
-def pack_rows(ticket: bytes, start: int, rows: np.ndarray) -> dict[str, Any]:
-    return {KEY: [ticket, start, len(rows), rows.tobytes()]}
-
-
-def unpack_rows(fields: dict[str, Any]) -> tuple[bytes, int, np.ndarray]:
-    ticket, start, count, data = fields[KEY]
-    values = np.frombuffer(data, np.float32)
-    return ticket, start, values.reshape(count, len(values) // count)
+        ticket, reading, *rest = fields
+        if reading:
+            first, wanted = reading  # A tuple travels as a list.
+            reading = Reading(first, None if wanted is None else tuple(wanted))
+        return Ticket(ticket, reading, *rest)
 
 
 @dataclass(frozen=True)
@@ -98,7 +87,5 @@ class Bundle:
     def graph_key(self) -> dict[str, Any]:
         """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""
         return {
-            "probes": [term.layer for term in self.catalog.profile.terms()],
-            "saes": sorted({sae.layer for sae in self.catalog.saes.values()}),
             "embedding_edits": sum(0 in layers for _, layers in self.removals),
         }

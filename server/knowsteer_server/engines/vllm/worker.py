@@ -6,7 +6,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from vllm.config import CompilationMode
 from vllm.model_executor.model_loader import base_loader
 from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -14,7 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from knowsteer.architecture import anatomy_of
 from knowsteer.bank import CAPACITY, Loaded, Room
 from knowsteer.errors import KnowsteerError
-from knowsteer.taps import Mode, Run, Taps
+from knowsteer.sensors import Run
 from knowsteer.weights import basis_at, orthogonalize_blocks, without
 from knowsteer_server.engines.vllm import runners
 from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
@@ -23,6 +22,10 @@ if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as _Stock
 else:
     from vllm.v1.worker.gpu_worker import Worker as _Stock
+if current_platform.is_cuda():
+    from knowsteer_server.engines.vllm.gpu_taps import GpuTaps as _Taps
+else:
+    from knowsteer_server.engines.vllm.taps import CompiledTaps as _Taps  # type: ignore[assignment]
 
 # The HTTP process admits up to CAPACITY. It can learn that a request is over, at a stop string,
 # just before the worker does, so the bank has some more.
@@ -38,12 +41,7 @@ class Worker(_Stock):
             self.scheduler_config.max_num_batched_tokens,
             self.compilation_config.max_cudagraph_capture_size or 0,
         )
-        traces = (
-            self.device.type != "cpu"
-            or self.compilation_config.mode == CompilationMode.VLLM_COMPILE
-        )
-        mode: Mode = "traced" if traces else "opaque"
-        self._taps = Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM, mode=mode)
+        self._taps = _Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM)
         self._tickets: dict[str, Ticket] = {}  # By request id.
         self._users: Counter[bytes] = Counter()  # By ticket id.
         self._plans: dict[bytes, Loaded] = {}
@@ -128,18 +126,12 @@ class Worker(_Stock):
     def _read(self, request_ids: list[str], runs: list[Run]) -> Callable[[Any], Any] | None:
         """Start this step's rows on their way to the host. The result adds them to its output."""
         hidden = self.model_runner.execute_model_state.hidden_states
-        read = self._taps.read(runs, lambda tokens: self._model.compute_logits(hidden[tokens]))
+        read = self._taps.sensors.read(runs, lambda at: self._model.compute_logits(hidden[at]))
         if read is None:
             return None
-        on_gpu = read.values.is_cuda
-        values = read.values.to("cpu", non_blocking=on_gpu)
-        copied = torch.cuda.current_stream().record_event() if on_gpu else None
 
         def attach(output: Any) -> Any:
-            if copied:
-                copied.synchronize()
-            places = [(request_ids[index], *place) for index, *place in read.places]
-            setattr(output, KEY, (values.numpy().copy(), places))
+            setattr(output, KEY, [(request_ids[i], start, rows) for i, start, rows in read()])
             return output
 
         return attach

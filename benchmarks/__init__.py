@@ -1,0 +1,1 @@
+"""Speed against stock vLLM and Transformers. See docs/performance.md."""

@@ -1,0 +1,100 @@
+"""How each shared server is started.
+
+The engines are "transformers"; "vllm", on the CPU; "vllm_new", which is vLLM on the CPU made to run
+as on a GPU (see gpu_runner_on_cpu.py); and "gpu", which is vLLM on a real one.
+"""
+
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from support import servers, tiny
+from support.served import MODEL, Served
+
+# A small token budget chunks nearly every prompt.
+FLAGS = [f"--served-model-name={MODEL}", "--max-num-batched-tokens=16", "--max-num-seqs=16"]
+# Few enough cache blocks that a full batch is preempted.
+MEMORY = [
+    "--num-gpu-blocks-override=28",
+    f"--kv-cache-memory-bytes={2**26}",
+    "--gpu-memory-utilization=0.02",
+]
+_VLLM_FLAGS = [
+    "--engine=vllm",
+    "--block-size=32",
+    "--enable-prompt-tokens-details",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser=hermes",
+    '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
+]
+# A start is slow, so each family's server also covers some feature, which every test then meets.
+_EDITS = {"gemma2": ("spare", [0, 1, 2]), "gpt2": ("spare@0-1", [0, 1])}
+_PARALLEL = {"qwen2": "--tensor-parallel-size=2", "mistral": "--data-parallel-size=2"}
+
+
+class Setup(NamedTuple):
+    engine: str
+    family: str
+    variant: str  # A dtype, or "lora" for float16 with an adapter.
+
+
+def on(engine, family="llama", variant="float32"):
+    name = f"{engine}-{family}-{variant}".removesuffix("-float32")
+    marks = [
+        getattr(pytest.mark, "gpu" if engine == "gpu" else "vllm"),
+        pytest.mark.xdist_group(name),
+    ]
+    return pytest.param(
+        Setup(engine, family, variant), id=name, marks=[] if engine == "transformers" else marks
+    )
+
+
+def served_by(family, variant="float32", engines=("vllm", "gpu")):
+    """Run a test once for each engine, with that server as its `served`."""
+    setups = [on(engine, family, variant) for engine in engines]
+    return pytest.mark.parametrize("served", setups, indirect=True)
+
+
+def launcher(engine):
+    """The module that is the `knowsteer` command, and its environment."""
+    environment = {"VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    if engine == "gpu":  # Triton's float32 products would otherwise keep only 10 bits.
+        return "knowsteer_server", environment | {"TRITON_F32_DEFAULT": "ieee"}
+    environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    if engine == "vllm":
+        return "knowsteer_server", environment
+    return "gpu_runner_on_cpu", environment | {"PYTHONPATH": str(Path(__file__).parent)}
+
+
+@contextmanager
+def served(setup, folder, scratch):
+    engine, family, variant = setup
+    saes = {name: str(folder / name) for name in tiny.saes()}
+    edit, layers = _EDITS.get(family, (None, None))
+    receipt = {"direction": "spare", "op": "orthogonalize", "layers": layers}
+    edits = [receipt | {"start": 0, "end": None, "at_load": True}] if edit else []
+    flags = [*FLAGS, f"--dtype={'float16' if variant == 'lora' else variant}"]
+    if engine == "transformers":
+        settings = {"profile": folder / "profile", "orthogonalize": [edit] if edit else []}
+        with servers.in_thread(folder, flags=flags, saes=saes, **settings) as url:
+            yield Served(url, engine, family, edits)
+        return
+
+    flags += [*_VLLM_FLAGS, *MEMORY, f"--profile={folder / 'profile'}"]
+    flags += [f"--sae={name}={path}" for name, path in saes.items()]
+    flags += [f"--orthogonalize={edit}"] if edit else []
+    if family in _PARALLEL and (engine != "gpu" or torch.cuda.device_count() > 1):
+        flags.append(_PARALLEL[family])
+    if family == "qwen3":
+        flags.append("--reasoning-parser=deepseek_r1")
+    if variant == "lora":
+        tiny.save_adapter(family, scratch / "adapter")
+        # On a CPU, vLLM 0.32 gives the base model's tokens the last slot, so that must stay empty.
+        flags += ["--enable-lora", "--max-loras=2", f"--lora-modules=adapter={scratch / 'adapter'}"]
+    (module, environment), log = launcher(engine), scratch / "server.log"
+    environment["VLLM_CACHE_ROOT"] = str(scratch.parent / "vllm")
+    with servers.as_command([folder, *flags], log, environment, module) as url:
+        yield Served(url, "vllm", family, edits, log)
