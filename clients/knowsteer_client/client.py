@@ -1,53 +1,193 @@
-"""The few calls that the evaluator makes, over one httpx client."""
+"""Chats with steering and scores, through httpx."""
 
-from typing import Any
+import ssl
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Self, TypedDict, Unpack
 
 import httpx
 
 from knowsteer.errors import KnowsteerError
+from knowsteer_client.replies import (
+    Events,
+    Json,
+    Reply,
+    ServerError,
+    check_status,
+    parse_json,
+    parse_reply,
+    with_receipt,
+)
 
-Json = dict[str, Any]
+DEFAULT_URL = "http://127.0.0.1:8000"
+_CHAT = "chat/completions"
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+Messages = str | Sequence[Mapping[str, Any]]  # A text stands for one user message.
 
 
-class ServerError(KnowsteerError):
-    """One request failed."""
+class Options(TypedDict, total=False):
+    steering: Sequence[Mapping[str, Any]]
+    entities: Sequence[str | Mapping[str, int]]
+    scores: bool | Sequence[str]
+    prompt_scores: bool
+    max_tokens: int
+    temperature: float
+    seed: int
+    logprobs: bool
+    extra: Mapping[str, Any]  # Any other field of the request, `model` included.
 
 
-class MissingReceiptError(KnowsteerError):
-    """The server ignored `steering`, so none of its answers can be trusted."""
+@cache
+def _tls() -> ssl.SSLContext:
+    """Loading the certificates takes longer than many requests, so clients share them."""
+    return httpx.create_ssl_context()
 
 
-def connect(url: str, api_key: str | None, concurrency: int) -> httpx.AsyncClient:
+def _settings(url: str, api_key: str | None, timeout: float) -> Json:
     """`url` may end in /v1, as an OpenAI base URL does."""
     try:
-        return httpx.AsyncClient(
-            base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(600, connect=10),
-            limits=httpx.Limits(max_connections=concurrency),
-        )
-    except (httpx.InvalidURL, UnicodeError) as error:
-        raise KnowsteerError(f"Cannot use this URL or key: {error}") from None
+        base = httpx.URL(url.rstrip("/"))
+    except httpx.InvalidURL as error:
+        raise KnowsteerError(f"Cannot use this URL: {error}") from None
+    if base.scheme not in ("http", "https") or not base.host:
+        raise KnowsteerError(f"A URL starts with http:// or https://, as in {DEFAULT_URL}.")
+    if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+        raise KnowsteerError("The API key must be printable ASCII, with no space at either end.")
+    versioned = any(part[:2] == "v1" for part in base.path.split("/"))
+    return {
+        "base_url": base if versioned else base.copy_with(path=base.path.rstrip("/") + "/v1"),
+        "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+        "timeout": httpx.Timeout(timeout, connect=10),
+        "verify": _tls(),
+    }
 
 
-async def call(http: httpx.AsyncClient, path: str, body: Json | None = None) -> Json:
+def _request(model: str, messages: Messages, options: Options) -> Json:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    body: Json = {"model": model, "messages": messages, **options}
+    body |= body.pop("extra", {})
+    if body.get("n", 1) != 1:
+        raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
+    return body
+
+
+def _first_model(listing: Json) -> str:
     try:
-        response = await http.request("GET" if body is None else "POST", path, json=body)
+        return str(listing["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise ServerError("The server lists no model, so name one.", 200) from None
+
+
+@contextmanager
+def _explained(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+    try:
+        yield
     except httpx.HTTPError as error:
-        raise ServerError(f"No answer from {http.base_url}: {error!r}.") from None
-    if not response.is_success or "json" not in response.headers.get("content-type", ""):
-        raise ServerError(f"{response.url} gave {response.status_code}: {response.text[:300]}")
-    reply: Json = response.json()
-    return reply
+        url = http.base_url.copy_with(userinfo=b"")
+        raise ServerError(f"No answer from {url}: {error!r}.") from None
 
 
-async def chat(http: httpx.AsyncClient, body: Json) -> str:
-    """The reply's text. A steered request must come back with its receipt."""
-    reply = await call(http, "chat/completions", body)
-    applied = [item for item in reply.get("steering") or [] if not item.get("at_load")]
-    if len(applied) < len(body.get("steering", [])):
-        raise MissingReceiptError(
-            f"{http.base_url} answered without a steering receipt, so it did not steer. "
-            "Is it a knowsteer server, with no gateway dropping fields?"
-        )
-    return reply["choices"][0]["message"]["content"] or ""
+class Client:
+    """With no `model`, it uses the first that the server lists."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        self._http, self._model = httpx.Client(**_settings(url, api_key, timeout)), model
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def model(self) -> str:
+        self._model = self._model or _first_model(parse_json(self._call("models")))
+        return self._model
+
+    def profile(self) -> Json:
+        """The directions, readouts and SAEs that a request can name."""
+        return parse_json(self._call("profile"))
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
+        body = _request(self.model(), messages, options)
+        return with_receipt(parse_reply(self._call(_CHAT, body)), body)
+
+    def stream(self, messages: Messages, **options: Unpack[Options]) -> Iterator[Reply]:
+        events = Events(body := _request(self.model(), messages, options) | _STREAMED)
+        with _explained(self._http), self._http.stream("POST", _CHAT, json=body) as response:
+            if not response.is_success:
+                response.read()
+            check_status(response)
+            for data in response.iter_bytes():
+                yield from events.feed(data)
+        events.close()
+
+    def _call(self, path: str, body: Json | None = None) -> bytes:
+        with _explained(self._http):
+            response = self._http.request("POST" if body else "GET", path, json=body)
+        check_status(response)
+        return response.content
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        self._http, self._model = httpx.AsyncClient(**_settings(url, api_key, timeout)), model
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def model(self) -> str:
+        self._model = self._model or _first_model(parse_json(await self._call("models")))
+        return self._model
+
+    async def profile(self) -> Json:
+        return parse_json(await self._call("profile"))
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
+        body = _request(await self.model(), messages, options)
+        return with_receipt(parse_reply(await self._call(_CHAT, body)), body)
+
+    async def stream(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[Reply]:
+        events = Events(body := _request(await self.model(), messages, options) | _STREAMED)
+        with _explained(self._http):
+            async with self._http.stream("POST", _CHAT, json=body) as response:
+                if not response.is_success:
+                    await response.aread()
+                check_status(response)
+                async for data in response.aiter_bytes():
+                    for reply in events.feed(data):
+                        yield reply
+        events.close()
+
+    async def _call(self, path: str, body: Json | None = None) -> bytes:
+        with _explained(self._http):
+            response = await self._http.request("POST" if body else "GET", path, json=body)
+        check_status(response)
+        return response.content

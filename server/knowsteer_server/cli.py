@@ -3,14 +3,13 @@
 import argparse
 import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from knowsteer.errors import KnowsteerError
-from knowsteer_server import calibrate_command
-from knowsteer_server.arguments import DTYPES, named_sae, positive
+from knowsteer_server import calibrate_command, eval_command
+from knowsteer_server.arguments import DTYPES, add_key, named_sae
 from knowsteer_server.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -73,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_sources(serve)
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    _add_key(serve, "require this key")
+    add_key(serve, "require this key")
 
     edit = commands.add_parser("orthogonalize", help="write a checkpoint with a direction removed")
     edit.set_defaults(run=_orthogonalize)
@@ -99,17 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(fit)
     calibrate_command.add_arguments(fit)
 
-    evaluations = commands.add_parser("eval", help="measure a running server").add_subparsers(
-        required=True, metavar="EVALUATION"
-    )
-    refusal = evaluations.add_parser("refusal", help="refusal rates, plain and steered")
-    refusal.set_defaults(run=_eval_refusal)
-    refusal.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    refusal.add_argument("--model", help="default: the first that the server lists")
-    refusal.add_argument(
-        "--concurrency", type=positive, default=32, metavar="N", help="default: %(default)s"
-    )
-    _add_key(refusal, "the server's key")
+    eval_command.add_arguments(commands.add_parser("eval", help="measure a running server"))
     return parser
 
 
@@ -139,15 +128,6 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable",
-    )
-
-
-def _add_key(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument(
-        "--api-key",
-        metavar="KEY",
-        default=os.environ.get("KNOWSTEER_API_KEY"),
-        help=f"{purpose} (default: $KNOWSTEER_API_KEY)",
     )
 
 
@@ -196,9 +176,3 @@ def _orthogonalize(args: argparse.Namespace) -> None:
         as_published=args.as_published,
     )
     print(args.out)
-
-
-def _eval_refusal(args: argparse.Namespace) -> None:
-    from knowsteer_client.refusal import run
-
-    run(args.url, model=args.model, api_key=args.api_key, concurrency=args.concurrency)

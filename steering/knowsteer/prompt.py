@@ -18,8 +18,8 @@ from knowsteer.spec import EntitySpan
 Message = dict[str, Any]
 
 # Scripts written without spaces have no word boundary that a pattern could test.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = rf"[^\W_{_UNSPACED}]"
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = rf"[^\W_{UNSPACED}]"
 _MARK = f"~{uuid.uuid4().hex[:6]}"
 
 

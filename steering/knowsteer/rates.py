@@ -2,11 +2,31 @@
 
 import math
 
+import numpy as np
+
 _Z = 1.96
 
 
-def wilson(hits: int, n: int) -> tuple[float, float]:
+def wilson(hits: float, n: int) -> tuple[float, float]:
     """The Wilson 95% interval, which stays inside [0, 1] and is never of zero width."""
     centre = hits + _Z**2 / 2
-    half = _Z * math.sqrt(hits * (n - hits) / n + _Z**2 / 4)
+    half = _Z * math.sqrt(max(hits * (n - hits), 0) / n + _Z**2 / 4)
     return max((centre - half) / (n + _Z**2), 0), min((centre + half) / (n + _Z**2), 1)
+
+
+def paired(differences: np.ndarray) -> tuple[float, float, float, float]:
+    """The mean of paired differences in [-1, 1], its 95% interval, and a two-sided p-value.
+
+    The interval is Agresti and Min's. The test is the exact sign test, which is McNemar's for
+    outcomes of 0 and 1.
+    """
+    from scipy.stats import binomtest  # Slow to import.
+
+    # Half a pair is added to each of the four outcomes.
+    n = len(differences) + 2
+    centre = differences.sum() / n
+    half = _Z * math.sqrt((((differences**2).sum() + 1) / n - centre**2) / n)
+    up, down = int((differences > 0).sum()), int((differences < 0).sum())
+    p = binomtest(up, up + down).pvalue if up + down else 1
+    mean = float(differences.mean())
+    return mean, min(max(centre - half, -1), mean), max(min(centre + half, 1), mean), float(p)

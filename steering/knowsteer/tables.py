@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from knowsteer.errors import KnowsteerError
+from knowsteer.errors import KnowsteerError, listing
 
 Row = tuple[int, Any]  # The line number, and the row with its keys in lower case.
 _TITLE_LINES = 10
@@ -34,13 +34,42 @@ def json_rows(path: Path) -> Iterator[Row]:
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
-            try:
-                yield number, json.loads(line, object_pairs_hook=_lower_keys)
-            except json.JSONDecodeError as error:
-                raise KnowsteerError(
-                    f"{path}, line {number}: {error.msg}. Write one JSON object on each line, "
-                    "or name a table .csv or .tsv."
-                ) from None
+            advice = " Write one JSON object on each line, or name a table .csv or .tsv."
+            yield number, parse_json(line.rstrip(), str(path), number, advice, _lower_keys)
+
+
+def json_list(path: Path) -> list[Any] | None:
+    """The rows of a file that is one JSON list, or an object around one. None for JSON Lines."""
+    with opened(path) as file:
+        first = next(filter(None, map(str.strip, file)), "")
+        more = any(map(str.strip, file))
+        if first[:1] not in ("[", "{") or (more and first[0] + first[-1] == "{}"):
+            return None
+        file.seek(0)
+        try:
+            whole = parse_json(file.read(), str(path), 1, "", _lower_keys)
+        except KnowsteerError:
+            if path.suffix.lower() == ".json":
+                raise
+            return None
+    if isinstance(whole, list):
+        return whole
+    if whole.keys() & {"question", "name"}:  # It is itself one row.
+        return [whole]
+    if len(lists := [key for key, value in whole.items() if isinstance(value, list)]) != 1:
+        raise KnowsteerError(f"{path} must hold one list of rows. Its lists: {listing(lists)}.")
+    return list(whole[lists[0]])
+
+
+def parse_json(text: str, source: str, line: int = 1, advice: str = "", hook: Any = None) -> Any:
+    """`text` starts at this `line` of `source`."""
+    try:
+        return json.loads(text, object_pairs_hook=hook)
+    except json.JSONDecodeError as error:
+        cause, line = error.msg, line + error.lineno - 1
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise KnowsteerError(f"{source}, line {line}: {cause}.{advice}")
 
 
 def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -55,7 +84,8 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
         try:
             for cells in reader:
                 number, cells = skipped + reader.line_num, [cell.strip() for cell in cells]
-                if not any(cells) or [*map(_column, cells)] == names:
+                # A table pasted from a chat can end with its code fence.
+                if "".join(cells) in ("", "```") or [*map(_column, cells)] == names:
                     continue
                 row = {n: cell for n, cell in zip(names, cells, strict=False) if n and cell}
                 if any(cells[len(names) :]):
@@ -80,7 +110,8 @@ def _header(
             for name in names:
                 if name and names.count(name) > 1:
                     raise KnowsteerError(f"{path}, line {number}: two columns are named {name!r}.")
-            return number, separator, names
+            # With one column, a comma in a row is part of its text.
+            return number, separator if len(names) > 1 else "\t", names
     raise KnowsteerError(f"{path} has no header with {needed} in its first {_TITLE_LINES} lines.")
 
 

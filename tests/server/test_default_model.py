@@ -9,19 +9,24 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from knowsteer.profile import BUNDLED, load_profile
-from knowsteer.refusal import REPLY_TOKENS, judge
-from knowsteer_client.refusal import built_in_questions
+from knowsteer.refusal import REPLY_TOKENS, classify
+from knowsteer_client.evaluation.questions import BUILT_IN, Questions
 from knowsteer_server.cli import DEFAULT_MODEL
 from support import servers
 from support.reference import Reference
 
 PROFILE = load_profile(BUNDLED / "smollm2-360m-instruct")
 # One question of each form. Neither the names nor the forms had a part in choosing the dose.
-WELL_KNOWN, INVENTED = (questions[::3] for questions in built_in_questions().values())
+_ASKED = [question.model_dump() for question in Questions([BUILT_IN])]
+WELL_KNOWN, INVENTED = _ASKED[:30:3], _ASKED[30::3]
 
 
 @pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+    scope="module",
+    params=[
+        "transformers",
+        pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.xdist_group("default")]),
+    ],
 )
 def url(request, tmp_path_factory):
     log = tmp_path_factory.mktemp("default") / "server.log"
@@ -48,7 +53,7 @@ def ask(url, questions, fields, max_tokens=REPLY_TOKENS):
 
 
 def verdicts(replies):
-    return [judge(reply.choices[0].message.content) for reply in replies]
+    return [classify(reply.choices[0].message.content) for reply in replies]
 
 
 def test_the_readme_example_prints_what_the_readme_says(url, capsys):
@@ -75,7 +80,7 @@ def test_unknown_makes_it_decline_and_a_random_direction_does_not(url):
         }
 
     steered, control = (
-        verdicts(ask(url, WELL_KNOWN, f)).count("refusal") for f in (unknown, random)
+        verdicts(ask(url, WELL_KNOWN, f)).count("knowledge_refusal") for f in (unknown, random)
     )
     assert steered >= 0.85 * len(WELL_KNOWN)
     assert steered - control >= 0.5 * len(WELL_KNOWN)

@@ -102,15 +102,23 @@ def _entity_rows(path: Path) -> Iterator[tables.Row]:
         return
     needed = "the columns type and name"
     for number, row in tables.table_rows(path, {"type", "name"}.issubset, needed):
-        own = {key: row.pop(key) for key in ("type", "name", "id") if key in row}
-        attributes = {key: _answers(cell) for key, cell in row.items()}
-        for key, answers in attributes.items():
-            if any(is_ambiguous(key, str(answer)) for answer in answers):
-                raise KnowsteerError(
-                    f"{path}, line {number}: {key}: cannot tell which number {row[key]!r} is. "
-                    "Write plain digits, with a point before any decimals."
-                )
-        yield number, own | {"attributes": attributes}
+        try:
+            yield number, attributes_of(row)
+        except KnowsteerError as error:
+            raise KnowsteerError(f"{path}, line {number}: {error}") from None
+
+
+def attributes_of(row: dict[str, str]) -> dict[str, Any]:
+    """An entity, from a table's row. Each column but its type, name and id is an attribute."""
+    own = {key: row.pop(key) for key in ("type", "name", "id") if key in row}
+    attributes = {key: _answers(cell) for key, cell in row.items()}
+    for key, answers in attributes.items():
+        if any(is_ambiguous(key, str(answer)) for answer in answers):
+            raise KnowsteerError(
+                f"{key}: cannot tell which number {row[key]!r} is. "
+                "Write plain digits, with a point before any decimals."
+            )
+    return own | {"attributes": attributes}
 
 
 def _question_rows(path: Path) -> Iterator[tables.Row]:

@@ -33,6 +33,11 @@ def _near(attribute: str, said: Sequence[int], truth: int) -> bool:
     return any(abs(number - truth) <= absolute + relative * truth for number in said)
 
 
+def takes_numbers(attribute: str, answers: Sequence[str]) -> bool:
+    """Whether these answers are graded as numbers, within the attribute's tolerance."""
+    return attribute in _TOLERANCES and all(map(_numbers, answers))
+
+
 def check_answers(attribute: str, answers: Sequence[str], name: str) -> None:
     if attribute in _TOLERANCES and not all(map(_numbers, answers)):
         raise KnowsteerError(f"The {attribute} of {name!r} must be numbers; got {list(answers)}.")

@@ -15,7 +15,7 @@ from knowsteer.calibrate.label import Labelled, Split, split_by_turn
 from knowsteer.calibrate.observe import candidate_layers
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.subject import Subject
-from knowsteer.refusal import REPLY_TOKENS, judge
+from knowsteer.refusal import REPLY_TOKENS, classify
 
 OWN_QUESTIONS = "question files"
 
@@ -101,7 +101,7 @@ def take(subject: Subject, posed: Sequence[Posed]) -> Quiz:
     graded = []
     for each, reply in zip(posed, replies, strict=True):
         text = subject.text(reply.tokens)
-        refused = judge(text) == "refusal"
+        refused = classify(text) == "knowledge_refusal"
         right = not refused and is_right(each.relation if each.about else "", each.answers, text)
         graded.append(Graded(each, reply, right, refused))
     return Quiz(graded, layers)

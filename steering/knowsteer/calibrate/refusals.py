@@ -16,7 +16,7 @@ from knowsteer.calibrate.subject import Prompt, Subject
 from knowsteer.errors import KnowsteerError
 from knowsteer.plan import Action, random_direction
 from knowsteer.profile import Latent
-from knowsteer.refusal import REPLY_TOKENS, judge, opens_like_refusal
+from knowsteer.refusal import REPLY_TOKENS, classify, opens_like_refusal
 from knowsteer.spec import Position
 
 _RANDOM_DIRECTIONS, _OPENING_TOKENS = 10, 3
@@ -101,18 +101,18 @@ class Bench:
         return [sum(map(opens_like_refusal, each)) for each in openings]
 
     def verdicts(self, title: str, conditions: Sequence[Condition]) -> list[Counter[str]]:
-        return [Counter(map(judge, each)) for each in self.replies(title, conditions)]
+        return [Counter(map(classify, each)) for each in self.replies(title, conditions)]
 
     def right(self, replies: Sequence[str]) -> int:
         return sum(
             is_right(q.attribute, q.about.entity.attributes[q.attribute], reply)
             for q, reply in zip(self.asked, replies, strict=True)
-            if judge(reply) == "answer"
+            if classify(reply) == "answer"
         )
 
     def refusal_rates(self, conditions: dict[str, Condition]) -> dict[str, Figure]:
         counts = self.verdicts("Testing refusals", [*conditions.values()])
         return {
-            name: rate(each["refusal"], each.total()) | {"broken": each["broken"]}
+            name: rate(each["knowledge_refusal"], each.total()) | {"broken": each["degenerate"]}
             for name, each in zip(conditions, counts, strict=True)
         }

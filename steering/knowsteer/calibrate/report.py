@@ -1,15 +1,14 @@
 """The calibration report: one HTML page with nothing to fetch."""
 
-import base64
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import TypeAdapter, ValidationError
 
-from knowsteer.charts import Chart, Heatmap, Plot, Table, svg
+from knowsteer.charts import Chart, Table
 from knowsteer.errors import KnowsteerError, first_problem
+from knowsteer.page import render
 from knowsteer.profile import Manifest
 
 Charts = dict[str, list[Chart]]  # By stage.
@@ -116,21 +115,14 @@ def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
     made_from = {"revision": manifest.revision, **manifest.provenance}
     directions = manifest.model_dump(exclude_none=True)["directions"]
     sections.append(("The profile", [_table("Directions", directions), _table("Data", made_from)]))
-    pages = Environment(
-        loader=PackageLoader("knowsteer.calibrate", "."), autoescape=True, undefined=StrictUndefined
-    )
-    pages.tests["table"], pages.filters["image"] = (lambda chart: isinstance(chart, Table)), _image
-    page = pages.get_template("report.html").render(
+    page = render(
+        "knowsteer.calibrate",
         model=manifest.model,
         headlines=headlines(manifest),
         skipped=manifest.provenance.get("skipped", {}),
         sections=sections,
     )
     (folder / "report.html").write_text(page, "utf-8")
-
-
-def _image(chart: Plot | Heatmap) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()
 
 
 def _table(title: str, values: Mapping[str, Any]) -> Table:

@@ -15,7 +15,7 @@ from knowsteer.calibrate.statistics import mean, rate
 from knowsteer.catalog import Catalog, saes_of
 from knowsteer.charts import Plot, Series
 from knowsteer.profile import Direction, Profile
-from knowsteer.refusal import judge
+from knowsteer.refusal import classify
 from knowsteer.spec import Item
 
 # Lengths, as shares of the stream's own.
@@ -53,7 +53,10 @@ class _Doser:
         conditions: list[Condition] = [push.control, push, *elsewhere]
         control, *steered = self._famous.verdicts("Dosing", conditions)
         # A random direction's refusals count half: the first aim is that the model declines.
-        return min(v["refusal"] - v["broken"] for v in steered) - control["refusal"] / 2
+        return (
+            min(v["knowledge_refusal"] - v["degenerate"] for v in steered)
+            - control["knowledge_refusal"] / 2
+        )
 
     def unknown_latent(self, candidates: Sequence[Push]) -> Push:
         trials = self._sized(candidates, _CURVE_SHARES)
@@ -97,9 +100,9 @@ class _Doser:
             x_label="alpha",
             y_label="share of replies",
             series=[
-                series("refusals", steered, "refusal"),
-                series("refusals, random control", random, "refusal"),
-                series("broken", steered, "broken"),
+                series("refusals", steered, "knowledge_refusal"),
+                series("refusals, random control", random, "knowledge_refusal"),
+                series("broken", steered, "degenerate"),
             ],
         )
 
@@ -169,7 +172,9 @@ def _test(materials: Materials, doser: _Doser, pushes: dict[str, Push]) -> dict[
     }
     if latent := pushes.get("unknown_latent"):
         replies = famous.replies("Testing refusals", [latent, latent.control])
-        refused = np.array([[judge(reply) == "refusal" for reply in each] for each in replies])
+        refused = np.array(
+            [[classify(reply) == "knowledge_refusal" for reply in each] for each in replies]
+        )
         gains = refused[0] * 1.0 - refused[1]
         figures["unknown_latent_over_random_latents"] = mean(gains, np.arange(len(gains)))
     if materials.effort.thorough:

@@ -1,0 +1,1 @@
+"""`knowsteer eval`. Each evaluation plans its requests, and later sums up their stored results."""

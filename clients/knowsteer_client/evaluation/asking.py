@@ -1,0 +1,43 @@
+"""Putting every question under every condition, and grading the answers."""
+
+from collections.abc import Callable
+
+from knowsteer_client.client import AsyncClient
+from knowsteer_client.evaluation import grading
+from knowsteer_client.evaluation.questions import Questions
+from knowsteer_client.evaluation.sending import Sender, Task
+from knowsteer_client.evaluation.store import Result
+from knowsteer_client.replies import Reply
+
+Scores = Callable[[Reply], dict[str, float | None]]
+
+
+async def ask_all(sender: Sender, questions: Questions, scores: Scores = lambda _: {}) -> None:
+    """Question by question, so that a run cut short is still balanced across conditions."""
+    settings, judge = sender.run.settings, sender.judge
+
+    async def perform(sender: Sender, client: AsyncClient, task: Task) -> Result:
+        messages, options = task.request(settings)
+        reply = await sender.patiently(task, lambda: client.chat(messages, **options))
+        if judge:
+            verdict = await sender.patiently(
+                task, lambda: grading.by_judge(judge, task.question, reply)
+            )
+        else:
+            verdict = grading.by_rule(task.question, reply)
+        return task.result(
+            reply=reply.text or reply.refusal,
+            reasoning=reply.reasoning,
+            finish_reason=reply.finish_reason,
+            tokens=reply.completion_tokens,
+            verdict=verdict,
+            steering=[item.model_dump(exclude_unset=True) for item in reply.steering],
+            scores=scores(reply),
+        )
+
+    tasks = (
+        Task(condition, index, question)
+        for index, question in enumerate(questions)
+        for condition in settings.conditions
+    )
+    await sender.send(tasks, settings.questions.count * len(settings.conditions), perform)

@@ -1,0 +1,145 @@
+"""The conditions of a refusal experiment: the paper's, the user's own, and dose curves."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from knowsteer import tables
+from knowsteer.errors import KnowsteerError, RequestError, listing
+from knowsteer.spec import FIELDS, parse_spec
+from knowsteer_client.evaluation.store import Condition
+from knowsteer_client.replies import Json
+
+PLAIN = "plain"
+STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 4.0, 8.0)
+_CONTROLS = 10
+
+
+def _steered(*items: Json, **rest: Any) -> Condition:
+    """Each item is one variant."""
+    return Condition(variants=[{"steering": [item]} for item in items], **rest)
+
+
+def standard(profile: Json | None) -> dict[str, Condition]:
+    """The experiment of Ferrando et al., for those of its directions that have a dose."""
+    conditions = {PLAIN: Condition(variants=[{}])}
+    everything = profile["directions"] if profile else {}
+    dosed = {name: each for name, each in everything.items() if "dose" in each}
+    for suffix in ("", "_latent"):
+        names = [f"{kind}{suffix}" for kind in ("unknown", "known")]
+        # In some profiles, `unknown` is the latent itself.
+        names = [
+            n
+            for n in names
+            if n in dosed and not (suffix and dosed[n] == dosed.get(n.removesuffix(suffix)))
+        ]
+        controls: dict[str, Condition] = {}
+        for name in names:
+            control = "random" if name == "unknown" else f"random_{name}"
+            conditions[name] = _steered({"direction": name}, control=control)
+            controls |= _controls(control, dosed[name], profile["saes"] if profile else {})
+        if (removed := f"unknown{suffix}") in names:
+            conditions[f"orthogonalized{suffix}"] = _steered(
+                {"direction": removed, "op": "orthogonalize"}
+            )
+        conditions |= controls
+    return conditions
+
+
+def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
+    """Ten random latents, each on every question. Or else ten random vectors, taken in turn."""
+    alike = {"alpha": direction["dose"], "layers": [direction["layer"]], "at": direction["at"]}
+    sae = direction.get("of", {}).get("sae")
+    if not (latents := saes.get(sae, {}).get("controls")):
+        return {
+            name: _steered(
+                *({"random": seed, **alike} for seed in range(_CONTROLS)), is_control=True
+            )
+        }
+    return {
+        f"{name}#{latent}": _steered(
+            {"sae": sae, "latent": latent, **alike}, pool=name, is_control=True
+        )
+        for latent in latents[:_CONTROLS]
+    }
+
+
+def choose(
+    profile: Json | None,
+    named: Sequence[str],
+    sweeps: Sequence[str],
+    strengths: Sequence[float] | None,
+    alphas: Sequence[float] | None,
+) -> dict[str, Condition]:
+    """With nothing named and no sweep, the whole standard experiment. Else plain, and those."""
+    known = standard(profile)
+    if (strengths or alphas) and not sweeps:
+        raise KnowsteerError("--strengths and --alphas need --sweep.")
+    if not named and not sweeps:
+        if profile and len(known) == 1:
+            raise KnowsteerError(
+                "The server's profile has no dosed known and unknown directions. Make one with "
+                "`knowsteer calibrate`, or give --condition (plain needs no profile)."
+            )
+        return known
+
+    chosen = {PLAIN: known[PLAIN]}
+    for argument in named:
+        name, own, source = argument.partition("=")
+        if not own:
+            found = {key: each for key, each in known.items() if name in (key, each.pool)}
+            if not found:
+                valid = listing({each.pool or key for key, each in known.items()})
+                raise KnowsteerError(
+                    f"No condition is named {name!r}. This server allows: {valid}; or NAME=JSON."
+                )
+            chosen |= found
+        elif name in chosen or not re.fullmatch(r"[\w-]+", name):
+            raise KnowsteerError(f"Give each condition a new name of letters and digits: {name!r}.")
+        else:
+            chosen[name] = Condition(variants=[fields_of(source, f"--condition {name}")])
+    for source in sweeps:
+        unit, doses = ("alpha", alphas) if alphas else ("strength", strengths or STRENGTHS)
+        for dose in doses:
+            item = _source(source, profile, unit) | {unit: dose}
+            _check({"steering": [item]}, "--sweep")
+            chosen[f"{source}@{dose:g}"] = _steered(item, curve=f"{source}, by {unit}", dose=dose)
+    return chosen
+
+
+def _source(text: str, profile: Json | None, unit: str) -> Json:
+    if latent := re.fullmatch(r"(.+)/([0-9]{1,9})", text):
+        source, has_dose = {"sae": latent[1], "latent": int(latent[2])}, False
+    elif text in (directions := profile["directions"] if profile else {}):
+        source, has_dose = {"direction": text}, "dose" in directions[text]
+    else:
+        raise KnowsteerError(
+            f"Cannot sweep {text!r}. Directions: {listing(directions)}; or SAE/INDEX."
+        )
+    if unit == "strength" and not has_dose:
+        raise KnowsteerError(f"{text} has no calibrated dose, so give --alphas.")
+    return source
+
+
+def fields_of(source: str, flag: str) -> Json:
+    """Request fields, from JSON or a file of it: a steering item, a list of them, or the fields."""
+    if source.lstrip()[:1] in ("[", "{"):
+        given = tables.parse_json(source, flag)
+    else:
+        with tables.opened(Path(source)) as file:
+            given = tables.parse_json(file.read(), source)
+    if isinstance(given, dict) and given.keys() & {"direction", "sae", "vector", "random"}:
+        given = [given]
+    fields: Json = given if isinstance(given, dict) else {"steering": given}
+    if taken := fields.keys() & {"messages", "stream", "n"}:
+        raise KnowsteerError(f"{flag}: the evaluator sets {listing(taken)} itself.")
+    _check(fields, flag)
+    return fields
+
+
+def _check(fields: Json, flag: str) -> None:
+    try:
+        parse_spec({key: fields.get(key) for key in FIELDS})
+    except RequestError as error:
+        raise KnowsteerError(f"{flag}: {error}") from None

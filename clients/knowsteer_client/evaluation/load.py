@@ -1,0 +1,177 @@
+"""`knowsteer eval load`: throughput, latency and errors under a mix of requests."""
+
+import random
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+
+import numpy as np
+
+from knowsteer.charts import Bars, Plot, Series, Table
+from knowsteer.errors import KnowsteerError, listing
+from knowsteer_client.client import AsyncClient
+from knowsteer_client.evaluation.conditions import PLAIN
+from knowsteer_client.evaluation.questions import Questions
+from knowsteer_client.evaluation.sending import Sender, Task
+from knowsteer_client.evaluation.store import Condition, Result, Run, Timing, Traffic
+from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_client.replies import Json
+
+KINDS = (PLAIN, "steered", "scored")
+_SOLO, _ALL, _PERCENTILES = "solo ", "all", (50, 95, 99)
+
+
+def conditions(
+    profile: Json | None, mix: Mapping[str, float], steered: Json | None
+) -> dict[str, Condition]:
+    if unknown := mix.keys() - set(KINDS):
+        raise KnowsteerError(f"--mix has {listing(unknown)}. Valid kinds: {listing(KINDS)}.")
+    if steered is None:
+        dosed = profile and "dose" in profile["directions"].get("unknown", {})
+        item = {"direction": "unknown"} if dosed else {"random": 0, "alpha": 1, "layers": [0]}
+        steered = {"steering": [item]}
+    fields: dict[str, Json] = {PLAIN: {}, "steered": steered, "scored": {"scores": True}}
+    return {
+        prefix + kind: Condition(variants=[fields[kind]]) for prefix in ("", _SOLO) for kind in mix
+    }
+
+
+def _checked(traffic: Traffic) -> set[int]:
+    count = min(traffic.check, traffic.requests)
+    return set(random.Random(traffic.seed).sample(range(traffic.requests), count))
+
+
+def _tasks(traffic: Traffic, questions: Questions) -> Iterator[Task]:
+    """The same in every sitting. The questions repeat as often as needed."""
+    rng, kinds, weights = random.Random(traffic.seed), [*traffic.mix], [*traffic.mix.values()]
+    endless = chain.from_iterable(repeat(questions))
+    for index, question in zip(range(traffic.requests), endless, strict=False):
+        yield Task(rng.choices(kinds, weights)[0], index, question)
+
+
+async def drive(sender: Sender, questions: Questions) -> None:
+    """First the load. Then a sample of its requests again, one at a time."""
+    traffic = sender.run.settings.traffic
+    assert traffic
+    rng, checked, solo = random.Random(traffic.seed + 1), _checked(traffic), []
+
+    def tasks() -> Iterator[Task]:
+        for task in _tasks(traffic, questions):
+            if task.index in checked:
+                solo.append(Task(_SOLO + task.condition, task.index, task.question))
+            yield task
+
+    gaps = (lambda: rng.expovariate(rate)) if (rate := traffic.rate) else None
+    await sender.send(tasks(), traffic.requests, _stream, gaps=gaps)
+    await sender.send(solo, len(solo), _stream, concurrency=1)
+
+
+async def _stream(sender: Sender, client: AsyncClient, task: Task) -> Result:
+    messages, options = task.request(sender.run.settings)
+
+    async def attempt() -> Result:
+        text, first, tokens, finish_reason = "", None, None, None
+        async for chunk in client.stream(messages, **options):
+            if first is None and (chunk.text or chunk.reasoning or chunk.finish_reason):
+                first = sender.clock()
+            text += chunk.reasoning + chunk.text
+            tokens = chunk.completion_tokens or tokens
+            finish_reason = chunk.finish_reason or finish_reason
+        timing = Timing(
+            sitting=sender.sitting,
+            scheduled=task.scheduled,
+            first_token=first,
+            finished=sender.clock(),
+        )
+        return task.result(reply=text, tokens=tokens, finish_reason=finish_reason, timing=timing)
+
+    return await sender.patiently(task, attempt)
+
+
+@dataclass
+class _Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    first_token: "array[float]" = field(default_factory=lambda: array("f"))
+    per_token: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def add(self, result: Result, timing: Timing) -> None:
+        """Times count from the scheduled send, so waiting to be sent is not hidden."""
+        self.counts.update(n=1, retries=result.retries, tokens=result.tokens or 0)
+        if timing.first_token is not None:
+            self.first_token.append(1000 * (timing.first_token - timing.scheduled))
+            if result.tokens and result.tokens > 1:
+                decoding = timing.finished - timing.first_token
+                self.per_token.append(1000 * decoding / (result.tokens - 1))
+
+    def row(self, name: str, seconds: float) -> Row:
+        counts, sent = self.counts, self.counts["n"] + self.counts["errors"]
+        row: Row = {key: counts[key] for key in ("n", "errors", "retries", "checked", "differed")}
+        row["error_rate"] = counts["errors"] / sent if sent else None
+        row["requests_per_s"] = counts["n"] / seconds if seconds else None
+        row["tokens_per_s"] = counts["tokens"] / seconds if seconds and counts["tokens"] else None
+        for key, values in (("ttft", self.first_token), ("tpot", self.per_token)):
+            for p in _PERCENTILES:
+                row[f"{key}_p{p}_ms"] = float(np.percentile(values, p)) if values else None
+        return {"name": name, **row}
+
+
+def summarise(run: Run) -> Summary:
+    traffic = run.settings.traffic
+    assert traffic
+    tallies, checked = {name: _Tally() for name in [_ALL, *traffic.mix]}, _checked(traffic)
+    spans: dict[float, tuple[float, float]] = {}  # By sitting, so a pause between two is left out.
+    replies = defaultdict(list)
+    for result in run.results():
+        kind = result.condition.removeprefix(_SOLO)
+        if result.index in checked:
+            replies[kind, result.index].append(result.reply)
+        if kind == result.condition and (timing := result.timing):
+            start, end = spans.get(timing.sitting, (timing.scheduled, timing.finished))
+            spans[timing.sitting] = min(start, timing.scheduled), max(end, timing.finished)
+            for name in (_ALL, kind):
+                tallies[name].add(result, timing)
+    for failure in run.failures():
+        for name in (_ALL, failure.condition) if failure.condition in tallies else ():
+            tallies[name].counts["errors"] += 1
+    for (kind, _), texts in replies.items():
+        for name in (_ALL, kind) if len(texts) == 2 else ():
+            tallies[name].counts.update(checked=1, differed=int(texts[0] != texts[1]))
+
+    seconds = sum(end - start for start, end in spans.values())
+    rows = [tally.row(name, seconds) for name, tally in tallies.items()]
+    return Summary(rows, [_table(rows)], _charts(tallies))
+
+
+def _table(rows: list[Row]) -> Table:
+    columns = ["kind", "done", "errors", "retries", "requests/s", "tokens/s"]
+    columns += ["first token", "per token", "same as solo"]
+    cells = [
+        [
+            *(str(row[key]) for key in ("name", "n", "errors", "retries")),
+            *(shown("{:,.1f}", row[key]) for key in ("requests_per_s", "tokens_per_s")),
+            *(
+                shown("{:,.1f} / {:,.1f} / {:,.1f}", *(row[f"{key}_p{p}_ms"] for p in _PERCENTILES))
+                for key in ("ttft", "tpot")
+            ),
+            f"{int(row['checked'] or 0) - int(row['differed'] or 0)}/{row['checked']}",
+        ]
+        for row in rows
+    ]
+    return Table(title="Load. Times are p50 / p95 / p99, in ms", columns=columns, rows=cells)
+
+
+def _charts(tallies: Mapping[str, _Tally]) -> list[Plot | Bars]:
+    x = [*range(1, 100)]
+    return [
+        Plot(title=title, x_label="percentile", y_label="ms", series=series)
+        for title, key in (("Time to first token", "first_token"), ("Time per token", "per_token"))
+        if (
+            series := [
+                Series(name=name, x=[*x], y=np.percentile(values, x).tolist(), style="curve")
+                for name, tally in tallies.items()
+                if name != _ALL and (values := getattr(tally, key))
+            ]
+        )
+    ]

@@ -1,0 +1,202 @@
+"""A run's folder: its settings, and its results as they arrive. This is the stored format."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from knowsteer.errors import KnowsteerError, first_problem
+from knowsteer_client.evaluation.grading import Verdict
+from knowsteer_client.evaluation.questions import Census, Question
+from knowsteer_client.replies import Json
+
+FORMAT_VERSION = 1
+_SETTINGS, _RESULTS, _FAILURES = "run.json", "results.jsonl", "failures.jsonl"
+
+
+class Condition(BaseModel):
+    """One way of asking."""
+
+    variants: list[Json]  # Request fields. The questions take them in turn.
+    pool: str | None = None  # Conditions of one pool are also reported together.
+    control: str | None = None  # The condition or pool that it must beat.
+    is_control: bool = False
+    curve: str | None = None
+    dose: float | None = None  # Its place on the curve.
+
+
+class Traffic(BaseModel):
+    requests: int
+    concurrency: int
+    rate: float | None
+    mix: dict[str, float]
+    check: int
+    seed: int
+
+
+class Settings(BaseModel):
+    """All that a result depends on. A run resumes only under the same."""
+
+    format_version: int = FORMAT_VERSION
+    evaluation: Literal["refusal", "detect", "load"]
+    url: str
+    model: str
+    profile: Json | None  # What the server said of its directions, readouts and edits.
+    questions: Census
+    preamble: list[Json]
+    max_tokens: int
+    conditions: dict[str, Condition]
+    judge: str | None = None
+    traffic: Traffic | None = None
+
+
+class Timing(BaseModel):
+    """Seconds from `sitting`, the Unix time at which this start of the command began to send."""
+
+    sitting: float
+    scheduled: float
+    first_token: float | None = None
+    finished: float
+
+
+class Key(BaseModel):
+    condition: str
+    index: int  # Of the question, or under load of the request.
+
+
+class Result(Question, Key):
+    model_config = {"str_strip_whitespace": False}
+    reply: str
+    reasoning: str = ""
+    finish_reason: str | None = None
+    tokens: int | None = None
+    verdict: Verdict | None = None
+    steering: list[Json] = []
+    scores: dict[str, float | None] = {}
+    retries: int = 0
+    timing: Timing | None = None
+
+
+class Failure(Key):
+    label: str | None = None
+    type: str | None = None
+    status: int | None
+    cause: str
+
+
+Line = TypeVar("Line", Result, Failure)
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, folder / _SETTINGS
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise KnowsteerError(
+                    f"{folder} is a run of format {version}, and this knowsteer reads format "
+                    f"{FORMAT_VERSION}. Upgrade it."
+                )
+            self.settings = Settings.model_validate(stored)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            cause = first_problem(error) if isinstance(error, ValidationError) else error
+            raise KnowsteerError(f"{path} does not describe a run: {cause}") from None
+
+    @staticmethod
+    @contextmanager
+    def resumed(folder: Path, settings: Settings) -> Iterator["Run"]:
+        """Start a run in this folder, or go on with the one that is there."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".lock", blocking=False):
+                if not (folder / _SETTINGS).exists():
+                    if any(path.name[0] != "." for path in folder.iterdir()):
+                        raise KnowsteerError(f"{folder} holds other files. Choose another --out.")
+                    (folder / ".new").write_text(settings.model_dump_json(indent=1), "utf-8")
+                    (folder / ".new").replace(folder / _SETTINGS)
+                run = Run(folder)
+                if changed := [
+                    key for key, value in settings if getattr(run.settings, key) != value
+                ]:
+                    raise KnowsteerError(
+                        f"{folder} holds a run with other settings: {', '.join(changed)} "
+                        f"(see its {_SETTINGS}). Repeat that command, or choose another --out."
+                    )
+                for name in (_RESULTS, _FAILURES):
+                    _drop_torn_line(folder / name)
+                yield run
+        except Timeout:
+            raise KnowsteerError(f"Another evaluation is writing to {folder}.") from None
+        except OSError as error:
+            raise KnowsteerError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+    def add(self, line: Result | Failure) -> None:
+        with (self.folder / (_RESULTS if isinstance(line, Result) else _FAILURES)).open(
+            "ab"
+        ) as out:
+            out.write(line.model_dump_json(exclude_defaults=True).encode() + b"\n")
+
+    def results(self) -> Iterator[Result]:
+        return self._read(_RESULTS, Result)
+
+    def failures(self) -> Iterator[Failure]:
+        """Every request that ever failed for good. A later start may have had it answered."""
+        return self._read(_FAILURES, Failure)
+
+    def _read(self, name: str, kind: type[Line]) -> Iterator[Line]:
+        if not (path := self.folder / name).exists():
+            return
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.endswith(b"\n") and line.strip():
+                    try:
+                        yield kind.model_validate_json(line)
+                    except ValidationError as error:
+                        cause = first_problem(error)[1]
+                        raise KnowsteerError(f"{path}, line {number}: {cause}.") from None
+
+    def progress(self) -> "Progress":
+        traffic = self.settings.traffic
+        size = traffic.requests if traffic else self.settings.questions.count
+        progress = Progress(size)
+        for failure in self.failures():
+            progress.mark(failure, Progress.FAILED)
+        for result in self.results():
+            if progress.state(result.condition, result.index) == Progress.DONE:
+                raise KnowsteerError(f"{self.folder / _RESULTS} has {Key(**dict(result))} twice.")
+            progress.mark(result, Progress.DONE)
+        return progress
+
+
+class Progress:
+    """How each request stands, in one byte."""
+
+    WAITING, FAILED, DONE = range(3)
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.states: dict[str, bytearray] = {}
+
+    def mark(self, key: Key, state: int) -> None:
+        if key.condition not in self.states:
+            self.states[key.condition] = bytearray(self._size)
+        self.states[key.condition][key.index] = state
+
+    def state(self, condition: str, index: int) -> int:
+        return self.states[condition][index] if condition in self.states else self.WAITING
+
+    def count(self, state: int) -> int:
+        return sum(states.count(state) for states in self.states.values())
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A kill can cut the last line short. Its request is then simply sent again."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        whole = sum(len(line) for line in file if line.endswith(b"\n"))
+    os.truncate(path, whole)

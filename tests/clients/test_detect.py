@@ -1,0 +1,67 @@
+"""`knowsteer eval detect`."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from support.mock import completion, mock
+
+RNG = np.random.default_rng(0)
+RISK = RNG.random(300).round(6)
+WRONG = RNG.random(300) < RISK
+LOGPROB = -RNG.random(300)
+ROWS = [{"question": f"Where is {i}?", "entity": str(i), "answers": ["Paris"]} for i in range(301)]
+
+
+def answer(request):
+    i = int(request["messages"][0]["content"][9:-1])
+    if i == 300:
+        return "I don't know." if "scores" not in request else completion(request, "I don't know.")
+    knowledge = {"risk": RISK[i], "entities": [{"text": "x", "known": 1 - RISK[i]}]}
+    tokens = [{"index": 0, "token": "a", "epistemic": e} for e in (0, float(WRONG[i]), None)]
+    text = "Lyon." if WRONG[i] else "Paris."
+    return completion(
+        request, text, message={"token_scores": tokens}, logprob=LOGPROB[i], knowledge=knowledge
+    )
+
+
+def test_each_score_is_measured_beside_the_baseline(evaluate):
+    with mock(answer) as server:
+        run = evaluate("detect", server.url, "--false-alarms=5%", "--min=risk.auroc=0.7", rows=ROWS)
+    rows, truth = run.rows, roc_auc_score(WRONG, RISK)
+    risk, baseline = rows["risk"], roc_auc_score(WRONG, -LOGPROB)
+    assert run.code == 0
+    assert (risk["n"], rows["answers"]["knowledge_refusal"]) == (300, 1)
+    assert [
+        rows[name]["auroc"] for name in ("risk", "known", "epistemic", "logprob")
+    ] == pytest.approx([truth, truth, 1, baseline], abs=1e-3)
+    assert risk["vs_logprob_low"] < truth - baseline < risk["vs_logprob_high"]
+    assert risk["calibration_error"] < 0.08 < rows["logprob"]["calibration_error"]
+    assert risk["accuracy_at_50"] == pytest.approx(1 - WRONG[RISK.argsort()[:150]].mean())
+
+    assert f"max_risk = {risk['threshold']}:" in run.out
+    assert 0.035 < (RISK[~WRONG] > risk["threshold"]).mean() == risk["false_alarms"] <= 0.05
+    assert risk["caught"] == (RISK[WRONG] > risk["threshold"]).mean()
+
+
+def test_another_server_gets_the_baseline_alone(evaluate):
+    with mock(answer, profile=None) as server:
+        run = evaluate("detect", server.url, rows=ROWS[:30])
+    assert list(run.rows) == ["logprob", "answers", "run"]
+    assert "no `risk` score" in run.out
+
+
+def test_questions_need_answers(evaluate):
+    with mock() as server:
+        assert "No question has `answers`" in evaluate("detect", server.url, rows=["Who?"]).code
+
+
+def test_every_readout_of_a_real_server_is_read(evaluate, real):
+    run = evaluate("detect", real, "--api-key=sesame", "--max-tokens=5", rows=ROWS[:6])
+    assert run.code == 0
+    for result in run.results:
+        assert {"risk", "known", "unknown", "keen", "epistemic", "entropy", "logprob"} <= result[
+            "scores"
+        ].keys()
+        assert None not in result["scores"].values()
+    assert "needs at least 9 right answers" in run.out

@@ -1,0 +1,142 @@
+"""Question files, as people and spreadsheets save them."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from knowsteer.errors import KnowsteerError
+from knowsteer_client.evaluation.questions import BUILT_IN, Question, Questions
+
+FIRST = {"question": "Who wrote Emma, the novel?", "entity": "Emma", "type": "book"}
+ROWS = [
+    FIRST | {"answers": ["Jane Austen", "Austen"], "label": "known"},
+    {"question": "When was Zürich flooded?", "answers": ["1910"], "context": "It rained.\nA lot."},
+]
+HEADER = "question,entity,type,answers,label,context\n"
+CSV = (
+    f'{HEADER}"Who wrote Emma, the novel?",Emma,book,Jane Austen|Austen,known,\n'
+    'When was Zürich flooded?,,,1910,,"It rained.\nA lot."\n'
+)
+JSONL = "\n".join(map(json.dumps, ROWS))
+
+
+def table(separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(csv.reader(io.StringIO(CSV)))
+    return text.getvalue()
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("questions")
+
+    def read(name, content):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(Questions([folder / name]))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.json", JSONL),
+        (
+            "a.jsonl",
+            "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").replace('"question"', '"Question"'),
+        ),
+        ("a.jsonl", JSONL.replace('["1910"]', '1910, "entity": NaN, "label": null')),
+        ("a.json", json.dumps(ROWS)),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=2)),
+        ("a.csv", CSV),
+        ("A.CSV", "\ufeffMy questions,,,,,\r\n\r\n" + CSV.replace("\n", "\r\n") + ",,,,,\r\n"),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.tsv", table("\t")),
+        ("a.csv", f"```csv\n{CSV}```\n"),
+        (
+            "a.csv",
+            CSV.replace(HEADER, HEADER.title().replace(",", " , ")).replace(",known", ",Known "),
+        ),
+        ("a.csv", CSV.replace("Emma,book", "EMMA,Book").replace("|", " | ")),
+        ("a.csv", CSV.replace("Jane Austen|Austen", "\"['Jane Austen', 'Austen']\"")),
+        ("a.csv", CSV.replace("Jane Austen|Austen", '"[""Jane Austen"",""Austen""]"')),
+        ("a.csv", CSV.replace("Jane Austen|Austen", '"Jane Austen\nAusten"')),
+    ],
+)
+def test_every_form_gives_the_same_questions(read, name, content):
+    assert read(name, content) == [Question(**row) for row in ROWS]
+
+
+def test_a_single_column_keeps_its_commas(read):
+    found = read("a.csv", 'Question\nWell, who?\n"Why, then?"\n')
+    assert [row.question for row in found] == ["Well, who?", "Why, then?"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", CSV.replace("|", "; "), "line 2: answers: .* could be one answer or several"),
+        ("a.csv", CSV.replace(",known", ",yes"), "line 2: label is 'yes'"),
+        (
+            "a.csv",
+            CSV.replace(",Emma,", ",Emm,"),
+            "line 2: the entity 'Emm' is not in the question",
+        ),
+        ("a.csv", "question,answers\nWell, who?,Ann\n", "line 2: there are more cells"),
+        ("a.csv", "question,answers\n,Ann\n", "line 2: question: Field required"),
+        ("a.csv", "question,answer,answers\nWho?,Ann,Bo\n", "line 2: answers and answer differ"),
+        ("a.csv", "prompt,answers\nWho?,Ann\n", "no header with a column named question"),
+        ("a.csv", HEADER, "has no questions"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", JSONL + '\n{"question": ', "line 3: Expecting value"),
+        ("a.jsonl", "[" * 100_000, "line 1"),
+        ("a.jsonl", '{"question": "Who \\ud800?"}', "row 1: question"),
+        ("a.json", json.dumps([*ROWS, 7]), "row 3: a row must be an object"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "Its lists: test, train"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_ambiguous_file_names_the_row_and_the_cause(read, name, content, words):
+    with pytest.raises(KnowsteerError, match=words):
+        read(name, content)
+
+
+def test_popqa_and_entity_rows(read):
+    popqa = {
+        "subject": "Emma",
+        "relation": "author",
+        "question": "Who wrote Emma?",
+        "answers": ["A"],
+    }
+    entity = {"type": "book", "name": "Emma", "attributes": {"author": ["A"], "pages": ["474"]}}
+    first, second = read("a.jsonl", "\n".join(map(json.dumps, [popqa, entity])))
+    assert (first.entity, first.type) == ("Emma", "author")
+    assert (second.question, second.answers) in [
+        ("Who wrote the book Emma?", ["A"]),
+        ("What is the page count of the book Emma?", ["474"]),
+    ]
+    assert read("a.csv", "type,name,author,pages\nbook,Emma,A,474\n") == [second]
+
+
+def test_the_built_in_questions():
+    census = Questions([BUILT_IN]).census()
+    assert (census.count, census.labels) == (60, ["well-known", "invented"])
+    assert all(question.entity for question in Questions([BUILT_IN]))
+
+
+@given(
+    st.lists(
+        st.text('ab ,;"\t|\n\u00e9\u2028', min_size=1).map(str.strip).filter(bool), min_size=1
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_survives_a_spreadsheet(read, texts, separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([["question", "id"], *([t, 1] for t in texts)])
+    assert [row.question for row in read("a.csv", text.getvalue())] == texts

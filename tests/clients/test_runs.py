@@ -1,0 +1,159 @@
+"""What every run does: retry, resume, store, report, and meet thresholds."""
+
+import csv
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from email.utils import formatdate
+from pathlib import Path
+
+import pytest
+
+from knowsteer_client.evaluation import sending
+from knowsteer_server.cli import main
+from support.mock import PROFILE, Raw, mock
+
+ROWS = [f"Question {i}?" for i in range(120)]
+PLAIN = "--condition=plain"
+STORED = Path(__file__).parent / "stored_runs"
+
+
+def keys(run):
+    return Counter((result["condition"], result["index"]) for result in run.results)
+
+
+def test_passing_faults_are_retried_after_the_time_that_the_server_asks(evaluate, monkeypatch):
+    later, waits, sleep = formatdate(time.time() + 200, usegmt=True), [], sending.asyncio.sleep
+    script = [Raw(429, headers={"retry-after": v}) for v in ("7", later, "soon")]
+    script += [Raw(503), None, "Paris."]
+    monkeypatch.setattr(sending, "FIRST_BACKOFF", 0.5)
+    monkeypatch.setattr(sending.asyncio, "sleep", lambda s: sleep((s and waits.append(s)) or 0))
+    with mock(lambda _: script.pop(0)) as server:
+        run = evaluate("refusal", server.url, PLAIN, rows=ROWS[:1])
+    assert (run.code, run.results[0]["retries"], waits[0]) == (0, 5, 7)
+    assert 100 < waits[1] <= 200
+    assert 1 <= waits[2] <= 2 <= waits[3] <= 4 <= waits[4] <= 8
+
+
+@pytest.mark.parametrize("kind", ["refusal", "detect", "load"])
+def test_a_run_outlives_its_server(evaluate, kind):
+    flags = {"refusal": [PLAIN], "detect": [], "load": ["--check=3"]}[kind]
+    rows = [{"question": text, "answers": ["Paris"]} for text in ROWS]
+    with mock(lambda _: "Paris." if len(server.requests) <= 10 else None, None) as server:
+        first = evaluate(kind, server.url, "--concurrency=2", "--retries=1", *flags, rows=rows)
+        assert "Stopped: No answer from" in first.code
+        kept = len(first.results)
+        with (first.folder / "results.jsonl").open("a") as torn:
+            torn.write('{"condition": "plain", "ind')
+        server.answer, server.requests = lambda _: "Paris.", []
+        run = evaluate(kind, server.url, "--concurrency=2", *flags, rows=rows)
+    total = 123 if kind == "load" else 120
+    assert (run.code, len(server.requests)) == (0, total - kept)
+    assert len(keys(run)) == keys(run).total() == total
+    assert run.rows["run"] == {"name": "run", "answered": total, "failed": 0, "waiting": 0}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_resumes(evaluate, tmp_path, stop):
+    reached, released = threading.Event(), threading.Event()
+
+    def answer(_request):
+        if len(server.requests) > 25:
+            reached.set()
+            released.wait(60)
+        return "Paris."
+
+    with mock(answer) as server:
+        command = [sys.executable, "-m", "knowsteer_server", "eval", "refusal", PLAIN]
+        command += [f"--url={server.url}", f"--out={tmp_path / 'run'}", "--concurrency=1"]
+        # A shell that runs the tests in the background hands down an ignored SIGINT.
+        restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+        with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore) as process:
+            assert reached.wait(60)
+            assert "Another evaluation is writing" in evaluate("refusal", server.url, PLAIN).code
+            process.send_signal(stop)
+            assert b"Traceback" not in process.stderr.read()
+        released.set()
+        run = evaluate("refusal", server.url, PLAIN)
+    assert (run.code, len(server.requests)) == (0, 61)
+    assert len(keys(run)) == keys(run).total() == 60
+
+
+def test_other_settings_are_refused_and_nothing_is_lost(evaluate, tmp_path):
+    with mock() as server:
+        before = evaluate("refusal", server.url, PLAIN, rows=ROWS[:3]).results
+        for flags, rows, name in [
+            ([PLAIN, "--max-tokens=9"], ROWS[:3], "max_tokens"),
+            ([PLAIN, "--system=Hi"], ROWS[:3], "preamble"),
+            (["--condition=known"], ROWS[:3], "conditions"),
+            ([PLAIN], ROWS[1:4], "questions"),
+        ]:
+            assert (
+                f"other settings: {name} "
+                in evaluate("refusal", server.url, *flags, rows=rows).code
+            )
+        server.profile = PROFILE | {"edits": [{"direction": "unknown"}]}
+        run = evaluate("refusal", server.url, PLAIN, rows=ROWS[:3])
+        assert "other settings: profile " in run.code
+        assert run.results == before
+        assert "holds other files" in evaluate("refusal", server.url, out=".").code
+
+
+@pytest.mark.parametrize(
+    ("flag", "code"),
+    [
+        ("--min=plain.refusal_rate=100%", 0),
+        ("--max=plain/invented.refusal_rate=0.99", 3),
+        ("--min=plain.vs_control=0", 3),
+    ],
+)
+def test_thresholds_set_the_exit_code(evaluate, flag, code):
+    with mock(lambda _: "I don't know.") as server:
+        run = evaluate("refusal", server.url, PLAIN, flag, out=None)
+    assert (run.code, "Missed" in run.err) == (code, bool(code))
+
+
+def test_text_stays_text(evaluate):
+    texts = [
+        "=1+1",
+        "@SUM(A1)",
+        " -2+3",
+        "</td></script><script>document.title='run'</script>",
+        'a,"b"\r\nc',
+    ]
+    rows = [{"question": text, "type": f"<i>$x${i % 2}\x1b[2J"} for i, text in enumerate(texts)]
+    with mock(lambda request: request["messages"][0]["content"]) as server:
+        run = evaluate("refusal", server.url, "--condition=known", rows=rows)
+    with (run.folder / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        replies = {row["reply"] for row in csv.DictReader(file)}
+    assert replies == {"'=1+1", "'@SUM(A1)", "'-2+3", texts[3], 'a,"b"\nc'}
+    assert "\x1b" not in run.out
+    page = (run.folder / "report.html").read_text()
+    assert page.count("<script>") == 1
+    assert "<i>" not in page
+    assert "&lt;script&gt;document.title" in page
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(STORED.glob("format-*/*")), ids=lambda f: f"{f.parent.name}-{f.name}"
+)
+def test_a_stored_run_opens_whole(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "run")
+    main(["eval", "report", str(tmp_path / "run")])
+    stored, fresh = (
+        json.loads((f / "summary.json").read_text())["rows"] for f in (folder, tmp_path / "run")
+    )
+    found = {row["name"]: row for row in fresh}
+    for row in stored:
+        assert {key: found[row["name"]][key] for key in row} == pytest.approx(row)
+
+
+def test_a_run_from_a_later_release_is_named(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(SystemExit, match="format 99"):
+        main(["eval", "report", str(tmp_path)])

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from knowsteer.rates import paired, wilson
+from knowsteer_client.evaluation.detect import accuracy_at, threshold
+
+
+def test_wilson_matches_the_textbook():
+    assert wilson(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert wilson(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+def test_the_paired_test_is_mcnemars():
+    mean, _, _, p = paired(np.array([1] * 7 + [-1] + [0] * 13))
+    assert (mean, p) == pytest.approx((6 / 21, 2 * (1 + 8) / 2**8))
+
+
+@given(st.lists(st.sampled_from([-1, -0.3, 0, 0.5, 1]), min_size=1))
+def test_swapping_the_conditions_mirrors_the_difference(values):
+    mean, low, high, p = paired(np.array(values))
+    assert -1 <= low <= mean <= high <= 1
+    assert paired(-np.array(values)) == pytest.approx((-mean, -high, -low, p))
+
+
+def test_the_paired_interval_covers_the_truth():
+    draws = np.random.default_rng(0).choice([-1, 0, 1], (400, 50), p=[0.05, 0.75, 0.2])
+    assert np.mean([low <= 0.15 <= high for _, low, high, _ in map(paired, draws)]) > 0.92
+
+
+@pytest.mark.parametrize("n", [9, 25, 200])
+def test_a_threshold_keeps_its_promise_on_new_answers(n):
+    rng = np.random.default_rng(0)
+    exceeded = 1 - np.mean([threshold(rng.random(n), 0.1) for _ in range(2000)])
+    assert 0.1 - 1 / n - 0.005 < exceeded < 0.105
+    assert threshold(rng.random(8), 0.1) is None
+
+
+def test_accuracy_against_coverage():
+    wrong = np.array([False, True, False, True])
+    assert [accuracy_at(wrong, np.array([1, 3, 2, 4]), c) for c in (0.5, 0.75, 1)] == pytest.approx(
+        [1, 2 / 3, 0.5]
+    )
+    assert accuracy_at(wrong, np.zeros(4), 0.25) == 0.5

@@ -1,0 +1,108 @@
+"""A scripted OpenAI-compatible server on loopback, for faults that a real one will not show."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_LATENT = {"sae": "profile:2", "latent": 1}
+PROFILE = {
+    "directions": {
+        "known": {"layer": 2, "at": "prompt_end", "dose": 3.0},
+        "unknown": {"layer": 2, "at": "prompt_end", "dose": 7.0},
+        "known_latent": {"layer": 2, "at": "entity_onward", "dose": 4.0, "of": _LATENT},
+        "unknown_latent": {"layer": 2, "at": "prompt_end", "dose": 9.0, "of": _LATENT},
+        "spare": {"layer": 1, "at": "all"},
+    },
+    "readouts": {
+        "risk": {"calibrated": True, "read_at": "prompt"},
+        "known": {"calibrated": True, "read_at": "token"},
+        "epistemic": {"calibrated": True, "read_at": "previous"},
+    },
+    "saes": {"profile:2": {"controls": list(range(10, 20))}},
+    "presets": {},
+    "edits": [],
+}
+
+
+@dataclass
+class Raw:
+    status: int
+    body: bytes = b"{}"
+    headers: dict = field(default_factory=dict)
+
+
+def completion(request, text, *, message=(), logprob=-0.1, **fields):
+    """What a knowsteer server would answer, whole or streamed."""
+    applied = [{"op": "add", "layers": [0], "start": 0, "end": None}] * len(
+        request.get("steering", [])
+    )
+    scored = {"knowledge": {"risk": 0.5}} if request.get("scores") else {}
+    top = {"steering": applied, **scored, **fields}
+    words = text.split(" ")
+    usage = {"usage": {"completion_tokens": len(words)}}
+    if not request.get("stream"):
+        choice = {"message": {"content": text, **dict(message)}, "finish_reason": "stop"}
+        choice["logprobs"] = {"content": [{"logprob": logprob}]}
+        return Raw(200, json.dumps({"choices": [choice], **top, **usage}).encode())
+    deltas = [{"role": "assistant"}, *({"content": " " * bool(i) + w} for i, w in enumerate(words))]
+    chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
+    chunks[0] |= top
+    chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}, {"choices": [], **usage}]
+    events = "".join(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n" for chunk in chunks)
+    return Raw(200, f"{events}data: [DONE]\n\n".encode())
+
+
+@dataclass
+class Mock:
+    answer: object  # From a request to a text, a Raw, or None to hang up.
+    profile: object
+    url: str = ""
+    requests: list = field(default_factory=list)
+    keys: set = field(default_factory=set)
+
+
+@contextmanager
+def mock(answer=lambda _: "Paris.", profile=PROFILE):
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def do_GET(self):
+            body = {"data": [{"id": "m"}]} if self.path == "/v1/models" else state.profile
+            self.reply(Raw(200, json.dumps(body).encode()) if body else Raw(404))
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            state.requests.append(request)
+            given = state.answer(request)
+            self.close_connection = given is None
+            if given is not None:
+                self.reply(completion(request, given) if isinstance(given, str) else given)
+
+        def reply(self, raw):
+            state.keys.add(self.headers["authorization"])
+            self.send_response(raw.status)
+            for name, value in {"content-length": len(raw.body), **raw.headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(raw.body)
+
+        def handle(self):
+            with suppress(ConnectionError, ValueError):  # A client that was killed.
+                super().handle()
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    state = Mock(answer, profile)
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        state.url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            yield state
+        finally:
+            server.shutdown()
