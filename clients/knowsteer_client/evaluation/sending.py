@@ -102,7 +102,7 @@ class Sender:
         try:
             async with AsyncExitStack() as stack:
                 # One for each request in flight: httpx's own pool slows with its size squared.
-                for _ in range(concurrency or self.concurrency):
+                for _ in range(min(concurrency or self.concurrency, total)):
                     free.put_nowait(await stack.enter_async_context(self.connect()))
                 bar = stack.enter_context(
                     tqdm(total=total, unit="request", disable=None, leave=False)
