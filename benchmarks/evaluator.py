@@ -52,7 +52,7 @@ async def _measure(count: int, flags: list[str], folder: Path) -> str:
             with suppress(psutil.Error):
                 peak = max(peak, client.memory_info().rss)
                 sending = peak if client.net_connections() else sending
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(1)
     row = json.loads((folder / "run" / "summary.json").read_text())["rows"][0]
     return (
         f"{row['n']:,} questions, {' '.join(flags)}: {row['requests_per_s']:.0f} requests/s, "

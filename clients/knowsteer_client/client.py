@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from functools import cache
 from typing import Any, Self, TypedDict, Unpack
 
@@ -72,6 +72,13 @@ def _request(model: str, messages: Messages, options: Options) -> Json:
     if body.get("n", 1) != 1:
         raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
     return body
+
+
+def _post(http: httpx.AsyncClient, url: httpx.URL, body: Json) -> httpx.Request:
+    """As `build_request` would, without merging URLs, headers and cookies anew each time."""
+    return httpx.Request(
+        "POST", url, headers=http.headers, json=body, extensions={"timeout": http.timeout.as_dict()}
+    )
 
 
 def _first_model(listing: Json) -> str:
@@ -153,6 +160,7 @@ class AsyncClient:
         timeout: float = 600,
     ) -> None:
         self._http, self._model = httpx.AsyncClient(**_settings(url, api_key, timeout)), model
+        self._chat_url = self._http.build_request("POST", _CHAT).url
 
     async def __aenter__(self) -> Self:
         return self
@@ -177,7 +185,8 @@ class AsyncClient:
     async def stream(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[Reply]:
         events = Events(body := _request(await self.model(), messages, options) | _STREAMED)
         with _explained(self._http):
-            async with self._http.stream("POST", _CHAT, json=body) as response:
+            response = await self._http.send(_post(self._http, self._chat_url, body), stream=True)
+            async with aclosing(response):
                 if not response.is_success:
                     await response.aread()
                 check_status(response)

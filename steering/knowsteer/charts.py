@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_MARKERS, _HATCHES = "osD^vPX", ("", "////", "....")
+_MARKERS, _HATCHES = "osD^vP", ("", "////", "....")
 
 
 class Series(BaseModel):
@@ -88,7 +88,9 @@ def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
 
 
 def _draw_plot(axes: Any, chart: Plot) -> None:
-    for index, series in enumerate(chart.series):
+    index = -1
+    for series in chart.series:
+        index += series.style != "guide"
         colour, marker = (each[index % len(each)] for each in (_COLOURS, _MARKERS))
         styles: dict[str, dict[str, object]] = {
             "line": {"color": colour, "marker": marker, "markersize": 4},

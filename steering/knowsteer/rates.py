@@ -17,16 +17,19 @@ def wilson(hits: float, n: int) -> tuple[float, float]:
 def paired(differences: np.ndarray) -> tuple[float, float, float, float]:
     """The mean of paired differences in [-1, 1], its 95% interval, and a two-sided p-value.
 
-    The interval is Agresti and Min's. The test is the exact sign test, which is McNemar's for
-    outcomes of 0 and 1.
+    The interval is Agresti and Min's. Outcomes of 0 and 1 get McNemar's exact test. Shares get a
+    t-test, since their differences are skewed and their signs say little about their mean.
     """
-    from scipy.stats import binomtest  # Slow to import.
+    from scipy import stats  # Slow to import.
 
     # Half a pair is added to each of the four outcomes.
     n = len(differences) + 2
     centre = differences.sum() / n
     half = _Z * math.sqrt((((differences**2).sum() + 1) / n - centre**2) / n)
     up, down = int((differences > 0).sum()), int((differences < 0).sum())
-    p = binomtest(up, up + down).pvalue if up + down else 1
     mean = float(differences.mean())
+    if np.isin(differences, (-1, 0, 1)).all() or np.ptp(differences) < 1e-9:
+        p = stats.binomtest(up, up + down).pvalue if up + down else 1
+    else:
+        p = stats.ttest_1samp(differences, 0).pvalue
     return mean, min(max(centre - half, -1), mean), max(min(centre + half, 1), mean), float(p)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -137,6 +138,26 @@ def test_text_stays_text(evaluate):
     assert page.count("<script>") == 1
     assert "<i>" not in page
     assert "&lt;script&gt;document.title" in page
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_filters_answers_in_a_browser_and_runs_none_of_them(evaluate, tmp_path):
+    attack = "<img src=x onerror=\"document.title='attacked'\">"
+    with mock(lambda request: "I don't know." if "steering" in request else attack) as server:
+        page = (
+            evaluate("refusal", server.url, "--condition=known", rows=ROWS).folder / "report.html"
+        )
+    with page.open("a") as file:
+        file.write(
+            "<script>form.elements.verdict.value = 'knowledge_refusal';"
+            "form.elements.text.value = 'QUESTION 11'; form.dispatchEvent(new Event('input'));"
+            "document.title += ' shows ' + rows.filter(row => !row.hidden).length;</script>"
+        )
+    command = ["chromium", "--headless", "--dump-dom", "--disable-background-networking"]
+    command += [f"--user-data-dir={tmp_path / 'browser'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, timeout=120)
+    assert "<title>Refusal evaluation of m shows 11</title>" in shown.stdout
+    assert "<output>11 of 240</output>" in shown.stdout
 
 
 @pytest.mark.parametrize(

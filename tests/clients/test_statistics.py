@@ -24,6 +24,12 @@ def test_swapping_the_conditions_mirrors_the_difference(values):
     assert paired(-np.array(values)) == pytest.approx((-mean, -high, -low, p))
 
 
+def test_against_a_pool_the_mean_is_tested_and_not_the_signs():
+    """Half refuse, where the pool refuses each question one time in ten. The signs are even."""
+    mean, low, _, p = paired(np.array([0.9, -0.1] * 20))
+    assert (mean, low > 0, p < 1e-4) == (pytest.approx(0.4), True, True)
+
+
 def test_the_paired_interval_covers_the_truth():
     draws = np.random.default_rng(0).choice([-1, 0, 1], (400, 50), p=[0.05, 0.75, 0.2])
     assert np.mean([low <= 0.15 <= high for _, low, high, _ in map(paired, draws)]) > 0.92

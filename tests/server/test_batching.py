@@ -1,5 +1,8 @@
 """What an engine does to a request behind its back: batching, chunking, caching and preemption."""
 
+import os
+import re
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +13,7 @@ from knowsteer.bank import CAPACITY, Room
 from knowsteer.plan import Action
 from knowsteer.program import lower
 from knowsteer.taps import Taps
-from support.served import prompt_of, push
+from support.served import close, prompt_of, push
 from support.setups import served_by
 
 
@@ -176,3 +179,22 @@ def test_preempted_requests_resume_steered_and_repeat_no_score(vllm):
     assert vllm.metric("vllm:num_preemptions_total") > before
     for prompt, reply in zip(prompts, replies, strict=True):
         vllm.check(prompt, reply["choices"][0])
+
+
+@served_by("llama")
+def test_an_http_process_that_falls_behind_merges_tokens_and_keeps_their_scores(served):
+    prompt, extra = prompt_of(5, 0), {"steering": push(0), "scores": True, "ignore_eos": True}
+    pid = int(re.search(r"APIServer pid=(\d+)", served.log.read_text())[1])
+    stream = served.complete(prompt, max_tokens=300, logprobs=1, stream=True, extra=extra)
+    choices = [next(stream).choices[0]]
+    os.kill(pid, signal.SIGSTOP)
+    time.sleep(2)  # The engine's own process runs on.
+    os.kill(pid, signal.SIGCONT)
+    choices += [chunk.choices[0] for chunk in stream]
+
+    assert max(len(choice.token_scores) for choice in choices) > 10
+    assert all(
+        choice.text == "".join(e["token"] for e in choice.token_scores) for choice in choices
+    )
+    whole = served.run(prompt, push(0), count=300)["choices"][0]["token_scores"]
+    assert close([entry for choice in choices for entry in choice.token_scores], whole)

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import gc
 import operator
 import sys
 import tempfile
@@ -37,6 +38,8 @@ def evaluate(args: Namespace) -> None:
             with Run.resumed(scratch / "empty", settings) as empty:
                 _missed(_summarise(empty, args), args)
         run = stack.enter_context(Run.resumed(args.out or scratch / "run", settings))
+        gc.freeze()  # Or each collection walks all that was imported, and stalls the requests.
+        stack.callback(gc.unfreeze)
         try:
             asyncio.run(_send(run, questions, args))
         except (KnowsteerError, KeyboardInterrupt):
