@@ -3,6 +3,7 @@
 from knowsteer_client.client import AsyncClient, Client
 from knowsteer_client.replies import (
     EntityScores,
+    GuardReport,
     Knowledge,
     MissingReceiptError,
     ReceiptItem,
@@ -15,6 +16,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "EntityScores",
+    "GuardReport",
     "Knowledge",
     "MissingReceiptError",
     "ReceiptItem",

@@ -12,10 +12,12 @@ from knowsteer.errors import KnowsteerError
 from knowsteer_client.replies import (
     Events,
     Json,
+    Knowledge,
     Reply,
     ServerError,
     check_status,
     parse_json,
+    parse_knowledge,
     parse_reply,
     with_receipt,
 )
@@ -25,11 +27,13 @@ _CHAT = "chat/completions"
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 Messages = str | Sequence[Mapping[str, Any]]  # A text stands for one user message.
+Entities = Sequence[str | Mapping[str, int]]  # Or "auto".
 
 
 class Options(TypedDict, total=False):
     steering: Sequence[Mapping[str, Any]]
-    entities: Sequence[str | Mapping[str, int]]
+    entities: Entities
+    guard: Mapping[str, Any]
     scores: bool | Sequence[str]
     prompt_scores: bool
     max_tokens: int
@@ -131,6 +135,11 @@ class Client:
         body = _request(self.model(), messages, options)
         return with_receipt(parse_reply(self._call(_CHAT, body)), body)
 
+    def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
+        """The risk of a wrong answer, and each name's scores, with nothing generated."""
+        body = _request(self.model(), messages, {"entities": entities})
+        return parse_knowledge(self._call("knowledge", body))
+
     def stream(self, messages: Messages, **options: Unpack[Options]) -> Iterator[Reply]:
         events = Events(body := _request(self.model(), messages, options) | _STREAMED)
         with _explained(self._http), self._http.stream("POST", _CHAT, json=body) as response:
@@ -181,6 +190,10 @@ class AsyncClient:
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         body = _request(await self.model(), messages, options)
         return with_receipt(parse_reply(await self._call(_CHAT, body)), body)
+
+    async def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
+        body = _request(await self.model(), messages, {"entities": entities})
+        return parse_knowledge(await self._call("knowledge", body))
 
     async def stream(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[Reply]:
         events = Events(body := _request(await self.model(), messages, options) | _STREAMED)

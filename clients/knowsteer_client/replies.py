@@ -26,7 +26,7 @@ class ServerError(KnowsteerError):
 
 
 class MissingReceiptError(KnowsteerError):
-    """The server ignored `steering` or `scores`, so none of its answers can be trusted."""
+    """The server ignored `steering`, `scores` or `guard`, so its answers cannot be trusted."""
 
 
 class _Scores(BaseModel):
@@ -52,12 +52,27 @@ class TokenScores(_Scores):
 class EntityScores(_Scores):
     text: str
     keen: float | None = None
+    # Where "auto" found it: characters of one message's text.
+    message: int | None = None
+    start: int | None = None
+    end: int | None = None
 
 
 class Knowledge(BaseModel):
     risk: float | None = None
     entities: list[EntityScores] = []
     prompt_scores: list[TokenScores] = []
+
+
+class GuardReport(BaseModel):
+    """Whether the guard fired, which it does when `score` has a `value` over `threshold`."""
+
+    triggered: bool
+    action: str
+    score: str
+    value: float | None
+    threshold: float
+    entity: str | None
 
 
 class ReceiptItem(BaseModel):
@@ -86,6 +101,7 @@ class Reply(BaseModel):
     knowledge: Knowledge | None
     steering: list[ReceiptItem]
     completion_tokens: int | None
+    guard: GuardReport | None = None
 
 
 def check_status(response: httpx.Response) -> None:
@@ -130,11 +146,19 @@ def parse_reply(raw: bytes) -> Reply:
             token_scores=message.get("token_scores") or [],
             logprobs=[t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or []],
             knowledge=body.get("knowledge"),
+            guard=body.get("guard"),
             steering=body.get("steering") or [],
             completion_tokens=(body.get("usage") or {}).get("completion_tokens"),
         )
     except (LookupError, TypeError, AttributeError, ValueError):
         raise ServerError(f"The answer is not a chat completion: {raw[:200]!r}", 200) from None
+
+
+def parse_knowledge(raw: bytes) -> Knowledge:
+    with suppress(ValueError):
+        if "risk" in (body := parse_json(raw)):
+            return Knowledge.model_validate(body)
+    raise ServerError(f"The answer is not a knowledge check: {raw[:200]!r}", 200)
 
 
 def with_receipt(reply: Reply, request: Json) -> Reply:
@@ -143,6 +167,8 @@ def with_receipt(reply: Reply, request: Json) -> Reply:
         missing = "a steering receipt, so it did not steer"
     elif (request.get("scores") or request.get("prompt_scores")) and reply.knowledge is None:
         missing = "the scores that were asked for"
+    elif request.get("guard") and reply.guard is None:
+        missing = "the guard's report, so it was not guarded"
     else:
         return reply
     raise MissingReceiptError(

@@ -2,9 +2,14 @@
 
 import math
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from knowsteer.errors import KnowsteerError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+DIRECTION = "DIRECTION[@FIRST-LAST]"
+DIRECTION_HELP = "a direction or SAE/INDEX, optionally with a range of layers"
+ACTIONS = ("flag", "abstain", "steer")
 
 
 def positive(text: str) -> int:
@@ -31,6 +36,12 @@ def share(text: str) -> float:
     return value
 
 
+def chance(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= 1:
+        raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
+    return value
+
+
 def named_number(text: str) -> tuple[str, float]:
     name, _, value = text.rpartition("=")
     if not name or not math.isfinite(number := _number(value)):
@@ -51,8 +62,48 @@ def add_key(parser: ArgumentParser, purpose: str) -> None:
     )
 
 
+def add_server(parser: ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    parser.add_argument("--model", help="default: the first that the server lists")
+    add_key(parser, "the server's key")
+
+
+def add_max_risk(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-risk",
+        type=chance,
+        metavar="X",
+        help="the guard's threshold (default: the profile's)",
+    )
+
+
 def named_sae(text: str) -> tuple[str, str]:
     name, _, source = text.partition("=")
     if not name or not source:
         raise ArgumentTypeError(f"write NAME=RELEASE:ID or NAME=PATH[@LAYER]; got {text!r}")
     return name, source
+
+
+def add_sources(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--as-published",
+        action="store_true",
+        help="make the paper's approximate weight edit, which ignores Gemma 2's post-norms",
+    )
+    parser.add_argument(
+        "--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model, if any"
+    )
+    parser.add_argument(
+        "--sae",
+        metavar="NAME=SOURCE",
+        type=named_sae,
+        action="append",
+        default=[],
+        help="load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable",
+    )
+
+
+def saes_of(args: Namespace) -> dict[str, str]:
+    if len(saes := dict(args.sae)) < len(args.sae):
+        raise KnowsteerError("Two --sae flags have the same NAME.")
+    return saes

@@ -1,5 +1,6 @@
 """Reading and rewriting JSON and event streams at the ASGI level."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from knowsteer.errors import RequestError
 
 Json = dict[str, Any]
 MAX_BODY = 32 * 2**20
+EVENTS, DONE = "text/event-stream", b"data: [DONE]\n\n"
 _TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error"}
 
 
@@ -48,6 +50,28 @@ def replay(body: bytes, scope: Scope, receive: Receive) -> Receive:
     return replayed
 
 
+def cut_off_by(
+    cut: asyncio.Event, scope: Scope, receive: Receive, send: Send
+) -> tuple[Scope, Receive, Send]:
+    """Once `cut` is set, an app that was given these finds that its client has gone."""
+
+    async def listening() -> Message:
+        heard, told = asyncio.ensure_future(receive()), asyncio.create_task(cut.wait())
+        try:
+            await asyncio.wait([heard, told], return_when=asyncio.FIRST_COMPLETED)
+            return heard.result() if heard.done() else {"type": "http.disconnect"}
+        finally:
+            heard.cancel()
+            told.cancel()
+
+    async def speaking(message: Message) -> None:
+        if not cut.is_set():
+            await send(message)
+
+    # From version 2.4 on, a stream would not listen, and would expect `send` to raise.
+    return {**scope, "asgi": {"version": "3.0", "spec_version": "2.3"}}, listening, speaking
+
+
 def encode(body: Json) -> bytes:
     return to_json(body)
 
@@ -75,7 +99,7 @@ class Rewriter:
         if message["type"] == "http.response.start":
             self._start = message
             kind = MutableHeaders(scope=message).get("content-type", "")
-            self._streams = kind.startswith("text/event-stream")
+            self._streams = kind.startswith(EVENTS)
         elif not (self._start or self._buffer) and self._finished():
             await self._send(message)
         elif not self._done:

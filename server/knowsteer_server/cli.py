@@ -1,20 +1,16 @@
 """The `knowsteer` command. Each subcommand imports its code when run, so that --help is quick."""
 
 import argparse
-import importlib.util
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from knowsteer.errors import KnowsteerError
-from knowsteer_server import calibrate_command, eval_command
-from knowsteer_server.arguments import DTYPES, add_key, named_sae
-from knowsteer_server.settings import Settings
+from knowsteer_server import ask_command, calibrate_command, eval_command, serve_command
+from knowsteer_server.arguments import DIRECTION, DIRECTION_HELP, DTYPES, add_sources, saes_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DIRECTION = "DIRECTION[@FIRST-LAST]"
-_DIRECTION_HELP = "a profile's direction or SAE/INDEX, optionally with a range of layers"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,34 +51,21 @@ def _parser() -> argparse.ArgumentParser:
         "--max-num-batched-tokens.",
         allow_abbrev=False,
     )
-    serve.set_defaults(run=_serve)
+    serve.set_defaults(run=serve_command.run)
     _add_model(serve)
-    serve.add_argument(
-        "--engine",
-        choices=("transformers", "vllm"),
-        help="default: vllm if it is installed and a GPU is present, else transformers",
-    )
-    serve.add_argument(
-        "--orthogonalize",
-        metavar=_DIRECTION,
-        action="append",
-        default=[],
-        help=f"edit the weights at load: {_DIRECTION_HELP}; repeatable",
-    )
-    _add_sources(serve)
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    add_key(serve, "require this key")
+    serve_command.add_arguments(serve)
+
+    ask_command.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
 
     edit = commands.add_parser("orthogonalize", help="write a checkpoint with a direction removed")
     edit.set_defaults(run=_orthogonalize)
     _add_model(edit)
     edit.add_argument(
         "--direction",
-        metavar=_DIRECTION,
+        metavar=DIRECTION,
         action="append",
         required=True,
-        help=f"{_DIRECTION_HELP}; repeatable",
+        help=f"{DIRECTION_HELP}; repeatable",
     )
     edit.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     edit.add_argument(
@@ -91,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         default="float32",
         help="default: %(default)s, which is exact",
     )
-    _add_sources(edit)
+    add_sources(edit)
 
     fit = commands.add_parser("calibrate", help="fit a profile for a model")
     fit.set_defaults(run=calibrate_command.run)
@@ -112,57 +95,6 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_sources(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--as-published",
-        action="store_true",
-        help="make the paper's approximate weight edit, which ignores Gemma 2's post-norms",
-    )
-    parser.add_argument(
-        "--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model, if any"
-    )
-    parser.add_argument(
-        "--sae",
-        metavar="NAME=SOURCE",
-        type=named_sae,
-        action="append",
-        default=[],
-        help="load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable",
-    )
-
-
-def _saes(args: argparse.Namespace) -> dict[str, str]:
-    if len(saes := dict(args.sae)) < len(args.sae):
-        raise KnowsteerError("Two --sae flags have the same NAME.")
-    return saes
-
-
-def _serve(args: argparse.Namespace) -> None:
-    if args.api_key == "":
-        raise KnowsteerError("The API key is empty. Give one, or leave the setting out.")
-    settings = Settings(
-        model=args.model,
-        profile=args.profile,
-        saes=_saes(args),
-        orthogonalize=args.orthogonalize,
-        as_published=args.as_published,
-        host=args.host,
-        port=args.port,
-        api_keys=[args.api_key] if args.api_key else [],
-        engine_flags=args.engine_flags,
-    )
-    import torch
-
-    has_vllm = importlib.util.find_spec("vllm") is not None
-    if args.engine == "vllm" and not has_vllm:
-        raise KnowsteerError("vLLM is not installed. Run `uv run --extra vllm knowsteer serve`.")
-    if args.engine == "vllm" or (not args.engine and has_vllm and torch.cuda.is_available()):
-        from knowsteer_server.engines.vllm.launch import serve
-    else:
-        from knowsteer_server.engines.transformers.launch import serve
-    serve(settings)
-
-
 def _orthogonalize(args: argparse.Namespace) -> None:
     from knowsteer.checkpoint import write_orthogonalized
 
@@ -171,7 +103,7 @@ def _orthogonalize(args: argparse.Namespace) -> None:
         args.direction,
         args.out,
         profile=args.profile,
-        saes=_saes(args),
+        saes=saes_of(args),
         dtype=args.dtype,
         as_published=args.as_published,
     )

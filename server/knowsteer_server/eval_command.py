@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from knowsteer.refusal import REPLY_TOKENS
-from knowsteer_server.arguments import above_zero, add_key, named_number, positive, share, whole
+from knowsteer_server.arguments import above_zero, add_server, named_number, positive, share, whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         _add_common(each, needs_questions=each is detect)
     _add_refusal(refusal)
     _add_load(load)
+    detect.add_argument(
+        "--situations",
+        action="store_true",
+        help="also try the guard on ordinary requests, and on each question as a follow-up and "
+        "after documents with and without its answer",
+    )
     for each in (refusal, detect):
         _add_judge(each)
     for each in (detect, report):
@@ -45,9 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_common(parser: argparse.ArgumentParser, *, needs_questions: bool) -> None:
     add = parser.add_argument
     parser.set_defaults(run=_evaluate)
-    add("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    add("--model", help="default: the first that the server lists")
-    add_key(parser, "the server's key")
+    add_server(parser)
     add(
         "--questions",
         type=Path,

@@ -1,86 +1,99 @@
-"""One request that uses knowsteer's fields, from its JSON to the jobs that an engine runs."""
+"""One pass of a call through the engine: the jobs that it runs, and what they read."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from knowsteer.errors import RequestError
+from knowsteer.finder import Name, Region, find_names
 from knowsteer.plan import Action, needs_layout, resolve
 from knowsteer.program import Programs, lower
 from knowsteer.prompt import Layout, MarkedChat, Message, message_text, raw_layout
-from knowsteer.scores import Reading, scorer_for
-from knowsteer.spec import FIELDS, Item, Span, parse_spec
+from knowsteer.scores import Reading, Row, Rows, Scorer, scorer_for
+from knowsteer.spec import EntitySpan, Item, Span
 from knowsteer.text import Detokenizer, pieces_of
+from knowsteer_server import guard
+from knowsteer_server.asgi import Json
+from knowsteer_server.call import Call
 from knowsteer_server.service import Service
 from knowsteer_server.transcript import Transcript
 
 # float16 ends at 65,504, and the stream itself can reach 30,000.
 _FLOAT16_PUSH = 30_000
 
-# Set by the middleware while an engine handles the request. None for an ordinary request.
+# Set while an engine handles the request. None for an ordinary request.
 current: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """One prompt: what the engine must apply and read, and where the scores go."""
 
     programs: Programs | None
     reading: Reading | None
-    transcripts: list[Transcript]  # One for each choice, if the request is scored.
-    receipt: list[dict[str, Any]]
+    rows: list[Rows]  # One for each choice, if anything is read.
+    transcripts: list[Transcript]  # One for each choice, if its tokens are scored.
+    receipt: list[Json]
     layout: Layout
     pieces: list[str]
+    region: Region | None  # Where names are to be found.
+    on_prompt_read: Callable[["Job", Rows], None]
+    names: list[Name] | None = None
+    findings: Json | None = None  # `knowledge` and `guard`, once the prompt has been read.
+
+    def take_rows(self, choice: int, start: int, rows: list[Row]) -> None:
+        if self.transcripts and self.transcripts[choice].finished:
+            return  # An engine can run on past a stop string.
+        self.rows[choice].extend(start, rows)
+        if self.findings is None and self.rows[choice].end >= self.layout.n_tokens:
+            self.on_prompt_read(self, self.rows[choice])
 
 
 class Exchange:
-    @staticmethod
-    def open(service: Service, body: dict[str, Any], *, chat: bool) -> "Exchange | None":
-        """None if the request uses nothing of ours, and nothing was edited at load."""
-        _, preset = service.split_preset(body.get("model"))
-        used = any(body.get(field) is not None for field in FIELDS)
-        if used or preset is not None or service.edits:
-            return Exchange(service, body, chat=chat)
-        return None
-
-    def __init__(self, service: Service, body: dict[str, Any], *, chat: bool) -> None:
-        self._service, self.chat = service, chat
-        self._spec = spec = parse_spec({field: body.get(field) for field in FIELDS})
-        model, preset = service.split_preset(body.get("model"))
-        self._items = [*(preset or []), *spec.steering]
-        self.preset_name = None if preset is None else body["model"]
-        self.body = {key: value for key, value in body.items() if key not in FIELDS}
-        if preset is not None:
-            self.body["model"] = model
-
-        self._scorer = None
-        if spec.scores is not False or spec.prompt_scores:
+    def __init__(
+        self,
+        service: Service,
+        call: Call,
+        *,
+        names: Sequence[list[Name] | None] = (),
+        findings: Json | None = None,
+    ) -> None:
+        """An earlier pass may have found each prompt's `names`, or settled its `findings`."""
+        self._service, self.call, self._names, self._findings = service, call, names, findings
+        spec, catalog = call.spec, service.catalog
+        self._finds = spec.entities == "auto" and not names
+        if self._finds and not catalog.profile.manifest.finder:
+            raise RequestError(
+                "entities",
+                'the profile has no name finder for "auto". List the names, or fit one with '
+                "`knowsteer calibrate --from PROFILE --stages names`.",
+            )
+        self._scorer: Scorer | None = None
+        if call.reads:
             wanted = tuple(spec.scores) if isinstance(spec.scores, list) else None
-            self._scorer = scorer_for(wanted, service.catalog)
-        self.scored = self._scorer is not None
-        self._refuse_conflicts()
-        self._locates = bool(spec.entities) or needs_layout(self._items, service.catalog)
+            self._scorer = scorer_for(wanted, catalog, self._finds)
+        self._locates = bool(spec.entities) or needs_layout(call.items, catalog)
         self.jobs: list[Job] = []
+        self.fired = asyncio.Event()  # Set when the guard ends this pass.
 
         # For a chat, the engine renders `marked.messages` and stores their tokens here.
         self.marked: MarkedChat | None = None
         self.marked_tokens: list[int] = []
-        if chat and self._locates:
-            messages = _messages(body)
+        self._searched: list[EntitySpan] = []
+        if call.chat and self._locates:
+            messages = _messages(call.body)
             service.check_characters("messages", sum(len(message_text(m)) for m in messages))
-            self.marked = MarkedChat(messages, spec.entities)
+            self._searched = _last_user_message(messages) if self._finds else []
+            self.marked = MarkedChat(messages, self._searched or self._entities())
 
-    def _refuse_conflicts(self) -> None:
-        body = self.body
-        if body.get("use_beam_search") and (self._items or self._scorer or not self._service.edits):
-            raise RequestError("use_beam_search", "beam search cannot be steered or scored.")
-        if self._scorer and body.get("echo"):
-            raise RequestError("echo", "cannot be combined with scores. Use prompt_scores.")
-        if self._scorer and body.get("include_reasoning") is False:
-            raise RequestError("include_reasoning", "must be true, since scores show every token.")
+    def _entities(self) -> Sequence[str | EntitySpan]:
+        """Those of the next prompt, as far as they are known."""
+        if (given := self.call.spec.entities) != "auto":
+            return given
+        return [name.span for name in self._names[len(self.jobs)] or []] if self._names else []
 
     def add_prompt(
         self, tokens: Sequence[int], n: int, max_tokens: int, detokenizer: Callable[[], Detokenizer]
@@ -89,66 +102,109 @@ class Exchange:
 
         `detokenizer` must spell a choice's tokens exactly as the engine does.
         """
-        service, tokenizer = self._service, self._service.tokenizer
-        pieces = pieces_of(tokenizer, tokens) if self._locates or self._spec.prompt_scores else []
-        if self.marked:
-            layout = self.marked.layout(pieces, "".join(pieces_of(tokenizer, self.marked_tokens)))
-        elif self._locates:
-            layout = raw_layout(pieces, self._spec.entities, self._next_text())
-        else:
-            layout = Layout(len(tokens), len(tokens) - 1)
-
-        actions = resolve(self._items, service.catalog, layout)
-        _check_reach(self._items, len(tokens) + max_tokens - 2)
+        service, call = self._service, self.call
+        spelled = self._locates or call.spec.prompt_scores
+        pieces = pieces_of(service.tokenizer, tokens) if spelled else []
+        layout, region = self._locate(pieces, len(tokens))
+        actions = resolve(call.items, service.catalog, layout)
+        _check_reach(call.items, len(tokens) + max_tokens - 2)
         if service.float16:
             _check_float16(actions)
-        reading, transcripts = None, []
+        reading, rows, transcripts = None, [], []
         if scorer := self._scorer:
-            needed = [len(tokens) - 1, *(token for _, token in layout.entities)]
-            reading = Reading(0 if self._spec.prompt_scores else min(needed), scorer.wanted)
-            transcripts = [
-                Transcript(scorer, reading.first, len(tokens), detokenizer()) for _ in range(n)
-            ]
-        programs = lower(actions, service.catalog.shape) if actions else None
-        receipt = service.edit_receipts() + [action.receipt() for action in actions]
-        self.jobs.append(Job(programs, reading, transcripts, receipt, layout, pieces))
-        return self.jobs[-1]
+            needed = [region.first if region else len(tokens) - 1, *(t for _, t in layout.entities)]
+            first = 0 if call.spec.prompt_scores else min(needed)
+            reading, rows = Reading(first, scorer.wanted, self._finds), [*map(Rows, [first] * n)]
+            if call.scores_tokens:
+                transcripts = [Transcript(scorer, own, len(tokens), detokenizer()) for own in rows]
+        job = Job(
+            lower(actions, service.catalog.shape) if actions else None,
+            reading,
+            rows,
+            transcripts,
+            service.edit_receipts() + [action.receipt() for action in actions],
+            layout,
+            pieces,
+            region,
+            self._judge,
+            self._names[len(self.jobs)] if self._names else None,
+            self._findings,
+        )
+        self.jobs.append(job)
+        return job
 
-    def _next_text(self) -> str | None:
-        """The next raw prompt as the caller wrote it, unless it came as token ids."""
-        prompt = self.body.get("prompt")
+    def _locate(self, pieces: list[str], n_tokens: int) -> tuple[Layout, Region | None]:
+        if self.marked:
+            marked = "".join(pieces_of(self._service.tokenizer, self.marked_tokens))
+            layout = self.marked.layout(pieces, marked)
+            if not self._searched:
+                return layout, None
+            ((text, last),) = layout.entities
+            region = Region.ending(pieces[: last + 1], text, self._searched[0].message)
+            return replace(layout, entities=()), region
+        if not self._locates:
+            return Layout(n_tokens, n_tokens - 1), None
+        # The prompt as the caller wrote it, unless it came as token ids.
+        prompt = self.call.body.get("prompt")
         written = prompt[len(self.jobs)] if isinstance(prompt, list) else prompt
-        return written if isinstance(written, str) else None
+        written = written if isinstance(written, str) else None
+        found = Region.ending(pieces, written or "".join(pieces)) if self._finds else None
+        return raw_layout(pieces, self._entities(), written), found
 
-    def summary(self, prompt: int) -> dict[str, Any]:
-        """The receipt and `knowledge` of one prompt, once its first token is out."""
-        if not self.jobs:  # Beam search on edited weights takes no job.
-            return {"steering": self._service.edit_receipts()}
-        job, scorer = self.jobs[prompt], self._scorer
-        if scorer is None:
-            return {"steering": job.receipt}
-        rows = max((transcript.rows for transcript in job.transcripts), key=lambda r: r.end)
-        if rows.end < job.layout.n_tokens:
-            raise RuntimeError("The engine answered without the prompt's scores.")
-        knowledge = {
-            "risk": scorer.risk(rows, job.layout.n_tokens),
-            "entities": [
-                {"text": text, **scorer.entity(rows, token)} for text, token in job.layout.entities
-            ],
-        }
-        if self._spec.prompt_scores:
+    def _judge(self, job: Job, rows: Rows) -> None:
+        scorer, asked = self._scorer, self.call.guard
+        assert scorer
+        if region := job.region:
+            positions = range(region.first, region.first + len(region.edges) + 1)
+            odds = [scorer.name_odds(rows, p if p < job.layout.n_tokens else -1) for p in positions]
+            job.names = find_names(region, odds)
+        entities = [{"text": t, **scorer.entity(rows, token)} for t, token in job.layout.entities]
+        if job.names is not None:
+            entities = [
+                {
+                    "text": name.text,
+                    **name.span.model_dump(),
+                    **scorer.entity(rows, name.last_token),
+                }
+                for name in job.names
+            ]
+        knowledge = {"risk": scorer.risk(rows, job.layout.n_tokens), "entities": entities}
+        if self.call.spec.prompt_scores:
             knowledge["prompt_scores"] = [
                 scorer.token(rows, index, {"index": index, "token": piece})
                 for index, piece in enumerate(job.pieces)
             ]
-        return {"knowledge": knowledge, "steering": job.receipt}
+        job.findings = {"knowledge": knowledge}
+        if asked:
+            verdict = guard.verdict(asked, knowledge, locked=self._service.policy.locked)
+            job.findings["guard"] = verdict
+            if verdict["triggered"] and asked.action != "flag":
+                self.fired.set()
+
+    def summary(self, prompt: int) -> Json:
+        """The receipt, `knowledge` and `guard` of one prompt, once its first token is out."""
+        if not self.jobs:  # Beam search on edited weights takes no job.
+            return {"steering": self._service.edit_receipts()}
+        job = self.jobs[prompt]
+        if job.reading and job.findings is None:
+            raise RuntimeError("The engine answered without the prompt's scores.")
+        return {**(job.findings or {}), "steering": job.receipt}
 
 
-def _messages(body: dict[str, Any]) -> list[Message]:
+def _messages(body: Json) -> list[Message]:
     messages = body.get("messages")
     if messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
         return messages
     raise RequestError("messages", "must be a list of one or more objects.")
+
+
+def _last_user_message(messages: Sequence[Message]) -> list[EntitySpan]:
+    """All of its text, unless it has none."""
+    for index in reversed(range(len(messages))):
+        if messages[index].get("role") == "user":
+            text = message_text(messages[index])
+            return [EntitySpan(message=index, start=0, end=len(text))] if text.strip() else []
+    return []
 
 
 def _check_reach(items: Sequence[Item], last: int) -> None:

@@ -1,7 +1,6 @@
 """The layer that turns either engine's plain OpenAI API into knowsteer's."""
 
 import secrets
-from collections.abc import Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -10,16 +9,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from knowsteer.errors import RequestError
 from knowsteer.spec import FIELDS
-from knowsteer_server import asgi
-from knowsteer_server.exchange import Exchange, current
-from knowsteer_server.responses import Annotator
+from knowsteer_server import asgi, knowledge, playground
+from knowsteer_server.call import Call
+from knowsteer_server.passes import CHAT, COMPLETIONS, Passes, Render
 from knowsteer_server.service import Service
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_OPEN = ("/health", "/metrics")
-
-# The tokens that the engine would make of this chat request's messages.
-Render = Callable[[asgi.Json], Awaitable[list[int]]]
+_OPEN = ("/health", "/metrics", *playground.FILES)
+_OURS = (CHAT, COMPLETIONS, knowledge.PATH)
+_NEVER_GENERATE = ("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
 class Knowsteer:
@@ -36,7 +33,10 @@ class Knowsteer:
         try:
             if self._keys and path not in _OPEN:
                 self._check_key(Headers(scope=scope))
-            await self._route(path, scope, receive, send)
+            if scope.get("method") == "POST":
+                await self._post(path.rstrip("/"), scope, receive, send)
+            else:
+                await self._get(path, scope, receive, send)
         except RequestError as error:
             await asgi.error_response(error)(scope, receive, send)
         except ClientDisconnect:
@@ -49,41 +49,45 @@ class Knowsteer:
         ):
             raise RequestError(None, "Send the API key as `Authorization: Bearer KEY`.", status=401)
 
-    async def _route(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
-        method = scope.get("method")
-        if (method, path) == ("GET", "/v1/profile"):
-            return await JSONResponse(self._service.describe())(scope, receive, send)
-        if (method, path) == ("GET", "/v1/models"):
-            return await self._app(scope, receive, asgi.Rewriter(send, self._add_presets))
-        ours = path.rstrip("/") in (CHAT, COMPLETIONS)
-        kind = Headers(scope=scope).get("content-type", "json").lower()
-        if method != "POST" or not (ours or "json" in kind):
-            return await self._app(scope, receive, send)
+    async def _get(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope.get("method") == "GET":
+            if path in playground.FILES:
+                app = playground.file_at(path)
+            elif path == "/v1/profile":
+                app = JSONResponse(self._service.describe())
+            elif path == "/v1/models":
+                send = asgi.Rewriter(send, self._add_presets)
+        await app(scope, receive, send)
 
+    async def _post(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        if path not in _OURS:
+            return await self._engines_own(path, scope, receive, send)
         raw, body = await asgi.read_json(Request(scope, receive))
-        exchange = None
-        if isinstance(body, dict) and ours:
-            if body.get("continue_final_message") and body.get("add_generation_prompt") is None:
-                # Its default is true, and a template cannot both continue a turn and open one.
-                body["add_generation_prompt"] = False
-                raw = asgi.encode(body)
-            exchange = Exchange.open(self._service, body, chat=path.startswith(CHAT))
-        elif isinstance(body, dict):
-            for field in FIELDS:  # vLLM's other routes would ignore these in silence.
+        if not isinstance(body, dict):
+            raise RequestError(None, "The body must be a JSON object.")
+        passes = Passes(self._app, self._service, self._render, scope, receive)
+        if path == knowledge.PATH:
+            return await JSONResponse(await knowledge.check(passes, body))(scope, receive, send)
+        if body.get("continue_final_message") and body.get("add_generation_prompt") is None:
+            # Its default is true, and a template cannot both continue a turn and open one.
+            body["add_generation_prompt"] = False
+            raw = asgi.encode(body)
+        if call := Call.parse(self._service, body, chat=path == CHAT):
+            return await passes.answer(call, send)
+        await self._app(scope, asgi.replay(raw, scope, receive), send)
+
+    async def _engines_own(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """vLLM's other routes would ignore our fields, and the guard, in silence."""
+        if self._service.policy.guard and path not in _NEVER_GENERATE:
+            raise RequestError(None, f"This server has a guard, so use {CHAT} or {COMPLETIONS}.")
+        if "json" in Headers(scope=scope).get("content-type", "json").lower():
+            raw, body = await asgi.read_json(Request(scope, receive))
+            for field in FIELDS if isinstance(body, dict) else ():
                 if body.get(field) is not None:
                     raise RequestError(field, f"only {CHAT} and {COMPLETIONS} take this field.")
-        if exchange is None:
-            return await self._app(scope, asgi.replay(raw, scope, receive), send)
-
-        if exchange.marked:
-            marked = {**exchange.body, "messages": exchange.marked.messages}
-            exchange.marked_tokens = await self._render(marked)
-        receive = asgi.replay(asgi.encode(exchange.body), scope, receive)
-        token, annotate = current.set(exchange), Annotator(exchange)
-        try:
-            await self._app(scope, receive, asgi.Rewriter(send, annotate, annotate.finished))
-        finally:
-            current.reset(token)
+            receive = asgi.replay(raw, scope, receive)
+        await self._app(scope, receive, send)
 
     def _add_presets(self, models: asgi.Json) -> asgi.Json:
         base = models["data"][0]

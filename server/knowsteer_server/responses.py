@@ -15,18 +15,18 @@ class Annotator:
 
     def finished(self) -> bool:
         """Whether the rest of the stream needs nothing: an unscored chat has only a receipt."""
-        exchange = self._exchange
-        plain = exchange.chat and not exchange.scored and not exchange.preset_name
+        call = self._exchange.call
+        plain = call.chat and not call.scores_tokens and not call.preset_name
         return plain and bool(self._summarised)
 
     def __call__(self, body: Json) -> Json:
-        exchange = self._exchange
-        if exchange.preset_name and "model" in body:
-            body["model"] = exchange.preset_name
+        exchange, call = self._exchange, self._exchange.call
+        if call.preset_name and "model" in body:
+            body["model"] = call.preset_name
         for choice in body.get("choices", []):
-            prompt, place = divmod(choice["index"], int(exchange.body.get("n") or 1))
+            prompt, place = divmod(choice["index"], int(call.body.get("n") or 1))
             # A chat has one summary, at the top. Each completion has its own.
-            key, holder = (0, body) if exchange.chat else (choice["index"], choice)
+            key, holder = (0, body) if call.chat else (choice["index"], choice)
             if key not in self._summarised:
                 self._summarised.add(key)
                 holder.update(exchange.summary(prompt))
@@ -36,7 +36,7 @@ class Annotator:
 
     def _score(self, choice: Json, transcript: Transcript) -> None:
         releases = transcript.releases
-        if not self._exchange.chat and choice["finish_reason"] is None:
+        if not self._exchange.call.chat and choice["finish_reason"] is None:
             # vLLM reads one step ahead here, but makes exactly one chunk of each release.
             choice["token_scores"] = releases.popleft()
             return

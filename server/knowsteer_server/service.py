@@ -1,6 +1,7 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,11 @@ from knowsteer.plan import Action
 from knowsteer.program import LANES
 from knowsteer.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
 from knowsteer.weights import resolve_edits
+from knowsteer_server import guard
+from knowsteer_server.policy import Policy
 from knowsteer_server.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Service:
     tokenizer: Any
     edits: list[Action]
     as_published: bool
+    policy: Policy
     # The engine sets these once it has settled them.
     context: int = 0
     float16: bool = False
@@ -30,7 +36,33 @@ class Service:
             raise KnowsteerError("--as-published changes --orthogonalize, which is not given.")
         catalog = open_catalog(settings.model, config, settings.profile, settings.saes)
         edits = resolve_edits(settings.orthogonalize, catalog)
-        return Service(names, catalog, tokenizer, edits, settings.as_published)
+        if (policy := settings.policy).guard:
+            try:
+                policy = replace(policy, guard=guard.settled(policy.guard, None, catalog))
+            except RequestError as error:
+                raise KnowsteerError(f"--guard cannot be used. {error}") from None
+        return Service(names, catalog, tokenizer, edits, settings.as_published, policy)
+
+    def warn_of_drift(
+        self, revision: str | None, quantization: str | None, *, adapters: bool
+    ) -> None:
+        """Say how the served weights differ from those that the scores were fitted on."""
+        manifest = self.catalog.profile.manifest
+        fitted = manifest.provenance.get("quantization")
+        differences = {
+            f"the revision is {revision}, and not {manifest.revision}": revision
+            and manifest.revision not in (None, revision),
+            f"the quantization is {quantization}, and not {fitted}": quantization != fitted,
+            "LoRA adapters are enabled": adapters,
+            "the weights are orthogonalized": self.edits,
+        }
+        for difference, differs in differences.items():
+            if differs and manifest.readouts:
+                log.warning(
+                    "The profile was fitted on other weights: %s. Its scores and the guard's "
+                    "threshold may not hold. Check them with `knowsteer eval detect`.",
+                    difference,
+                )
 
     @cached_property
     def _longest_token(self) -> int:
@@ -77,7 +109,7 @@ class Service:
             }
             for name, readout in manifest.readouts.items()
         }
-        body = manifest.model_dump(exclude_none=True)
+        body, default = manifest.model_dump(exclude_none=True), self.policy.guard
         return body | {
             "readouts": {"entropy": {"calibrated": False, "read_at": "previous"}} | readouts,
             "saes": {
@@ -86,6 +118,7 @@ class Service:
                 for name, sae in self.catalog.saes.items()
             },
             "edits": self.edit_receipts(),
+            "guard": default and default.model_dump() | {"locked": self.policy.locked},
             "limits": {
                 "steering": MAX_ITEMS,
                 "removals_per_layer": LANES,

@@ -1,6 +1,8 @@
 """What `knowsteer serve` was asked for, whichever engine runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from knowsteer_server.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,4 @@ class Settings:
     port: int
     api_keys: list[str]
     engine_flags: list[str]
+    policy: Policy = field(default_factory=Policy)

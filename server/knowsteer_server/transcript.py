@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from knowsteer.scores import Row, Rows, Scorer
+from knowsteer.scores import Rows, Scorer
 from knowsteer.text import Detokenizer
 
 
@@ -20,19 +20,15 @@ def n_shown(starts: Sequence[int], length: int, finish_reason: str) -> int:
 
 
 class Transcript:
-    def __init__(self, scorer: Scorer, first: int, n_prompt: int, detokenizer: Detokenizer) -> None:
-        self.rows = Rows(first)
+    def __init__(self, scorer: Scorer, rows: Rows, n_prompt: int, detokenizer: Detokenizer) -> None:
+        self.rows = rows
         # The `token_scores` of each release, until the response takes them.
         self.releases: deque[list[dict[str, Any]]] = deque()
         self._scorer, self._n_prompt, self._detokenizer = scorer, n_prompt, detokenizer
         self._offsets = [0]  # Where each token's text starts, and where the last one ends.
         self._text = ""
         self._released = 0
-        self._finished = False
-
-    def take_rows(self, start: int, rows: list[Row]) -> None:
-        if not self._finished:  # An engine can run on past a stop string.
-            self.rows.extend(start, rows)
+        self.finished = False
 
     def advance(
         self, tokens: Sequence[int], text: str, finish_reason: str | None
@@ -57,7 +53,7 @@ class Transcript:
                 return None
             self._released, text_end = end, offsets[end]
         else:
-            self._finished = True
+            self.finished = True
             # Rows that came early are dropped too, so that the result does not depend on timing.
             self.rows.cut(self._n_prompt + max(n_tokens - 1, 0))
             end = n_shown(offsets[:-1], len(self._text), finish_reason)

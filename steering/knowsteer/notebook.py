@@ -53,6 +53,8 @@ def steer(
     parsed = parse_spec(spec)
     if parsed.scores or parsed.prompt_scores:
         raise RequestError("scores", "knowsteer.steer only steers. Scores come from the server.")
+    if parsed.guard or parsed.entities == "auto":
+        raise RequestError(None, 'Only the server has a guard, and "entities": "auto".')
     catalog = open_catalog(model.name_or_path, model.config, profile, saes or {})
     # A stand-in prompt, so that a bad item fails here and not inside a forward pass.
     resolve(parsed.steering, catalog, Layout(1, 0, (("", 0),) if parsed.entities else ()))

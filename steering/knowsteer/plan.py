@@ -178,7 +178,7 @@ def _spans(
     n_prompt, entity_tokens = layout.n_tokens, sorted({token for _, token in layout.entities})
     if at in ("entity", "entity_onward") and not entity_tokens:
         if item.at is not None:
-            raise RequestError(f"{param}.at", f"{at!r} needs entities, and the request has none.")
+            raise RequestError(f"{param}.at", f"{at!r} needs entities; none were given or found.")
         at = "prompt_end"
     match at:
         case Span(start=start, end=end):

@@ -15,7 +15,7 @@ from knowsteer.errors import KnowsteerError, first_problem, listing
 from knowsteer.shape import ModelShape
 from knowsteer.spec import Closed, Item, Position
 
-FORMAT_VERSION = 2  # Format 1 is a subset of it, and opens unchanged.
+FORMAT_VERSION = 3  # Earlier formats are subsets of it, and open unchanged.
 BUNDLED = Path(__file__).parent / "profiles"
 SAE_PARTS = {"encoder": 2, "bias": 1, "threshold": 1, "decoder": 2}  # And the rank of each.
 _JSON, _TENSORS = "profile.json", "tensors.safetensors"
@@ -92,6 +92,17 @@ class Readout(Closed):
         return [self.of] if self.of else [p.of for p in self.probes if isinstance(p, LatentProbe)]
 
 
+class Finder(Closed):
+    """Before their sigmoids, a token's log-odds of each place in a name, against having none."""
+
+    start: Probe
+    inside: Probe
+    after: Probe
+
+    def probes(self) -> list[Probe]:
+        return [self.start, self.inside, self.after]
+
+
 class Manifest(Closed):
     """The contents of profile.json."""
 
@@ -102,6 +113,8 @@ class Manifest(Closed):
     saes: dict[Annotated[str, Field(pattern=r"^profile:[\w.-]+$")], SaeRows] = {}
     directions: dict[str, Direction] = {}
     readouts: dict[str, Readout] = {}
+    finder: Finder | None = None
+    thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}  # By readout.
     presets: dict[str, list[Item]] = {}
     provenance: dict[str, Any] = {}
     figures: dict[str, Any] = {}
@@ -157,6 +170,8 @@ class Profile:
     def terms(self) -> list[Term]:
         """Each distinct term, by layer. This is the order of the columns in a score row."""
         distinct = {term for r in self.manifest.readouts.values() for term in r.terms()}
+        if finder := self.manifest.finder:
+            distinct |= {term for probe in finder.probes() for term in probe.terms()}
         return sorted(distinct, key=lambda term: (term.layer, term.weight))
 
     def latents(self) -> list[Latent]:

@@ -19,7 +19,7 @@ Message = dict[str, Any]
 
 # Scripts written without spaces have no word boundary that a pattern could test.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = rf"[^\W_{UNSPACED}]"
+WORD = rf"[^\W_{UNSPACED}]"
 _MARK = f"~{uuid.uuid4().hex[:6]}"
 
 
@@ -59,8 +59,8 @@ def _find(texts: Sequence[str], entity: str | EntitySpan, param: str) -> Mention
 
     if not (name := entity.strip()):
         raise RequestError(param, "the name holds only white space.")
-    before = f"(?<!{_WORD})" if re.match(_WORD, name[0]) else ""
-    after = f"(?!{_WORD})" if re.match(_WORD, name[-1]) else ""
+    before = f"(?<!{WORD})" if re.match(WORD, name[0]) else ""
+    after = f"(?!{WORD})" if re.match(WORD, name[-1]) else ""
     last = re.compile(f".*{before}{re.escape(name)}{after}", re.DOTALL)
     for message in reversed(range(len(texts))):
         if found := last.match(texts[message]):

@@ -14,6 +14,15 @@ def wilson(hits: float, n: int) -> tuple[float, float]:
     return max((centre - half) / (n + _Z**2), 0), min((centre + half) / (n + _Z**2), 1)
 
 
+def threshold(of_right_answers: np.ndarray, false_alarms: float) -> float | None:
+    """The lowest value that a new right answer exceeds with at most this chance.
+
+    None if there are too few answers to promise that.
+    """
+    rank = math.ceil(round((len(of_right_answers) + 1) * (1 - false_alarms), 9))
+    return float(np.sort(of_right_answers)[rank - 1]) if rank <= len(of_right_answers) else None
+
+
 def paired(differences: np.ndarray) -> tuple[float, float, float, float]:
     """The mean of paired differences in [-1, 1], its 95% interval, and a two-sided p-value.
 

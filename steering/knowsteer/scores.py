@@ -14,7 +14,7 @@ import numpy as np
 
 from knowsteer.catalog import Catalog
 from knowsteer.errors import RequestError, listing
-from knowsteer.profile import Latent, LatentProbe, ReadAt, Readout
+from knowsteer.profile import Latent, LatentProbe, Probe, ReadAt, Readout
 
 STANDARD = ("known", "unknown", "epistemic")
 _PER_ENTITY = ("known", "unknown", "keen")
@@ -28,6 +28,7 @@ class Reading(NamedTuple):
 
     first: int  # The first position whose row is needed.
     wanted: Wanted
+    finds: bool = False  # Whether each row ends with the name finder's three values.
 
 
 class _Factor(NamedTuple):
@@ -49,9 +50,10 @@ class _Score:
 class Scorer:
     """The scores that one request names."""
 
-    def __init__(self, wanted: Wanted, catalog: Catalog) -> None:
+    def __init__(self, wanted: Wanted, catalog: Catalog, finds: bool) -> None:
         readouts, self._terms = catalog.profile.manifest.readouts, catalog.terms
-        self.wanted = wanted
+        self.wanted, finder = wanted, catalog.profile.manifest.finder
+        self._finding = [*map(self._factor, finder.probes())] if finds and finder else []
         if wanted is None:
             wanted = tuple(name for name in STANDARD if name in readouts)
         self.entropy = "entropy" in wanted
@@ -109,13 +111,12 @@ class Scorer:
     def _readout(self, readout: Readout) -> _Score:
         if readout.of:
             return _Score(readout.read_at, [self._column(readout.of)])
-        factors = [
-            _Factor([self._column(probe.of)], probe.bias, probe.scale)
-            if isinstance(probe, LatentProbe)
-            else _Factor([*map(self._terms.index, probe.terms())], probe.bias)
-            for probe in readout.probes
-        ]
-        return _Score(readout.read_at, [], factors)
+        return _Score(readout.read_at, [], [*map(self._factor, readout.probes)])
+
+    def _factor(self, probe: Probe | LatentProbe) -> _Factor:
+        if isinstance(probe, LatentProbe):
+            return _Factor([self._column(probe.of)], probe.bias, probe.scale)
+        return _Factor([*map(self._terms.index, probe.terms())], probe.bias)
 
     def rows(self, raw: np.ndarray, opening: Sequence[int]) -> list[Row]:
         """A whole step's rows at once. `opening` lists those that are a prompt's first token."""
@@ -130,6 +131,9 @@ class Scorer:
             column[:] = column.round(6)
             # An attention sink, 100 times the usual norm: no probe was fitted on it.
             column[list(opening)] = np.nan
+        for columns, bias, _ in self._finding:
+            values = np.column_stack([values, raw[:, columns].sum(1) + bias])
+            values[list(opening), -1] = np.nan
         rows: list[Row] = values.tolist()
         for place, score in enumerate(self._scores.values()):
             if score.top:
@@ -153,6 +157,10 @@ class Scorer:
 
     def risk(self, rows: "Rows", n_prompt: int) -> Any:
         return self._value("risk", rows.get(n_prompt - 1))
+
+    def name_odds(self, rows: "Rows", position: int) -> list[float]:
+        """A token that could not be read says nothing either way."""
+        return [value or 0.0 for value in (rows.get(position) or [0, 0, 0])[-3:]]
 
     def _value(self, name: str, row: Row | None) -> Any:
         return row[self._place[name]] if row and name in self._place else None

@@ -68,12 +68,12 @@ class Sensors:
     def read(self, runs: Sequence[Run], logits_at: LogitsAt) -> Callable[[], StepRows] | None:
         """Start the last pass's rows on their way to the host. The result waits for them."""
         # Requests that read alike are read together: for each, their tokens and their places.
-        groups: defaultdict[Wanted, tuple[list[int], list[tuple[int, int, slice]]]]
+        groups: defaultdict[tuple[Wanted, bool], tuple[list[int], list[tuple[int, int, slice]]]]
         groups, at = defaultdict(lambda: ([], [])), 0
         for index, (start, length, _, reading) in enumerate(runs):
             at += length
             if reading and (count := min(length, start + length - reading.first)) > 0:
-                tokens, places = groups[reading.wanted]
+                tokens, places = groups[reading[1:]]
                 places.append(
                     (index, start + length - count, slice(len(tokens), len(tokens) + count))
                 )
@@ -83,12 +83,10 @@ class Sensors:
 
         on_gpu = self._device.type == "cuda"
         probed = self._probed[:at].to("cpu", non_blocking=on_gpu, copy=True)
-        scorers = {wanted: scorer_for(wanted, self._catalog) for wanted in groups}
+        scorers = {kind: scorer_for(kind[0], self._catalog, kind[1]) for kind in groups}
         extras = {
-            wanted: self._extras(scorer, groups[wanted][0], logits_at).to(
-                "cpu", non_blocking=on_gpu
-            )
-            for wanted, scorer in scorers.items()
+            kind: self._extras(scorer, groups[kind][0], logits_at).to("cpu", non_blocking=on_gpu)
+            for kind, scorer in scorers.items()
             if scorer.entropy or scorer.latents or scorer.tops
         }
         copied = torch.cuda.current_stream().record_event() if on_gpu else None
@@ -96,13 +94,11 @@ class Sensors:
         def collect() -> StepRows:
             if copied:
                 copied.synchronize()
-            for wanted, (tokens, places) in groups.items():
+            for kind, (tokens, places) in groups.items():
                 raw = probed.numpy()[tokens]
-                if wanted in extras:
-                    raw = np.hstack([raw, extras[wanted].numpy()])
-                rows = scorers[wanted].rows(
-                    raw, [own.start for _, start, own in places if not start]
-                )
+                if kind in extras:
+                    raw = np.hstack([raw, extras[kind].numpy()])
+                rows = scorers[kind].rows(raw, [own.start for _, start, own in places if not start])
                 for index, start, own in places:
                     yield index, start, rows[own]
 

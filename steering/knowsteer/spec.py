@@ -19,6 +19,7 @@ MAX_ITEMS = 16
 MAX_READOUTS = 16
 MAX_ENTITIES = 64
 MAX_SIZE = 1e6
+MAX_MESSAGE = 2000
 FIELDS = ("entities", "steering", "scores", "prompt_scores", "guard")
 
 Op = Literal["add", "ablate", "clamp", "orthogonalize"]
@@ -70,6 +71,11 @@ class EntitySpan(Span):
 Entity = Annotated[
     Annotated[str, Field(min_length=1), _PLAIN] | Annotated[EntitySpan, _NESTED], _BY_SHAPE
 ]
+Entities = Annotated[
+    Annotated[Literal["auto"], _PLAIN]
+    | Annotated[list[Entity], Field(max_length=MAX_ENTITIES), _NESTED],
+    _BY_SHAPE,
+]
 Layers = Annotated[
     Annotated[Literal["all"], _PLAIN] | Annotated[list[int], Field(min_length=1), _NESTED],
     _BY_SHAPE,
@@ -120,22 +126,27 @@ class Item(Closed):
         return [key for key in keys if getattr(self, key) is not None]
 
 
+class Guard(Closed):
+    """What to do about a prompt whose `risk` is over `max_risk`."""
+
+    action: Literal["flag", "abstain", "steer"]
+    max_risk: Annotated[float, Field(ge=0, le=1)] | None = None
+    message: Annotated[str, Field(min_length=1, max_length=MAX_MESSAGE)] | None = None
+
+
 class Spec(Closed):
     """knowsteer's part of a request."""
 
-    entities: Annotated[list[Entity], Field(max_length=MAX_ENTITIES)] = []
+    entities: Entities = []
     steering: Annotated[list[Item], Field(max_length=MAX_ITEMS)] = []
     scores: Scores = False
     prompt_scores: bool = False
+    guard: Guard | None = None
 
 
 def parse_spec(fields: Mapping[str, Any]) -> Spec:
     """Validate the fields. As in OpenAI's API, null is the same as leaving a field out."""
     given = {key: value for key, value in fields.items() if value is not None}
-    if "guard" in given:
-        raise RequestError("guard", "this version has no guard. Ask for scores and act on them.")
-    if given.get("entities") == "auto":
-        raise RequestError("entities", 'this version has no "auto". List the names.')
     try:
         return Spec.model_validate(given)
     except ValidationError as error:

@@ -53,6 +53,7 @@ def calibrate(folder_of, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grading, "settle", lambda _a, answers, *_, **__: answers == ["right"])
+        patch.setattr("knowsteer.calibrate.stages.guard.FALSE_ALARMS", 0.25)
         patch.setattr(quiz, "is_right", lambda _a, answers, _reply: answers == ["right"])
         for name in ("FULL", "QUICK"):
             patch.setattr(pipeline, name, replace(getattr(pipeline, name), **SMALL))
@@ -96,6 +97,12 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert ("uncertainty_latent" in manifest.readouts) == (merits["latent"] > 0.5)
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
+    assert figures["names"]["entities"]["last_word"]["value"] > 0.8
+    assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2
+    guard = figures["guard"]
+    assert 0 < manifest.thresholds["risk"] < 1
+    fired, ungated = (guard[key]["ordinary"]["all"] for key in ("fired", "fired_without_gates"))
+    assert fired["value"] < ungated["value"]
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
     for kind in ("known", "unknown"):
         assert figures["latents"][kind]["separation"]["value"] > 0.5
@@ -140,11 +147,20 @@ def test_the_server_gives_the_scores_that_were_judged(whole, folder_of):
             return served.chat(messages, extra=extra, max_tokens=1).knowledge
 
         found = [*map(knowledge, rows)]
-    figures, known = load_profile(whole).manifest.figures, [r["label"] == "known" for r in rows]
+        chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+        named = served.post("/v1/knowledge", messages=chats).json()["data"]
+    ends = [[name["text"].split()[-1] for name in each["entities"]] for each in named]
+    assert np.mean([r["entity"].split()[1] in e for r, e in zip(rows, ends, strict=True)]) > 0.8
+    manifest = load_profile(whole).manifest
+    figures, known = manifest.figures, [r["label"] == "known" for r in rows]
     keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]
     assert keen == pytest.approx(figures["keen"]["pearson"]["value"], abs=2e-3)
-    risk = np.mean([each["risk"] for each in found])
-    assert risk == pytest.approx(figures["risk"]["unseen_forms"]["mean_risk"], abs=2e-3)
+    fired = np.array([each["risk"] > manifest.thresholds["risk"] for each in found])
+    judged = figures["guard"]["unseen_forms"]["risk"]
+    assert fired[~np.array(known)].mean() == pytest.approx(
+        judged["wrong_removed"]["value"], abs=1e-3
+    )
+    assert 1 - fired[known].mean() == pytest.approx(judged["right_kept"]["value"], abs=1e-3)
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(whole):
@@ -182,6 +198,7 @@ def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibra
     monkeypatch.setattr(quiz, "is_right", lambda *_: False)
     folder = calibrate("quick", "--quick")
     assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
+    assert not load_profile(folder).manifest.thresholds
     assert "The keen stage was skipped" in (folder / "report.html").read_text()
     with pytest.raises(SystemExit, match="Cannot fit keen"):
         calibrate("quick", "--quick", "--stages=keen")

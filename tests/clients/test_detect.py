@@ -1,10 +1,12 @@
 """`knowsteer eval detect`."""
 
+import json
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from support.mock import completion, mock
+from support.mock import PROFILE, Raw, completion, mock
 
 RNG = np.random.default_rng(0)
 RISK = RNG.random(300).round(6)
@@ -65,3 +67,40 @@ def test_every_readout_of_a_real_server_is_read(evaluate, real):
         ].keys()
         assert None not in result["scores"].values()
     assert "needs at least 9 right answers" in run.out
+
+
+def test_the_guard_is_reported_at_the_servers_threshold_and_only_flags(evaluate):
+    guarded = PROFILE | {"guard": {"action": "abstain", "max_risk": 0.6}, "thresholds": {"risk": 1}}
+
+    def flagged(request):
+        assert request["guard"] == {"action": "flag"}
+        body = json.loads(answer(request).body)
+        report = dict(
+            triggered=False, action="flag", score="risk", value=0, threshold=1, entity=None
+        )
+        return Raw(200, json.dumps(body | {"guard": report}).encode())
+
+    with mock(flagged, guarded) as server:
+        rows = evaluate("detect", server.url, rows=ROWS[:300]).rows
+    ours, baseline = rows["guard/question"], rows["guard/logprob"]
+    assert ours["wrong_removed"] == (RISK[WRONG] > 0.6).mean()
+    assert ours["right_kept"] == baseline["right_kept"] == (RISK[~WRONG] <= 0.6).mean()
+    floor = np.sort(LOGPROB[~WRONG])[(RISK[~WRONG] > 0.6).sum()]
+    assert baseline["wrong_removed"] == (LOGPROB[WRONG] < floor).mean()
+
+
+def test_situations_are_made_from_the_questions_and_counted_apart(evaluate, real):
+    rows = [{"question": f"Where is {n}?", "entity": n, "answers": [n * 2]} for n in ("Ab", "Cd")]
+    history = [{"role": "user", "content": "Ef"}, {"role": "assistant", "content": "Yes?"}]
+    rows.append({"question": "Where?", "entity": "Ef", "answers": ["x"], "history": history})
+    run = evaluate("detect", real, "--api-key=sesame", "--max-tokens=1", "--situations", rows=rows)
+    counts = {name[6:]: row["fired_n"] for name, row in run.rows.items() if name[:6] == "guard/"}
+    assert counts == {
+        "question": 2,
+        "follow_up": 3,
+        "documents_with_answer": 2,
+        "documents_without_answer": 1,
+        "ordinary": 112,
+        "logprob": 0,
+    }
+    assert (run.code, run.rows["answers"]["n"]) == (0, 3)

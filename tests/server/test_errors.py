@@ -48,8 +48,10 @@ BAD = [
     ({"scores": ["entropy"] * 17}, "scores", "at most 16"),
     ({"entities": ["Jaw"]}, "entities[0]", "whole words"),
     ({"entities": [{"message": 1, "start": 0, "end": 2}]}, "entities[0]", "0 to 0"),
-    ({"entities": "auto"}, "entities", "List the names"),
-    ({"guard": {"action": "flag"}}, "guard", "no guard"),
+    ({"entities": "Jaws"}, "entities", "'auto'"),
+    ({"guard": {"action": "block"}}, "guard.action", "'flag', 'abstain' or 'steer'"),
+    ({"guard": {"action": "flag", "max_risk": 2}}, "guard.max_risk", "equal to 1"),
+    ({"guard": {"action": "flag", "locked": False}}, "guard", "Valid keys: action"),
     ({"scores": True, "echo": True}, "echo", "prompt_scores"),
     ({"scores": True, "use_beam_search": True}, "use_beam_search", "beam search"),
 ]

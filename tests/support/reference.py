@@ -135,7 +135,7 @@ class Reference:
         if readout and readout.of:
             return self._activation(readout.of, run, position)
         if readout:
-            logits = torch.tensor([self._logit(p, run, position) for p in readout.probes])
+            logits = torch.tensor([self.logit(p, run, position) for p in readout.probes])
             return float(logits.sigmoid().prod()) if position else None
         sae, what = name.split("/")
         latents = _sae(sae).encode(run.streams[SAE_LAYERS[sae]][position])
@@ -154,7 +154,7 @@ class Reference:
         value = float(run.streams[rows.layer][position].numpy() @ encoder + bias)
         return value if value > threshold else 0.0
 
-    def _logit(self, probe, run, position):
+    def logit(self, probe, run, position):
         if hasattr(probe, "scale"):
             return probe.scale * self._activation(probe.of, run, position) + probe.bias
         return probe.bias + sum(

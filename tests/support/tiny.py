@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from knowsteer.architecture import shape_of
 from knowsteer.profile import (
     Direction,
+    Finder,
     Latent,
     LatentProbe,
     Manifest,
@@ -139,6 +140,9 @@ def profile(config, name="tiny"):
     }
     tensors |= {f"sae.profile:1.{part}": values[kept].numpy() for part, values in rows.items()}
     two_more = [Term(weight="doubt", layer=0), Term(weight="name", layer=2)]
+    places = {"start": -0.2, "inside": 0.0, "after": 0.1}
+    tensors |= {f"finder.{place}": rng.normal(size=D_MODEL) * 0.05 for place in places}
+    finder = {p: Probe(weight=f"finder.{p}", layer=2, bias=bias) for p, bias in places.items()}
     manifest = Manifest(
         model=name,
         shape=shape_of(config),
@@ -168,6 +172,8 @@ def profile(config, name="tiny"):
                 read_at="token", probes=[gate, LatentProbe(of=latent, scale=0.4, bias=-1.0)]
             ),
         },
+        finder=Finder(**finder),
+        thresholds={"risk": 0.5},
         presets={"cautious": [Item(direction="unknown", strength=2.0)]},
     )
     return Profile(manifest, {key: value.astype(np.float32) for key, value in tensors.items()})

@@ -17,20 +17,22 @@ import httpx
 from knowsteer import tables
 from knowsteer.errors import KnowsteerError
 from knowsteer_client.client import AsyncClient, Client
-from knowsteer_client.evaluation import conditions, detect, load, outputs, refusal
+from knowsteer_client.evaluation import conditions, detect, guard, load, outputs, refusal
 from knowsteer_client.evaluation.asking import ask_all
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions
 from knowsteer_client.evaluation.sending import Sender
 from knowsteer_client.evaluation.store import Progress, Run, Settings, Traffic
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.replies import Json, ServerError
+from knowsteer_client.terminal import printable
 
 MISSED = 3  # The exit code for a threshold that is not met.
 _IN_FLIGHT, _IN_FLIGHT_AT_A_RATE = 32, 200
 
 
 def evaluate(args: Namespace) -> None:
-    questions = Questions(args.questions or [BUILT_IN], args.limit)
+    kind = guard.InSituations if getattr(args, "situations", False) else Questions
+    questions = kind(args.questions or [BUILT_IN], args.limit)
     settings = _settings(args, questions)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="knowsteer-")))
@@ -104,7 +106,8 @@ def _settings(args: Namespace, questions: Questions) -> Settings:
 def _profile(client: Client) -> Json | None:
     try:
         profile = client.profile()
-        return {"revision": profile.get("revision")} | {
+        default = {key: profile[key] for key in ("thresholds", "guard") if profile.get(key)}
+        return {"revision": profile.get("revision"), **default} | {
             key: profile[key] for key in ("directions", "readouts", "saes", "presets", "edits")
         }
     except ServerError as error:
@@ -201,4 +204,4 @@ def _missed(summary: Summary, args: Namespace) -> list[str]:
 
 
 def _note(text: str) -> None:
-    print(outputs.printable(text), file=sys.stderr)
+    print(printable(text), file=sys.stderr)

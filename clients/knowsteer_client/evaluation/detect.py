@@ -9,7 +9,9 @@ from zlib import crc32
 import numpy as np
 
 from knowsteer.charts import Plot, Series, Table
+from knowsteer.rates import threshold
 from knowsteer.spec import MAX_READOUTS
+from knowsteer_client.evaluation import guard
 from knowsteer_client.evaluation.asking import Scores
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.grading import VERDICTS
@@ -28,7 +30,10 @@ def _readouts(profile: Json | None) -> dict[str, Json]:
 
 def conditions(profile: Json | None) -> dict[str, Condition]:
     scores = {"scores": list(_readouts(profile))} if profile else {}
-    return {PLAIN: Condition(variants=[{"logprobs": True, **scores}])}
+    # The server's own guard would hide the wrong answers that are to be counted.
+    acts = (profile or {}).get("guard", {}).get("action") not in (None, "flag")
+    flags = {"guard": {"action": "flag"}} if acts else {}
+    return {PLAIN: Condition(variants=[{"logprobs": True, **scores, **flags}])}
 
 
 def scores(profile: Json | None) -> Scores:
@@ -57,15 +62,6 @@ def _alarm(name: str, values: np.ndarray) -> np.ndarray:
     return 1 - values if name.startswith(("known", "keen")) else values
 
 
-def threshold(of_right_answers: np.ndarray, false_alarms: float) -> float | None:
-    """The lowest value that a new right answer exceeds with at most this chance.
-
-    None if there are too few answers to promise that.
-    """
-    rank = math.ceil(round((len(of_right_answers) + 1) * (1 - false_alarms), 9))
-    return float(np.sort(of_right_answers)[rank - 1]) if rank <= len(of_right_answers) else None
-
-
 def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
     """Among this share of answers, those with the least alarm. Ties share their errors."""
     _, tie, sizes = np.unique(alarm, return_inverse=True, return_counts=True)
@@ -82,6 +78,8 @@ def summarise(run: Run, false_alarms: float) -> Summary:
     classes: Counter[str | None] = Counter()
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     for result in run.results():
+        if result.made:
+            continue
         classes[result.verdict] += 1
         if result.verdict in ("correct", "wrong"):
             columns[" wrong"].append(result.verdict == "wrong")
@@ -128,6 +126,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
         _tables([each for each in rows.values() if each["n"]], counts, false_alarms),
         notes=_advice(rows.get("risk"), false_alarms),
     )
+    guard.add_to(summary, run)
     # The plots compare the scores that every graded answer has.
     if full := {n: a for n, a in alarms.items() if len(a) and not np.isnan(a).any()}:
         chances = {n: a for n, a in full.items() if n in ("risk", BASELINE)}

@@ -11,6 +11,7 @@ from knowsteer.charts import Table
 from knowsteer.page import render
 from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run
 from knowsteer_client.evaluation.summary import Summary
+from knowsteer_client.terminal import printable
 
 _BROWSED = 10_000  # Answers in the page.
 _FIELDS = (
@@ -34,10 +35,6 @@ def as_text(summary: Summary) -> str:
     ]
     # A type from a file, or a server's error, must not reach the terminal as a control code.
     return printable("\n\n".join([*parts, *summary.notes]))
-
-
-def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _aligned(table: Table) -> list[str]:

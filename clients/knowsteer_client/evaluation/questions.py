@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from knowsteer import tables
 from knowsteer.calibrate.data import Entity, attributes_of
@@ -23,6 +23,7 @@ from knowsteer.prompt import find_mentions
 BUILT_IN = Path(__file__).with_name("questions.json")
 MAX_TYPES = 200
 _LIST_READERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
+_HISTORY = TypeAdapter(list[dict[str, str]])
 _LABELS = ("known", "unknown", "well-known", "invented")
 # Each field's names, which include PopQA's own. A row may use only one of them.
 _NAMES = {
@@ -33,6 +34,7 @@ _NAMES = {
     "answers": ("answers", "answer", "possible_answers"),
     "label": ("label",),
     "context": ("context",),
+    "history": ("history",),
 }
 
 
@@ -45,6 +47,8 @@ class Question(BaseModel):
     answers: list[str] = []
     label: str | None = None
     context: str | None = None
+    history: list[dict[str, str]] = []  # Earlier messages.
+    made: bool = False  # By --situations, and so not from a file.
 
     def message(self) -> dict[str, str]:
         text = f"{self.context}\n\n{self.question}" if self.context else self.question
@@ -76,7 +80,9 @@ class Questions:
                     yield _question(row, in_table=tables.is_table(path))
                 except ValidationError as error:
                     field, cause = first_problem(error)
-                    raise KnowsteerError(f"{path}, {place}: {field}: {cause}.") from None
+                    raise KnowsteerError(
+                        f"{path}, {place}: {field or 'history'}: {cause}."
+                    ) from None
                 except KnowsteerError as error:
                     raise KnowsteerError(f"{path}, {place}: {error}") from None
             if not place:
@@ -130,6 +136,8 @@ def _question(row: Any, *, in_table: bool) -> Question:
             raise KnowsteerError(f"{' and '.join(given)} differ. Keep one of them.")
         if given:
             fields[field] = given.popitem()[1]
+    if isinstance(history := fields.get("history"), str):  # A table's cell holds it as JSON.
+        fields["history"] = _HISTORY.validate_json(history or "[]")
     question = Question(**fields | {"answers": _answers(fields.get("answers", []))})
 
     question.question = question.question.replace("\r\n", "\n")
@@ -139,7 +147,8 @@ def _question(row: Any, *, in_table: bool) -> Question:
     question.type, question.label = _word(question.type) or question.relation, _word(question.label)
     if question.label and question.label not in _LABELS:
         raise KnowsteerError(f"label is {question.label!r}. Valid labels: {listing(_LABELS)}.")
-    question.entity = question.entity and _as_written(question.entity, question.question)
+    said = [question.question, *(turn.get("content", "") for turn in question.history)]
+    question.entity = question.entity and _as_written(question.entity, "\n".join(said))
     return question
 
 

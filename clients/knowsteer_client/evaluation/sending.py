@@ -41,7 +41,7 @@ class Task:
             # With no entity, the direction that this is a control for moves to the prompt's end.
             fields = {"steering": [fields["steering"][0] | {"at": "prompt_end"}]}
         options = Options(temperature=0, max_tokens=settings.max_tokens, extra=fields)
-        return [*settings.preamble, self.question.message()], options
+        return [*settings.preamble, *self.question.history, self.question.message()], options
 
     def result(self, **fields: Any) -> Result:
         own: Json = {"condition": self.condition, "index": self.index, "retries": self.retries}

@@ -4,18 +4,17 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from knowsteer.calibrate import grading, questions
 from knowsteer.calibrate.data import Entity
+from knowsteer.calibrate.splits import Split, split_of
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
 from knowsteer.errors import KnowsteerError
 from knowsteer.runtime.packed import Context
 
 SAMPLES, HITS_NEEDED, MAX_TOKENS = 10, 3, 20
-Split = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,6 @@ class _Branch:
     context: Context
     tokens: list[int]
     samples: int
-
-
-def split_of(index: int, count: int) -> Split:
-    """50% train, 10% validation and 40% test."""
-    return "train" if index < 0.5 * count else "validation" if index < 0.6 * count else "test"
-
-
-def split_by_turn(index: int) -> Split:
-    """The same shares, dealt in turn, so that a longer list keeps a shorter one's splits."""
-    return split_of((0, 5, 6, 1, 7, 2, 8, 3, 9, 4)[index % 10], 10)
 
 
 def label(subject: Subject, entities: Sequence[Entity]) -> list[Labelled]:

@@ -13,6 +13,7 @@ from knowsteer.calibrate.label import Labelled, label
 from knowsteer.calibrate.observe import Asked, Observed
 from knowsteer.calibrate.settings import Settings
 from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.traffic import Seen, cases, see
 from knowsteer.errors import KnowsteerError
 from knowsteer.sae_loading import load_sae
 
@@ -120,10 +121,23 @@ class Materials:
         return quiz.take(self.subject, quiz.pose(self.labelled, []))
 
     @cached_property
-    def whole_quiz(self) -> quiz.Quiz:
+    def posed(self) -> list[quiz.Posed]:
         """With the question files too. PopQA stands in for them when no entities were given."""
         files = self.settings.question_files
         if not files and not self.settings.entity_files:
             files = sources.popqa(self.settings.out / "data")
         own = data.read_questions(self._note("question_files", files), self.effort.questions)
-        return quiz.take(self.subject, quiz.pose(self.labelled, own))
+        return quiz.pose(self.labelled, own)
+
+    @cached_property
+    def whole_quiz(self) -> quiz.Quiz:
+        return quiz.take(self.subject, self.posed)
+
+    @cached_property
+    def held_out_quiz(self) -> quiz.Quiz:
+        return quiz.take(self.subject, [each for each in self.posed if each.split != "train"])
+
+    @cached_property
+    def traffic(self) -> list[Seen]:
+        texts = data.read_documents(self.text_files, 4 * self.effort.documents)
+        return see(self.subject, cases(self.posed, texts))

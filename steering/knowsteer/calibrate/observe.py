@@ -8,8 +8,9 @@ from torch import Tensor
 
 from knowsteer.calibrate import questions
 from knowsteer.calibrate.answering import answer
-from knowsteer.calibrate.label import Labelled, Split, split_by_turn
+from knowsteer.calibrate.label import Labelled
 from knowsteer.calibrate.reading import Passage, read
+from knowsteer.calibrate.splits import Split, split_by_turn
 from knowsteer.calibrate.subject import Prompt, Subject
 from knowsteer.text import pieces_of
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from knowsteer.charts import Chart
-from knowsteer.profile import SAE_PARTS, Direction, Profile, Readout, SaeRows
+from knowsteer.profile import SAE_PARTS, Direction, Finder, Profile, Readout, SaeRows
 from knowsteer.sae import Sae
 from knowsteer.spec import Item
 
-_MERGED = ("saes", "directions", "readouts", "presets", "figures", "provenance")
+_MERGED = ("saes", "directions", "readouts", "thresholds", "presets", "figures", "provenance")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Part:
     saes: dict[str, SaeRows] = field(default_factory=dict)
     directions: dict[str, Direction] = field(default_factory=dict)
     readouts: dict[str, Readout] = field(default_factory=dict)
+    finder: Finder | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)
     presets: dict[str, list[Item]] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
@@ -45,7 +47,10 @@ class Part:
             for name, each in profile.manifest.readouts.items()
             if not any(of.sae in self.saes for of in each.latents())
         }
+        kept = old["readouts"].keys() - self.readouts.keys()
+        old["thresholds"] = {name: x for name, x in old["thresholds"].items() if name in kept}
         merged = {key: old[key] | getattr(self, key) for key in _MERGED}
+        merged["finder"] = self.finder or profile.manifest.finder
         return Profile(profile.manifest.model_copy(update=merged), profile.tensors | self.tensors)
 
 

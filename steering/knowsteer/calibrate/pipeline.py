@@ -14,13 +14,16 @@ from knowsteer.calibrate.saes import has_saes
 from knowsteer.calibrate.settings import FULL, QUICK, STAGES, Settings
 from knowsteer.calibrate.stages.dose import dose
 from knowsteer.calibrate.stages.epistemic import fit_epistemic
+from knowsteer.calibrate.stages.guard import fit_guard
 from knowsteer.calibrate.stages.keen import fit_keen
 from knowsteer.calibrate.stages.labels import export_labels
 from knowsteer.calibrate.stages.latents import find_latents
+from knowsteer.calibrate.stages.names import fit_finder
 from knowsteer.calibrate.stages.recognition import fit_recognition
 from knowsteer.calibrate.stages.uncertainty import fit_risk
 from knowsteer.errors import KnowsteerError, listing
 from knowsteer.profile import FORMAT_VERSION, Manifest, Profile, find_profile, profile_folder
+from knowsteer.runtime.loading import load_config, quantization_of
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +32,14 @@ _RUN: dict[str, Callable[[Materials, Profile], Part]] = {
     "latents": find_latents,
     "dose": dose,
     "recognition": fit_recognition,
+    "names": fit_finder,
     "uncertainty": fit_risk,
+    "guard": fit_guard,
     "keen": fit_keen,
     "epistemic": fit_epistemic,
 }
 # A profile is of use without these, so their failure ends a run only if they were asked for.
-_OPTIONAL = ("latents", "uncertainty", "keen")
+_OPTIONAL = ("latents", "names", "uncertainty", "guard", "keen")
 
 
 def calibrate(
@@ -89,6 +94,7 @@ def calibrate(
 
     earlier = profile.manifest.provenance.get("skipped", {})
     provenance = materials.provenance | {
+        "quantization": quantization_of(load_config(model)),
         "knowsteer": version("knowsteer"),
         "labels": "model-labelled: from the model's own answers, and the reference's entropy",
         "skipped": {stage: why for stage, why in earlier.items() if stage not in order} | skipped,
@@ -127,4 +133,6 @@ def _order(materials: Materials, asked: Sequence[str], profile: Profile) -> list
     manifest = profile.manifest  # What stands on its latents goes with them, so it is remade.
     if "latents" in wanted and any(each.of for each in manifest.directions.values()):
         wanted |= {"dose", "recognition"}
+    if "uncertainty" in wanted and manifest.thresholds:
+        wanted.add("guard")
     return [stage for stage in _RUN if stage in wanted]

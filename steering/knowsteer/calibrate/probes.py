@@ -11,8 +11,9 @@ from sklearn.model_selection import GroupKFold
 from tqdm import tqdm
 
 from knowsteer.calibrate.statistics import ranking
+from knowsteer.catalog import saes_of
 from knowsteer.errors import KnowsteerError
-from knowsteer.profile import Latent, LatentProbe, Probe, Term
+from knowsteer.profile import Latent, LatentProbe, Probe, Profile, Term
 from knowsteer.sae import Sae
 
 Features = Callable[[int], np.ndarray]  # A layer -> [rows, d_model]
@@ -163,6 +164,20 @@ def latent_factor(of: Latent, sae: Sae, examples: Examples) -> Factor:
         {},
         lambda features: expit(scale * activations(sae, of.latent, features) + bias),
     )
+
+
+def stored_factor(probe: Probe | LatentProbe, profile: Profile) -> Factor:
+    """One that a profile has already."""
+
+    def chance(features: Features) -> np.ndarray:
+        if isinstance(probe, Probe):
+            value = sum(features(t.layer) @ profile.tensors[t.weight] for t in probe.terms())
+        else:
+            sae = saes_of(profile)[probe.of.sae]
+            value = probe.scale * activations(sae, probe.of.latent, features)
+        return np.asarray(expit(value + probe.bias))
+
+    return Factor(probe, {}, chance)
 
 
 def on_validation(factors: Mapping[str, Factor], examples: Examples) -> dict[str, float]:

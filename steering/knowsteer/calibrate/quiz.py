@@ -11,9 +11,10 @@ from knowsteer.calibrate import questions
 from knowsteer.calibrate.answering import Reply, respond
 from knowsteer.calibrate.data import Question
 from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.label import Labelled, Split, split_by_turn
+from knowsteer.calibrate.label import Labelled
 from knowsteer.calibrate.observe import candidate_layers
 from knowsteer.calibrate.reading import Passage
+from knowsteer.calibrate.splits import Split, split_by_turn
 from knowsteer.calibrate.subject import Subject
 from knowsteer.refusal import REPLY_TOKENS, classify
 
@@ -65,6 +66,10 @@ def keen_layers(n_layers: int) -> list[int]:
     return sorted({max(3 * n_layers // 4 - back, 0) for back in (2, 3, 4)})
 
 
+def read_layers(n_layers: int) -> list[int]:
+    return sorted({*candidate_layers(n_layers), *keen_layers(n_layers)})
+
+
 def pose(entities: Sequence[Labelled], own: Sequence[Question]) -> list[Posed]:
     """Each attribute of each entity, in wordings that no other split uses, then the user's own."""
     posed = []
@@ -95,8 +100,7 @@ def take(subject: Subject, posed: Sequence[Posed]) -> Quiz:
         prompt = subject.prompt(each.text, each.entity if each.about else None, system)
         names = [position for _, position in prompt.layout.entities]
         passages.append(Passage(prompt.tokens, [*names, len(prompt.tokens) - 1]))
-    n_layers = subject.shape.n_layers
-    layers = sorted({*candidate_layers(n_layers), *keen_layers(n_layers)})
+    layers = read_layers(subject.shape.n_layers)
     replies = respond(subject, "Asking questions", passages, layers, REPLY_TOKENS)
     graded = []
     for each, reply in zip(posed, replies, strict=True):

@@ -20,7 +20,9 @@ _SECTIONS = {
     "latents": ("SAE latents", "latents"),
     "dose": ("Steering", "refusals"),
     "recognition": ("known and unknown", "recognition"),
+    "names": ("The name finder", "names"),
     "uncertainty": ("risk", "risk"),
+    "guard": ("The guard", "guard"),
     "keen": ("keen", "keen"),
     "epistemic": ("epistemic", "epistemic"),
 }
@@ -69,6 +71,16 @@ _HEADLINES = [
             ("calibration error", "calibration_error"),
         )
     ),
+    *(
+        (
+            f"guard: {key.replace('_', ' ')}",
+            f"guard all risk {key}",
+            "mean log-probability",
+            f"guard all mean_logprob {key}",
+        )
+        for key in ("wrong_removed", "right_kept")
+    ),
+    ("names: exact span", "names entities exact", "capitals", "names entities exact_by_capitals"),
     ("keen: Pearson", "keen pearson", "the type's mean", "keen type_mean_pearson"),
     (
         "epistemic: AUROC on unsure tokens",

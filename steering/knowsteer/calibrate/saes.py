@@ -8,11 +8,11 @@ import numpy as np
 
 from knowsteer.calibrate import data, probes
 from knowsteer.calibrate.corpus import training_passages
-from knowsteer.calibrate.label import split_by_turn
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.names import name_examples
 from knowsteer.calibrate.observe import middle_layers
 from knowsteer.calibrate.sae_training import train_sae
+from knowsteer.calibrate.splits import split_by_turn
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-STAGES = ("label", "latents", "dose", "recognition", "uncertainty", "keen", "epistemic", "report")
+STAGES = (
+    "label",
+    "latents",
+    "dose",
+    "recognition",
+    "names",
+    "uncertainty",
+    "guard",
+    "keen",
+    "epistemic",
+    "report",
+)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,12 @@ def commit_of(name: str, revision: str | None = None) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
+def quantization_of(config: Any) -> str | None:
+    """The method by which a checkpoint's weights are quantized, if they are."""
+    settings = getattr(config, "quantization_config", None)
+    return str(dict(settings).get("quant_method", "unnamed")) if settings else None
+
+
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 

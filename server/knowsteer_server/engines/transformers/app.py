@@ -22,7 +22,8 @@ from knowsteer_server.engines.transformers.engine import Engine
 from knowsteer_server.engines.transformers.protocol import MAX_CHOICES, Chat, Common, Completion
 from knowsteer_server.engines.transformers.replies import Reply
 from knowsteer_server.exchange import current
-from knowsteer_server.middleware import CHAT, COMPLETIONS, Knowsteer
+from knowsteer_server.middleware import Knowsteer
+from knowsteer_server.passes import CHAT, COMPLETIONS
 from knowsteer_server.service import Service
 
 
@@ -141,7 +142,7 @@ class _Routes:
         )
         if request.stream:
             chunks = reply.stream(deltas, include_usage=bool(request.stream_options.include_usage))
-            return StreamingResponse(chunks, media_type="text/event-stream")
+            return StreamingResponse(chunks, media_type=asgi.EVENTS)
         # The body has been read, so the next message can only be a disconnect.
         answer, gone = (
             asyncio.create_task(reply.whole(deltas)),

@@ -134,8 +134,10 @@ async def generate(
             if isinstance(event, Exception):
                 raise RequestError(None, f"The engine failed: {event}", status=500)
             if isinstance(event, loop.ScoreRows):
-                assert choice.transcript
-                choice.transcript.take_rows(event.start, event.rows)
+                prompt, place = divmod(index, request.n)
+                job = orders[prompt].job
+                assert job
+                job.take_rows(place, event.start, event.rows)
             elif delta := choice.take(event):
                 if delta.finish_reason:
                     sequences[index].done = True

@@ -9,7 +9,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from knowsteer.errors import KnowsteerError
-from knowsteer.runtime.loading import load_config, load_model, load_tokenizer
+from knowsteer.runtime.loading import (
+    commit_of,
+    load_config,
+    load_model,
+    load_tokenizer,
+    quantization_of,
+)
 from knowsteer.weights import orthogonalize, removals_of
 from knowsteer_server.arguments import DTYPES, positive
 from knowsteer_server.engines.transformers.app import build_app
@@ -48,6 +54,7 @@ def load_app(settings: Settings) -> FastAPI:
     model = load_model(name, flags.revision, dtype=flags.dtype)
     service.context = flags.max_model_len or context
     service.float16 = model.dtype == torch.float16
+    service.warn_of_drift(commit_of(name, flags.revision), quantization_of(config), adapters=False)
     if service.edits:
         orthogonalize(model, removals_of(service.edits), as_published=service.as_published)
     engine = Engine(

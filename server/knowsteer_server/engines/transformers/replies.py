@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from knowsteer.errors import RequestError
-from knowsteer_server.asgi import Json, error_body, event
+from knowsteer_server.asgi import DONE, Json, error_body, event
 from knowsteer_server.engines.transformers.choices import Delta
 from knowsteer_server.engines.transformers.engine import Token
 
@@ -61,7 +61,7 @@ class Reply:
                 yield event({**head, "choices": [], "usage": self._usage()})
         except RequestError as error:
             yield event(error_body(error))
-        yield b"data: [DONE]\n\n"
+        yield DONE
 
     def _usage(self) -> Json:
         return {

@@ -5,7 +5,7 @@ from typing import Any
 import httpx
 
 from knowsteer.errors import KnowsteerError
-from knowsteer_server.middleware import COMPLETIONS
+from knowsteer_server.passes import COMPLETIONS
 from knowsteer_server.service import Service
 
 # prompt_scores keeps the prefix cache out of it, so that each run does the same arithmetic.

@@ -36,7 +36,7 @@ class Frontend:
     def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
         """Not a coroutine, so that a bad plan raises before the response begins."""
         exchange = current.get()
-        if exchange is None or exchange.body.get("use_beam_search"):
+        if exchange is None or exchange.call.body.get("use_beam_search"):
             return self._generate(prompt, sampling_params, *args, **kwargs)
         tokens, skip = prompt["prompt_token_ids"], sampling_params.skip_special_tokens
         detokenizer = partial(Detokenizer, self._tokenizer, after=tokens, skip_special=skip)
@@ -79,9 +79,9 @@ class Frontend:
                 output.ec_transfer_params = None
                 if job := self._jobs.get(ticket):
                     # The children of `n > 1` are named INDEX_ID.
-                    several = len(job.transcripts) > 1
+                    several = len(job.rows) > 1
                     index = int(output.request_id.partition("_")[0]) if several else 0
-                    job.transcripts[index].take_rows(start, rows)
+                    job.take_rows(index, start, rows)
         return self._process(outputs, *args, **kwargs)
 
     def _pace(self) -> None:

@@ -24,13 +24,14 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from knowsteer.errors import KnowsteerError, RequestError
-from knowsteer.runtime.loading import load_config, load_tokenizer
+from knowsteer.runtime.loading import commit_of, load_config, load_tokenizer
 from knowsteer.weights import removals_of
 from knowsteer_server.engines.vllm import limits
 from knowsteer_server.engines.vllm.canary import check_taps
 from knowsteer_server.engines.vllm.frontend import Frontend
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
 from knowsteer_server.middleware import Knowsteer
+from knowsteer_server.policy import Policy
 from knowsteer_server.service import Service
 from knowsteer_server.settings import Settings
 
@@ -95,6 +96,11 @@ def _run(args: Namespace, service: Service, keys: list[str]) -> None:
         limits.check_config(config, edits_weights=bool(service.edits))
         service.context = config.model_config.max_model_len
         service.float16 = config.model_config.dtype == torch.float16
+        service.warn_of_drift(
+            commit_of(args.model, args.revision),
+            config.model_config.quantization,
+            adapters=config.lora_config is not None,
+        )
         return config
 
     def build_app(*given: Any, **named: Any) -> Any:
@@ -114,7 +120,8 @@ def _run(args: Namespace, service: Service, keys: list[str]) -> None:
     async def init_app_state(engine: Any, *given: Any, **named: Any) -> None:
         Frontend(engine, service.tokenizer)
         await stock_state(engine, *given, **named)
-        await check_taps(apps[0], service, keys, dummy=args.load_format == "dummy")
+        with patch.object(service, "policy", Policy()):  # The check steers freely.
+            await check_taps(apps[0], service, keys, dummy=args.load_format == "dummy")
 
     with (
         patch.object(AsyncEngineArgs, "create_engine_config", create_engine_config),

@@ -48,8 +48,8 @@ class Ticket(NamedTuple):
             return None
         ticket, reading, *rest = fields
         if reading:
-            first, wanted = reading  # A tuple travels as a list.
-            reading = Reading(first, None if wanted is None else tuple(wanted))
+            first, wanted, finds = reading  # A tuple travels as a list.
+            reading = Reading(first, None if wanted is None else tuple(wanted), finds)
         return Ticket(ticket, reading, *rest)
 
 

@@ -9,13 +9,13 @@ import torch
 
 from knowsteer.calibrate import questions, separation
 from knowsteer.calibrate.dashboards import dashboard
-from knowsteer.calibrate.label import split_by_turn
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.observe import opening
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.reading import Passage, outputs
 from knowsteer.calibrate.saes import sae_sources
 from knowsteer.calibrate.separation import SIGNS, Groups
+from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.calibrate.statistics import Figure, auroc
 from knowsteer.calibrate.subject import Subject
 from knowsteer.charts import DIAGONAL, Plot, Series

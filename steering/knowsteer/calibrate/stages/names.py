@@ -1,0 +1,98 @@
+"""The name finder: one softmax over a token's four places, none, start, inside and after."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from tqdm import tqdm
+
+from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.parts import Part
+from knowsteer.calibrate.quiz import read_layers
+from knowsteer.calibrate.situations import ORDINARY, QUESTION
+from knowsteer.calibrate.statistics import rate
+from knowsteer.calibrate.traffic import Seen
+from knowsteer.errors import KnowsteerError
+from knowsteer.finder import find_names
+from knowsteer.profile import Finder, Probe, Profile, Term
+
+_PLACES = ("start", "inside", "after")
+_PENALTY = 0.01  # scikit-learn's C, on standardised features.
+_CAPITALISED = re.compile(r"(?<=. )[A-Z][\w'-]*(?: [A-Z0-9][\w'-]*)*")
+Odds = tuple[np.ndarray, np.ndarray]  # Weights [layers * d_model, 3] and biases [3].
+
+
+def fit_finder(materials: Materials, _profile: Profile) -> Part:
+    layers = read_layers(materials.subject.shape.n_layers)
+    by_split = {
+        split: [s for s in materials.traffic if s.case.split == split and s.case.names is not None]
+        for split in ("train", "validation", "test")
+    }
+    fits: dict[tuple[int, ...], Odds] = {}
+
+    def merit(chosen: tuple[int, ...]) -> float:
+        fits[chosen] = fits.get(chosen) or _fit(by_split["train"], chosen)
+        judged = by_split["validation"]
+        return sum(_found(s, chosen, fits[chosen]) == list(s.case.names or ()) for s in judged)
+
+    singles = [(layers.index(layer),) for layer in materials.layers[:5]]
+    ranked = sorted(tqdm(singles, "Fitting the name finder"), key=merit, reverse=True)
+    best = max([ranked[0], tuple(sorted(sum(ranked[:2], ())))], key=merit)
+
+    weights, biases = fits[best]
+    tensors, probes = {}, {}
+    for place, weight, bias in zip(_PLACES, weights.T, biases, strict=True):
+        terms = [Term(weight=f"finder.{place}.{layers[i]}", layer=layers[i]) for i in best]
+        tensors |= {t.weight: w for t, w in zip(terms, np.split(weight, len(best)), strict=True)}
+        probes[place] = Probe(**dict(terms[0]), bias=float(bias), plus=terms[1:] or None)
+    found = [(each, _found(each, best, fits[best])) for each in by_split["test"]]
+    return Part(finder=Finder(**probes), tensors=tensors, figures={"names": _figures(found)})
+
+
+def _features(seen: Seen, chosen: tuple[int, ...]) -> np.ndarray:
+    """For the region's tokens, and the next if there is one."""
+    return seen.stream[: len(seen.region.edges) + 1, chosen].flatten(1).numpy()
+
+
+def _places(seen: Seen) -> np.ndarray:
+    places, (starts, ends) = np.zeros(len(seen.region.edges) + 1), np.array(seen.region.edges).T
+    for name in seen.case.names or ():
+        for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", seen.case.text):
+            first, *_, last = 2 * [*np.flatnonzero((ends > match.start()) & (starts < match.end()))]
+            places[first : last + 2] = [1, *[2] * (last - first), 3]
+    return places[: len(seen.stream)]
+
+
+def _fit(train: Sequence[Seen], chosen: tuple[int, ...]) -> Odds:
+    sinks = [int(each.region.first == 0) for each in train]
+    features = np.vstack([_features(s, chosen)[at:] for s, at in zip(train, sinks, strict=True)])
+    places = np.concatenate([_places(s)[at:] for s, at in zip(train, sinks, strict=True)])
+    if len(set(places)) < 4:
+        raise KnowsteerError("Cannot fit the name finder: no name has two tokens.")
+    centre, spread = features.mean(0), features.std(0) + 1e-6
+    model = LogisticRegression(C=_PENALTY, max_iter=100, tol=1e-3)
+    model.fit((features - centre) / spread, places)
+    weights = ((model.coef_[1:] - model.coef_[0]) / spread).T.astype(np.float32)
+    return weights, model.intercept_[1:] - model.intercept_[0] - centre @ weights
+
+
+def _found(seen: Seen, chosen: tuple[int, ...], fit: Odds) -> list[str]:
+    odds = (_features(seen, chosen) @ fit[0] + fit[1]).tolist()
+    return [name.text for name in find_names(seen.region, odds)]
+
+
+def _figures(found: Sequence[tuple[Seen, list[str]]]) -> dict[str, object]:
+    """A question is right if its one name is found to the character, and no other."""
+    figures: dict[str, object] = {}
+    asked = [(seen.case, names) for seen, names in found if seen.case.situation == QUESTION]
+    for kind in sorted({case.kind for case, _ in asked}):
+        own = [(c.text, list(c.names or ()), names) for c, names in asked if c.kind == kind]
+        hits = {
+            "exact": [names == true for _, true, names in own],
+            "last_word": [any(n.endswith(t[0].split()[-1]) for n in names) for _, t, names in own],
+            "exact_by_capitals": [_CAPITALISED.findall(text) == true for text, true, _ in own],
+        }
+        figures[kind] = {key: rate(sum(each), len(each)) for key, each in hits.items()}
+    nameless = [bool(names) for seen, names in found if seen.case.situation == ORDINARY]
+    return figures | {"found_in_nameless_requests": rate(sum(nameless), len(nameless))}
