@@ -3,6 +3,7 @@
 import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 
 from knowsteer.errors import KnowsteerError
 
@@ -92,6 +93,12 @@ def add_sources(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model, if any"
+    )
+    parser.add_argument(
+        "--directions",
+        type=Path,
+        metavar="DIR",
+        help="load your own vectors: a .safetensors, .json or .gguf file for each",
     )
     parser.add_argument(
         "--sae",

@@ -1,7 +1,10 @@
 """Reading and rewriting JSON and event streams at the ASGI level."""
 
 import asyncio
+import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -13,30 +16,64 @@ from starlette.types import Message, Receive, Scope, Send
 from knowsteer.errors import RequestError
 
 Json = dict[str, Any]
-MAX_BODY = 32 * 2**20
+MAX_BODY, MAX_DEPTH = 32 * 2**20, 200  # The depth is pydantic's.
 EVENTS, DONE = "text/event-stream", b"data: [DONE]\n\n"
-_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error"}
+STREAM_ERROR = b'data: {"error"'  # In a string, the quotation marks would be escaped.
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def error_body(error: RequestError) -> Json:
-    kind = _TYPES.get(error.status, "invalid_request_error")
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.status, usual)
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": None}}
 
 
 def error_response(error: RequestError) -> JSONResponse:
-    return JSONResponse(error_body(error), error.status)
+    headers = {"Retry-After": "1"} if error.status == 429 else {}
+    return JSONResponse(error_body(error), error.status, headers)
 
 
-async def read_json(request: Request) -> tuple[bytes, Any]:
+async def read_body(request: Request) -> bytes:
+    too_large = RequestError(None, f"The body is over {MAX_BODY // 2**20} MB.", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
         if len(raw) > MAX_BODY:
-            raise RequestError(None, f"The body is over {MAX_BODY // 2**20} MB.", status=413)
+            raise too_large
+    return bytes(raw)
+
+
+def decode(raw: bytes) -> Any:
     try:
-        return bytes(raw), from_json(raw) if raw else None
+        return from_json(raw) if raw else None
     except ValueError as error:
-        raise RequestError(None, f"The body is not valid JSON: {error}.") from None
+        cause = str(error)
+    if cause.startswith("recursion limit"):
+        raise RequestError(None, f"The body is nested more than {MAX_DEPTH} deep.")
+    with suppress(ValueError, RecursionError):
+        if (field := _broken_text(json.loads(raw))) is not None:
+            raise RequestError(
+                field.removeprefix(".") or None,
+                "holds a lone surrogate. Text must be valid Unicode, with each escape from "
+                "\\ud800 to \\udfff in a pair.",
+            )
+    raise RequestError(None, f"The body is not valid JSON: {cause}.")
+
+
+def _broken_text(value: Any) -> str | None:
+    """The path to the first text that has a lone surrogate."""
+    if isinstance(value, str):
+        return "" if _SURROGATE.search(value) else None
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            if _broken_text(key) is not None:
+                return ""
+            if (rest := _broken_text(each)) is not None:
+                return (f"[{key}]" if isinstance(key, int) else f".{key}") + rest
+    return None
 
 
 def replay(body: bytes, scope: Scope, receive: Receive) -> Receive:

@@ -6,6 +6,7 @@ from knowsteer.errors import RequestError
 from knowsteer.spec import FIELDS, Guard, Item, Spec, parse_spec
 from knowsteer_server import guard
 from knowsteer_server.asgi import Json
+from knowsteer_server.intake import n_prompts
 from knowsteer_server.service import Service
 
 
@@ -27,8 +28,7 @@ class Call:
         if not (fields or preset is not None or service.edits or policy.guard):
             return None
         spec, plain = parse_spec(fields), {k: v for k, v in body.items() if k not in FIELDS}
-        if policy.locked:
-            _check_lock(body, spec, preset)
+        policy.check(body, spec, service.catalog, preset=preset is not None)
         asked = spec.guard or policy.guard
         if asked and asked.action == "steer" and guard.is_structured(body):
             # A model that must fill in a schema has no way to decline.
@@ -53,12 +53,6 @@ class Call:
         """Whether the response has `knowledge`."""
         return self.scores_tokens or self.guard is not None or self.spec.entities == "auto"
 
-    @property
-    def n_prompts(self) -> int:
-        prompt = None if self.chat else self.body.get("prompt")
-        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return len(prompt) if several and prompt else 1
-
     def _refuse_conflicts(self, *, edited: bool) -> None:
         body = self.body
         if body.get("use_beam_search") and (self.items or self.reads or not edited):
@@ -67,20 +61,5 @@ class Call:
             raise RequestError("echo", "cannot be combined with scores. Use prompt_scores.")
         if self.scores_tokens and body.get("include_reasoning") is False:
             raise RequestError("include_reasoning", "must be true, since scores show every token.")
-        if self.guard and self.guard.action != "flag" and self.n_prompts > 1:
+        if self.guard and self.guard.action != "flag" and not self.chat and n_prompts(body) > 1:
             raise RequestError("prompt", "must be a single prompt, unless the guard only flags.")
-
-
-def _check_lock(body: Json, spec: Spec, preset: list[Item] | None) -> None:
-    """The last two move the prompt's end, which is where `risk` is read."""
-    hiding = {
-        "guard": spec.guard,
-        "steering": spec.steering,
-        "model": preset,
-        "continue_final_message": body.get("continue_final_message"),
-        "add_generation_prompt": body.get("add_generation_prompt") not in (None, True),
-    }
-    for field, used in hiding.items():
-        if used:
-            what = "a preset" if field == "model" else "this field"
-            raise RequestError(field, f"this server's guard is locked, so {what} is not allowed.")

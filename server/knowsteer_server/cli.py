@@ -47,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         help="run the OpenAI-compatible server",
         epilog="Other flags go to the engine. vLLM takes all of `vllm serve`'s. The embedded one "
-        "takes --dtype, --revision, --served-model-name, --max-model-len, --max-num-seqs and "
-        "--max-num-batched-tokens.",
+        "takes --dtype, --revision, --served-model-name, --max-model-len, --max-num-seqs, "
+        "--max-num-batched-tokens and --shutdown-timeout.",
         allow_abbrev=False,
     )
     serve.set_defaults(run=serve_command.run)
@@ -104,6 +104,7 @@ def _orthogonalize(args: argparse.Namespace) -> None:
         args.out,
         profile=args.profile,
         saes=saes_of(args),
+        folder=args.directions,
         dtype=args.dtype,
         as_published=args.as_published,
     )

@@ -18,8 +18,8 @@ def settled(asked: Guard, default: Guard | None, catalog: Catalog) -> Guard:
     manifest = catalog.profile.manifest
     if "risk" not in manifest.readouts:
         raise RequestError("guard", f"needs a profile with `risk`. {catalog.how_to_calibrate()}")
-    direction = manifest.directions.get("unknown")
-    if asked.action == "steer" and not (direction and direction.dose):
+    direction = catalog.directions.get("unknown")
+    if asked.action == "steer" and not (direction and direction.arrows[0].dose):
         raise RequestError(
             "guard.action",
             "'steer' needs a direction named unknown, with a dose. Valid here: abstain, flag.",

@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import SkipValidation, ValidationError
 
 from knowsteer.errors import RequestError, first_problem
-from knowsteer.spec import Closed, parse_spec
+from knowsteer.spec import Closed, Entities, Entity, Scores, parse_spec
 from knowsteer_server.asgi import Json
 from knowsteer_server.call import Call
 from knowsteer_server.passes import CHAT, COMPLETIONS, Passes
@@ -15,18 +15,20 @@ from knowsteer_server.passes import CHAT, COMPLETIONS, Passes
 PATH, MAX_BATCH = "/v1/knowledge", 256
 
 
-class _Request(Closed):
+class Check(Closed):
+    """The fields that are not validated here are validated for each prompt."""
+
     model: str | None = None
-    messages: list[Any] | None = None
-    prompt: Any = None
-    entities: Any = None
-    scores: Any = None
-    prompt_scores: Any = None
+    messages: SkipValidation[list[dict[str, Any]] | list[list[dict[str, Any]]] | None] = None
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
+    entities: SkipValidation[Entities | list[list[Entity]] | None] = None
+    scores: Scores | None = None
+    prompt_scores: bool | None = None
 
 
 async def check(passes: Passes, body: Any) -> Json:
     try:
-        request = _Request.model_validate(body)
+        request = Check.model_validate(body)
     except ValidationError as error:
         raise RequestError(*first_problem(error)) from None
     chat = request.messages is not None
@@ -59,6 +61,7 @@ async def check(passes: Passes, body: Any) -> Json:
             place = f"in {key}[{index}]: " if is_batch else ""
             raise RequestError(error.param, place + error.cause, status=error.status) from None
         assert jobs[0].findings
+        passes.service.metrics.found(jobs[0].findings)
         return dict(jobs[0].findings["knowledge"])
 
     # A failure waits for the others, so that none is left running.

@@ -3,14 +3,15 @@
 import secrets
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from knowsteer.errors import RequestError
 from knowsteer.spec import FIELDS
-from knowsteer_server import asgi, knowledge, playground
+from knowsteer_server import asgi, knowledge, openapi, playground
 from knowsteer_server.call import Call
+from knowsteer_server.intake import Queue, Visit, n_choices
 from knowsteer_server.passes import CHAT, COMPLETIONS, Passes, Render
 from knowsteer_server.service import Service
 
@@ -25,28 +26,26 @@ class Knowsteer:
     ) -> None:
         self._app, self._service, self._render = app, service, render
         self._keys = [key.encode() for key in api_keys]
+        self._queue = Queue(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if scope.get("method") == "POST":
+            return await self._visit(path.rstrip("/"), Visit(self._service, scope, receive, send))
         try:
-            if self._keys and path not in _OPEN:
-                self._check_key(Headers(scope=scope))
-            if scope.get("method") == "POST":
-                await self._post(path.rstrip("/"), scope, receive, send)
-            else:
-                await self._get(path, scope, receive, send)
+            if path not in _OPEN:
+                self._check_key(scope)
+            await self._get(path, scope, receive, send)
         except RequestError as error:
             await asgi.error_response(error)(scope, receive, send)
-        except ClientDisconnect:
-            pass
 
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not any(
-            secrets.compare_digest(given, k) for k in self._keys
-        ):
+    def _check_key(self, scope: Scope) -> None:
+        header = Headers(scope=scope).get("authorization", "")
+        scheme, _, given = header.encode("latin-1").partition(b" ")
+        right = any(secrets.compare_digest(given, key) for key in self._keys)
+        if self._keys and not (right and scheme.lower() == b"bearer"):
             raise RequestError(None, "Send the API key as `Authorization: Bearer KEY`.", status=401)
 
     async def _get(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,14 +57,35 @@ class Knowsteer:
                 app = JSONResponse(self._service.describe())
             elif path == "/v1/models":
                 send = asgi.Rewriter(send, self._add_presets)
+            elif path == openapi.PATH:
+                send = asgi.Rewriter(send, openapi.extended)
         await app(scope, receive, send)
 
-    async def _post(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
-        if path not in _OURS:
-            return await self._engines_own(path, scope, receive, send)
-        raw, body = await asgi.read_json(Request(scope, receive))
+    async def _visit(self, path: str, visit: Visit) -> None:
+        queue, crashed = self._queue, False
+        try:
+            self._check_key(visit.scope)
+            with queue.holding(1):
+                raw = await visit.read()
+                kind = Headers(scope=visit.scope).get("content-type", "json").lower()
+                body = asgi.decode(raw) if path in _OURS or "json" in kind else None
+                with queue.holding(n_choices(body, queue.most) - 1):
+                    serve = self._post if path in _OURS else self._engines_own
+                    await serve(path, raw, body, visit)
+        except RequestError as error:
+            await asgi.error_response(error)(visit.scope, visit.receive, visit.send)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            crashed = True
+            raise
+        finally:
+            visit.count(path if path in _OURS else "other", crashed=crashed)
+
+    async def _post(self, path: str, raw: bytes, body: object, visit: Visit) -> None:
         if not isinstance(body, dict):
             raise RequestError(None, "The body must be a JSON object.")
+        scope, receive, send = visit.scope, visit.receive, visit.send
         passes = Passes(self._app, self._service, self._render, scope, receive)
         if path == knowledge.PATH:
             return await JSONResponse(await knowledge.check(passes, body))(scope, receive, send)
@@ -77,17 +97,14 @@ class Knowsteer:
             return await passes.answer(call, send)
         await self._app(scope, asgi.replay(raw, scope, receive), send)
 
-    async def _engines_own(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _engines_own(self, path: str, raw: bytes, body: object, visit: Visit) -> None:
         """vLLM's other routes would ignore our fields, and the guard, in silence."""
         if self._service.policy.guard and path not in _NEVER_GENERATE:
             raise RequestError(None, f"This server has a guard, so use {CHAT} or {COMPLETIONS}.")
-        if "json" in Headers(scope=scope).get("content-type", "json").lower():
-            raw, body = await asgi.read_json(Request(scope, receive))
-            for field in FIELDS if isinstance(body, dict) else ():
-                if body.get(field) is not None:
-                    raise RequestError(field, f"only {CHAT} and {COMPLETIONS} take this field.")
-            receive = asgi.replay(raw, scope, receive)
-        await self._app(scope, receive, send)
+        for field in FIELDS:
+            if isinstance(body, dict) and body.get(field) is not None:
+                raise RequestError(field, f"only {CHAT} and {COMPLETIONS} take this field.")
+        await self._app(visit.scope, asgi.replay(raw, visit.scope, visit.receive), visit.send)
 
     def _add_presets(self, models: asgi.Json) -> asgi.Json:
         base = models["data"][0]

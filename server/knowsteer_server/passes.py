@@ -43,6 +43,8 @@ class Passes:
             names = [job.names for job in await self.look(bare)]
         first = Exchange(self.service, call, names=names)
         await self._generate(first, send)
+        for findings in filter(None, (job.findings for job in first.jobs)):
+            self.service.metrics.found(findings)
         if not first.fired.is_set():
             return
         assert call.guard
@@ -73,8 +75,11 @@ class Passes:
         return exchange.jobs
 
     async def _generate(self, exchange: Exchange, send: Send) -> None:
-        annotate = Annotator(exchange)
+        metrics = self.service.metrics
+        annotate = Annotator(exchange, metrics.scores["epistemic"].observe)
         await self._run(exchange, asgi.Rewriter(send, annotate, annotate.finished))
+        if exchange.jobs and not exchange.fired.is_set():
+            metrics.steered(exchange.call.items)
 
     async def _run(self, exchange: Exchange, send: Send) -> None:
         call, receive = exchange.call, self.receive

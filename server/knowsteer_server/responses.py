@@ -1,5 +1,7 @@
 """Adding the receipt and the scores to an engine's OpenAI response, whole or chunk by chunk."""
 
+from collections.abc import Callable
+
 from knowsteer_server.asgi import Json
 from knowsteer_server.exchange import Exchange
 from knowsteer_server.transcript import Transcript
@@ -8,8 +10,8 @@ _PLACE = ("index", "token", "offset")
 
 
 class Annotator:
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: Exchange, note_epistemic: Callable[[float], None]) -> None:
+        self._exchange, self._note_epistemic = exchange, note_epistemic
         self._summarised: set[int] = set()
         self._opened: set[int] = set()
 
@@ -31,18 +33,20 @@ class Annotator:
                 self._summarised.add(key)
                 holder.update(exchange.summary(prompt))
             if exchange.jobs and (transcripts := exchange.jobs[prompt].transcripts):
-                self._score(choice, transcripts[place])
+                for entry in self._score(choice, transcripts[place]):
+                    if (epistemic := entry.get("epistemic")) is not None:
+                        self._note_epistemic(epistemic)
         return body
 
-    def _score(self, choice: Json, transcript: Transcript) -> None:
+    def _score(self, choice: Json, transcript: Transcript) -> list[Json]:
         releases = transcript.releases
         if not self._exchange.call.chat and choice["finish_reason"] is None:
             # vLLM reads one step ahead here, but makes exactly one chunk of each release.
-            choice["token_scores"] = releases.popleft()
-            return
+            entries = choice["token_scores"] = releases.popleft()
+            return entries
         if self._opens(choice):
             choice["delta"]["token_scores"] = []
-            return
+            return []
         # A tool or reasoning parser can swallow a release. Its scores ride on the next chunk.
         entries = [entry for release in releases for entry in release]
         releases.clear()
@@ -52,6 +56,7 @@ class Annotator:
         logprobs = (choice.get("logprobs") or {}).get("content") or []
         for logprob, entry in zip(logprobs, entries, strict=False):
             logprob.update({name: value for name, value in entry.items() if name not in _PLACE})
+        return entries
 
     def _opens(self, choice: Json) -> bool:
         """Whether this is a choice's first chunk, which holds only the role."""

@@ -9,6 +9,7 @@ from knowsteer.errors import KnowsteerError, first_problem
 from knowsteer.spec import Guard
 from knowsteer_server import arguments
 from knowsteer_server.policy import Policy
+from knowsteer_server.ports import bound
 from knowsteer_server.settings import Settings
 
 
@@ -34,6 +35,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_max_risk(parser)
     add("--guard-message", metavar="TEXT", help="what an abstention says")
     add("--lock-guard", action="store_true", help="refuse callers' own guard and steering")
+    add(
+        "--max-strength",
+        type=arguments.above_zero,
+        metavar="X",
+        help="the most doses that a caller's items may add up to",
+    )
+    add("--no-vectors", action="store_true", help="refuse raw vectors in requests")
+    add("--presets-only", action="store_true", help="refuse all steering but presets")
+    add(
+        "--max-queue",
+        type=arguments.positive,
+        default=Policy.max_queue,
+        metavar="N",
+        help="the most choices that may run or wait (default: %(default)s)",
+    )
+    add(
+        "--client-timeout",
+        type=arguments.above_zero,
+        default=Policy.client_timeout,
+        metavar="SECONDS",
+        help="drop a client that stalls for this long (default: %(default)s)",
+    )
 
 
 def _policy(args: argparse.Namespace) -> Policy:
@@ -45,7 +68,8 @@ def _policy(args: argparse.Namespace) -> Policy:
             raise KnowsteerError(f"--guard-message: {first_problem(error)[1]}.") from None
     elif args.max_risk is not None or args.guard_message or args.lock_guard:
         raise KnowsteerError("--max-risk, --guard-message and --lock-guard need --guard.")
-    return Policy(guard, args.lock_guard)
+    caps = (args.max_strength, args.no_vectors, args.presets_only)
+    return Policy(guard, args.lock_guard, *caps, args.max_queue, args.client_timeout)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -62,7 +86,10 @@ def run(args: argparse.Namespace) -> None:
         api_keys=[args.api_key] if args.api_key else [],
         engine_flags=args.engine_flags,
         policy=_policy(args),
+        directions=args.directions,
     )
+    if not any(flag.startswith("--uds") for flag in args.engine_flags):
+        bound(args.host, args.port).close()  # A busy port fails before any slow import.
     import torch
 
     has_vllm = importlib.util.find_spec("vllm") is not None

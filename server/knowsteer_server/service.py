@@ -1,17 +1,19 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from knowsteer.catalog import Catalog, open_catalog
 from knowsteer.errors import KnowsteerError, RequestError, listing
-from knowsteer.plan import Action
+from knowsteer.plan import Action, resolve
 from knowsteer.program import LANES
+from knowsteer.prompt import Layout
 from knowsteer.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
 from knowsteer.weights import resolve_edits
-from knowsteer_server import guard
+from knowsteer_server import asgi, guard
+from knowsteer_server.metrics import Metrics
 from knowsteer_server.policy import Policy
 from knowsteer_server.settings import Settings
 
@@ -26,6 +28,7 @@ class Service:
     edits: list[Action]
     as_published: bool
     policy: Policy
+    metrics: Metrics = field(default_factory=Metrics)
     # The engine sets these once it has settled them.
     context: int = 0
     float16: bool = False
@@ -34,7 +37,13 @@ class Service:
     def open(settings: Settings, names: list[str], config: Any, tokenizer: Any) -> "Service":
         if settings.as_published and not settings.orthogonalize:
             raise KnowsteerError("--as-published changes --orthogonalize, which is not given.")
-        catalog = open_catalog(settings.model, config, settings.profile, settings.saes)
+        sources = settings.profile, settings.saes, settings.directions
+        catalog = open_catalog(settings.model, config, *sources)
+        for name, items in catalog.own_presets.items():
+            try:
+                resolve(items, catalog, Layout(1, 0, (("", 0),)))
+            except RequestError as error:
+                raise KnowsteerError(f"The preset {name!r} cannot be used. {error}") from None
         edits = resolve_edits(settings.orthogonalize, catalog)
         if (policy := settings.policy).guard:
             try:
@@ -74,7 +83,7 @@ class Service:
             raise RequestError(param, f"is longer than the context of {self.context} tokens.")
 
     def preset_names(self) -> list[str]:
-        return [f"{self.names[0]}:{preset}" for preset in self.catalog.profile.manifest.presets]
+        return [f"{self.names[0]}:{preset}" for preset in self.catalog.presets]
 
     def split_preset(self, model: Any) -> tuple[Any, list[Item] | None]:
         """A request's `model` as the engine knows it, and the preset's items if it names one."""
@@ -83,9 +92,9 @@ class Service:
         base, _, preset = model.rpartition(":")
         if base not in self.names:
             return model, None
-        if preset not in self.catalog.profile.manifest.presets:
+        if preset not in self.catalog.presets:
             raise self.unknown_model(model)
-        return base, self.catalog.profile.manifest.presets[preset]
+        return base, self.catalog.presets[preset]
 
     def unknown_model(self, model: str) -> RequestError:
         valid = listing([*self.names, *self.preset_names()])
@@ -109,8 +118,13 @@ class Service:
             }
             for name, readout in manifest.readouts.items()
         }
-        body, default = manifest.model_dump(exclude_none=True), self.policy.guard
+        body, policy = manifest.model_dump(exclude_none=True), self.policy
+        body["directions"] |= {name: each.describe() for name, each in self.catalog.own.items()}
         return body | {
+            "presets": {
+                name: [item.model_dump(exclude_none=True) for item in items]
+                for name, items in self.catalog.presets.items()
+            },
             "readouts": {"entropy": {"calibrated": False, "read_at": "previous"}} | readouts,
             "saes": {
                 name: {"layer": sae.layer, "n_latents": sae.n_latents, "calibrated": False}
@@ -118,11 +132,16 @@ class Service:
                 for name, sae in self.catalog.saes.items()
             },
             "edits": self.edit_receipts(),
-            "guard": default and default.model_dump() | {"locked": self.policy.locked},
+            "guard": policy.guard and policy.guard.model_dump() | {"locked": policy.locked},
             "limits": {
                 "steering": MAX_ITEMS,
                 "removals_per_layer": LANES,
                 "scores": MAX_READOUTS,
                 "entities": MAX_ENTITIES,
+                "body_bytes": asgi.MAX_BODY,
+                "queue": policy.max_queue,
+                "strength": policy.max_strength,
+                "no_vectors": policy.no_vectors,
+                "presets_only": policy.presets_only,
             },
         }

@@ -1,8 +1,11 @@
 """What `knowsteer serve` was asked for, whichever engine runs it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from knowsteer_server.policy import Policy
+
+DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,4 @@ class Settings:
     api_keys: list[str]
     engine_flags: list[str]
     policy: Policy = field(default_factory=Policy)
+    directions: Path | None = None

@@ -17,6 +17,8 @@ from knowsteer.profile import SAE_PARTS, Manifest, Profile, Term, find_profile
 from knowsteer.sae import Sae
 from knowsteer.sae_loading import load_sae
 from knowsteer.shape import ModelShape
+from knowsteer.spec import Item
+from knowsteer.vectors import Arrow, Named, load_vectors
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 class Catalog:
     profile: Profile
     saes: dict[str, Sae] = field(default_factory=dict)
+    own: dict[str, Named] = field(default_factory=dict)  # The user's directions, and presets.
+    own_presets: dict[str, list[Item]] = field(default_factory=dict)
 
     @property
     def shape(self) -> ModelShape:
@@ -33,6 +37,17 @@ class Catalog:
     @cached_property
     def terms(self) -> list[Term]:
         return self.profile.terms()
+
+    @cached_property
+    def directions(self) -> dict[str, Named]:
+        return self.own | {
+            name: Named((Arrow(self.vector(name), each.layer, each.dose),), each.at)
+            for name, each in self.profile.manifest.directions.items()
+        }
+
+    @cached_property
+    def presets(self) -> dict[str, list[Item]]:
+        return self.profile.manifest.presets | self.own_presets
 
     def vector(self, direction: str) -> np.ndarray:
         if of := self.profile.manifest.directions[direction].of:
@@ -70,14 +85,23 @@ class Catalog:
 
 
 def open_catalog(
-    model: str, config: Any, profile: str | Path | None, saes: Mapping[str, str | Path]
+    model: str,
+    config: Any,
+    profile: str | Path | None,
+    saes: Mapping[str, str | Path],
+    directions: str | Path | None = None,
 ) -> Catalog:
-    """Load the profile and SAEs for the model of this name and Transformers config."""
+    """Load the profile, SAEs and directions for the model of this name and Transformers config."""
     shape = shape_of(config)
     for name in saes:
         if not re.fullmatch(r"[\w.-]+", name):
             raise KnowsteerError(f"Name an SAE with letters, digits, _, . and -; got {name!r}.")
     found = find_profile(model, shape, profile)
+    named, presets = load_vectors(Path(directions), shape) if directions else ({}, {})
+    if taken := (named.keys() & found.manifest.directions) | (
+        presets.keys() & found.manifest.presets
+    ):
+        raise KnowsteerError(f"The profile already has {listing(taken)}. Rename yours.")
     try:
         own = saes_of(found)
     except KnowsteerError as error:
@@ -86,7 +110,8 @@ def open_catalog(
         # Nobody asked for this profile, so a machine with no network must still be able to serve.
         log.warning("Going on without the bundled profile. %s", error)
         found, own = Profile(Manifest(model=model, shape=shape), {}), {}
-    return Catalog(found, own | {name: load_sae(str(s), shape) for name, s in saes.items()})
+    loaded = {name: load_sae(str(source), shape) for name, source in saes.items()}
+    return Catalog(found, own | loaded, named, presets)
 
 
 def saes_of(profile: Profile) -> dict[str, Sae]:

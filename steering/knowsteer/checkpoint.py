@@ -17,12 +17,13 @@ def write_orthogonalized(
     *,
     profile: str | None,
     saes: Mapping[str, str],
+    folder: Path | None,
     dtype: str,
     as_published: bool,
 ) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise KnowsteerError(f"{out} is not an empty folder. Choose a new one.")
-    edits = resolve_edits(directions, open_catalog(name, load_config(name), profile, saes))
+    edits = resolve_edits(directions, open_catalog(name, load_config(name), profile, saes, folder))
     model = load_model(name, dtype=dtype, device="cpu")
     orthogonalize(model, removals_of(edits), as_published=as_published)
     model.save_pretrained(out)

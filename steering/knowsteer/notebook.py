@@ -33,6 +33,7 @@ def steer(
     tokenizer: Any = None,
     profile: str | Path | None = None,
     saes: Mapping[str, str | Path] | None = None,
+    directions: str | Path | None = None,
 ) -> Iterator[list[list[dict[str, Any]]]]:
     """Steer `model(...)` and `model.generate(...)` until the block ends. No weight changes.
 
@@ -42,6 +43,7 @@ def steer(
         tokenizer: Used to find entities and the prompt's end. Default: the model's own.
         profile: A folder, or a bundled profile's name. Default: the one bundled for the model.
         saes: Names for SAEs, each given as `RELEASE:ID` or `PATH[@LAYER]`.
+        directions: A folder of your own vectors, as `knowsteer serve --directions` takes it.
 
     Yields:
         A list that holds the receipt of each prompt in the latest batch.
@@ -55,7 +57,7 @@ def steer(
         raise RequestError("scores", "knowsteer.steer only steers. Scores come from the server.")
     if parsed.guard or parsed.entities == "auto":
         raise RequestError(None, 'Only the server has a guard, and "entities": "auto".')
-    catalog = open_catalog(model.name_or_path, model.config, profile, saes or {})
+    catalog = open_catalog(model.name_or_path, model.config, profile, saes or {}, directions)
     # A stand-in prompt, so that a bad item fails here and not inside a forward pass.
     resolve(parsed.steering, catalog, Layout(1, 0, (("", 0),) if parsed.entities else ()))
 

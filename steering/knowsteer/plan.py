@@ -63,8 +63,7 @@ def random_direction(seed: int, d_model: int) -> np.ndarray:
 
 def needs_layout(items: Sequence[Item], catalog: Catalog) -> bool:
     """Whether any item's position depends on where the messages lie in the prompt."""
-    directions = catalog.profile.manifest.directions
-    defaults = {name: direction.at for name, direction in directions.items()}
+    defaults = {name: direction.at for name, direction in catalog.directions.items()}
     return any(
         (item.at or defaults.get(item.direction or "")) in ("entity", "entity_onward", "prompt_end")
         for item in items
@@ -77,14 +76,66 @@ def resolve(items: Sequence[Item], catalog: Catalog, layout: Layout) -> list[Act
     actions = []
     for index, item in enumerate(items):
         param = f"steering[{index}]"
-        source = _source(item, catalog, param)
-        size = _size(item, source, param)
-        layers = _layers(item, source, catalog.shape.n_layers, param)
-        actions += [
-            Action(source.name, item.op, source.vector, size, layers, start, end, source.gate)
-            for start, end in _spans(item, source, layout, param)
-        ]
+        for source, size, layers in _placed(item, catalog, param):
+            actions += [
+                Action(source.name, item.op, source.vector, size, layers, start, end, source.gate)
+                for start, end in _spans(item, source, layout, param)
+            ]
     return actions
+
+
+def strength_of(items: Sequence[Item], catalog: Catalog) -> float:
+    """The most that the items can add to one token, in doses.
+
+    A source with no dose is measured by the catalog's smallest. A removal adds nothing.
+    """
+    doses = [abs(a.dose) for each in catalog.directions.values() for a in each.arrows if a.dose]
+    total = 0.0
+    for index, item in enumerate(items):
+        param, pushes = f"steering[{index}]", [0.0]
+        for source, size, layers in _placed(item, catalog, param):
+            if size and not doses:
+                raise RequestError(param, "this server caps strength, and has no dose to go by.")
+            if size:
+                length = abs(size) * float(np.linalg.norm(source.vector))
+                pushes.append(length * len(layers) / abs(source.dose or min(doses)))
+        total += max(pushes)  # A control vector's dose already spans its layers.
+    return total
+
+
+def _placed(
+    item: Item, catalog: Catalog, param: str
+) -> list[tuple[_Source, float, tuple[int, ...]]]:
+    """Each vector that the item applies, with its size and its layers."""
+    if item.direction is None:
+        sources = [_source(item, catalog, param)]
+    else:
+        sources = _arrows(item.direction, catalog, f"{param}.direction")
+    if len(sources) == 1:
+        size = _size(item, sources[0], param)
+        return [(sources[0], size, _layers(item, sources[0], catalog.shape.n_layers, param))]
+    by_layer = {source.layer or 0: source for source in sources}
+    layers = set(item.layers if isinstance(item.layers, list) else by_layer)
+    if missing := layers - by_layer.keys():
+        raise RequestError(
+            f"{param}.layers",
+            f"{item.direction!r} has no vector at layer {min(missing)}. "
+            f"Valid layers: {', '.join(map(str, by_layer))}.",
+        )
+    return [(by_layer[at], _size(item, by_layer[at], param), (at,)) for at in sorted(layers)]
+
+
+def _arrows(name: str, catalog: Catalog, param: str) -> list[_Source]:
+    if not (found := catalog.directions.get(name)):
+        hint = "" if catalog.profile.manifest.directions else f" {catalog.how_to_calibrate()}"
+        valid = listing(catalog.directions)
+        raise RequestError(
+            param, f"no direction is named {name!r}. Valid directions: {valid}.{hint}"
+        )
+    return [
+        _Source({"direction": name}, _unit(arrow.vector, param), arrow.layer, found.at, arrow.dose)
+        for arrow in found.arrows
+    ]
 
 
 def _source(item: Item, catalog: Catalog, param: str) -> _Source:
@@ -97,19 +148,6 @@ def _source(item: Item, catalog: Catalog, param: str) -> _Source:
         return _Source({"vector": True}, _unit(np.array(item.vector), f"{param}.vector"))
     if item.random is not None:
         return _Source({"random": item.random}, random_direction(item.random, d_model))
-    if item.direction is not None:
-        directions = catalog.profile.manifest.directions
-        if item.direction not in directions:
-            hint = "" if directions else f" {catalog.how_to_calibrate()}"
-            raise RequestError(
-                f"{param}.direction",
-                f"no direction is named {item.direction!r}. "
-                f"Valid directions: {listing(directions)}.{hint}",
-            )
-        found = directions[item.direction]
-        vector = _unit(catalog.vector(item.direction), f"{param}.direction")
-        return _Source({"direction": item.direction}, vector, found.layer, found.at, found.dose)
-
     assert item.sae is not None
     assert item.latent is not None
     key = "latent" if item.sae in catalog.saes else "sae"

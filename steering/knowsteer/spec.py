@@ -35,7 +35,7 @@ _PLAIN, _NESTED = Tag("<plain>"), Tag("<nested>")
 class Closed(BaseModel):
     """An object with no unknown keys, no type coercion and no NaN."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
@@ -77,7 +77,8 @@ Entities = Annotated[
     _BY_SHAPE,
 ]
 Layers = Annotated[
-    Annotated[Literal["all"], _PLAIN] | Annotated[list[int], Field(min_length=1), _NESTED],
+    Annotated[Literal["all"], _PLAIN]
+    | Annotated[list[int], Field(min_length=1, fail_fast=True), _NESTED],
     _BY_SHAPE,
 ]
 At = Annotated[Annotated[Position, _PLAIN] | Annotated[Span, _NESTED], _BY_SHAPE]
@@ -93,7 +94,7 @@ class Item(Closed):
     direction: str | None = None
     sae: str | None = None
     latent: Index | None = None
-    vector: list[float] | None = None
+    vector: Annotated[list[float], Field(fail_fast=True)] | None = None
     random: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     op: Op = "add"
     alpha: Size | None = None

@@ -75,9 +75,8 @@ def test_the_guard_is_reported_at_the_servers_threshold_and_only_flags(evaluate)
     def flagged(request):
         assert request["guard"] == {"action": "flag"}
         body = json.loads(answer(request).body)
-        report = dict(
-            triggered=False, action="flag", score="risk", value=0, threshold=1, entity=None
-        )
+        report = {"triggered": False, "action": "flag", "score": "risk", "value": 0}
+        report |= {"threshold": 1, "entity": None}
         return Raw(200, json.dumps(body | {"guard": report}).encode())
 
     with mock(flagged, guarded) as server:

@@ -1,6 +1,9 @@
+import os
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -61,12 +64,42 @@ def test_a_bad_start_gives_one_line(folder_of, flag, words):
     assert "\n" not in str(caught.value)
 
 
-def test_a_busy_port_and_an_unsupported_model_are_named(tmp_path):
+ENGINES = pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+
+
+@ENGINES
+def test_a_busy_port_is_named(engine):
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(SystemExit, match="another --port"),
     ):
-        cli.main(["serve", "--engine=transformers", f"--port={taken.getsockname()[1]}"])
+        cli.main(["serve", f"--engine={engine}", f"--port={taken.getsockname()[1]}"])
+
+
+@ENGINES
+def test_a_gated_model_gives_its_cause_and_fix(engine, tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "knowsteer_server", "serve", "a/b", f"--engine={engine}"]
+        result = subprocess.run([*command, "--port=0"], env=os.environ | own, capture_output=True)
+        hub.shutdown()
+    last = result.stderr.decode().splitlines()[-1]
+    assert ("gated repo" in last, "hf auth login" in last) == (True, True)
+    assert b"Traceback" not in result.stderr
+
+
+def test_an_unsupported_model_is_named(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
     with pytest.raises(SystemExit, match="'mamba' are not supported"):
         cli.main(["orthogonalize", str(tmp_path), "--direction=a", f"--out={tmp_path / 'out'}"])

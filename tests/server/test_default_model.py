@@ -66,6 +66,17 @@ def test_the_readme_example_prints_what_the_readme_says(url, capsys):
     assert scores[0] == pytest.approx(scores[1], abs=0.011)
 
 
+@pytest.mark.parametrize("index", range(3), ids=["openai", "langchain", "litellm"])
+def test_each_client_steers_and_reads_scores(url, index, monkeypatch):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # Or importing it would fetch one.
+    page = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[index]
+    exec(code.replace("http://127.0.0.1:8000", url), made := {})
+    assert classify(made["text"]) == "knowledge_refusal"
+    assert len(made["scores"]) == 24
+    assert all(0 <= score <= 1 for score in made["scores"])
+
+
 def test_unknown_makes_it_decline_and_a_random_direction_does_not(url):
     def unknown(question, number):
         entities = [question["entity"]] if number % 2 else None

@@ -74,7 +74,7 @@ def test_steer_is_the_unknown_direction_with_the_plain_prompts_knowledge(server,
     reply, plain = ask(server, stream, fields | guard("steer")), ask(server, stream, fields)
     steered = ask(server, stream, fields | {"steering": [{"direction": "unknown"}]})
     assert close(reply.choices[0].model_dump(), steered.choices[0].model_dump())
-    assert reply.choices[0].message.content != plain.choices[0].message.content
+    assert not close(reply.choices[0].model_dump(), plain.choices[0].model_dump())
     assert (reply.steering, reply.guard["triggered"]) == (steered.steering, True)
     assert close(reply.knowledge, plain.knowledge)
     assert reply.usage.prompt_tokens == plain.usage.prompt_tokens

@@ -56,8 +56,9 @@ def test_found_names_serve_as_the_entities_of_steering(server):
     assert close(auto.choices[0].model_dump(), marked.choices[0].model_dump())
     assert spans[0].items() <= auto.knowledge["entities"][0].items()
 
-    several = server.complete([TEXT, TEXT[8:]], extra=fields | {"entities": "auto"}).choices
-    alone = server.complete(TEXT[8:], extra=fields | {"entities": "auto"}).choices[0]
+    other = f"Who is it?{TEXT}"
+    several = server.complete([TEXT, other], extra=fields | {"entities": "auto"}).choices
+    alone = server.complete(other, extra=fields | {"entities": "auto"}).choices[0]
     assert several[0].steering != several[1].steering == alone.steering
 
 

@@ -1,6 +1,7 @@
 """A running tiny model, the real `openai` client for it, and checks against the reference."""
 
 import re
+import socket
 
 import httpx
 import numpy as np
@@ -14,6 +15,7 @@ MODEL = "tiny"
 TOLERANCE = 2e-3  # On log-probabilities and scores, in float32.
 FLOAT16, BFLOAT16 = 0.04, 0.2  # The same, in 16 bits.
 QUESTION = [{"role": "user", "content": "Who directed the movie Jaws?"}]
+_HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def prompt_of(length, seed):
@@ -38,17 +40,25 @@ def close(actual, expected):
 
 
 class Served:
-    def __init__(self, url, engine, family, edits, log=None):
+    def __init__(self, url, engine, family, edits, log=None, key="none"):
         self.url, self.engine, self.family, self.edits, self.log = url, engine, family, edits, log
-        self.client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300
-        )
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self.tokenizer = tiny.tokenizer(family)
         model = tiny.model(family)
         self.reference = Reference(model, tiny.profile(model.config))
 
     def post(self, path, **body):
-        return httpx.post(self.url + path, json={"model": MODEL, **body}, timeout=300)
+        body = {"model": MODEL, **body}
+        return httpx.post(self.url + path, json=body, headers=self._headers, timeout=300)
+
+    def connect(self, path, body, length=None):
+        """A bare socket that has sent this POST, and read nothing."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 120)
+        headers = self._headers | {"Host": "localhost", "Content-Length": length or len(body)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + body)
+        return connection
 
     def chat(self, messages=QUESTION, *, extra=None, **options):
         options = {"model": MODEL, "temperature": 0, "max_tokens": 6} | options
@@ -70,11 +80,24 @@ class Served:
         return self.tokenizer(text, add_special_tokens=False).char_to_token(character)
 
     def metrics(self):
-        return httpx.get(f"{self.url}/metrics").text
+        return _HTTP.get(f"{self.url}/metrics").text
 
     def metric(self, name):
-        text = self.metrics()
-        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+        line = rf"^{re.escape(name)}(?:{{.*}})? (\S+)$"
+        return sum(map(float, re.findall(line, self.metrics(), re.MULTILINE)))
+
+    def is_idle(self):
+        gauges = [f"knowsteer_{name}" for name in ("in_flight", "queue_depth", "slots_in_use")]
+        return not any(map(self.metric, [*gauges, "vllm:num_requests_running"]))
+
+    def check_death(self, kill):
+        extra = {"scores": True, "ignore_eos": True}
+        with self.complete([5, 6], max_tokens=300, n=16, stream=True, extra=extra) as stream:
+            next(stream)
+            kill()
+            with pytest.raises(openai.APIError, match=r"(?i)engine"):
+                list(stream)
+        assert httpx.get(f"{self.url}/health").status_code == 503
 
     def run(self, prompt, steering=(), count=6, **extra):
         """A greedy, scored completion of token ids, as a dict. It never stops early."""

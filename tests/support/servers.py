@@ -1,13 +1,25 @@
 """Real servers on loopback: the embedded engine in a thread, or any engine as a command."""
 
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 
+import httpx
 import uvicorn
 
 from benchmarks.processes import free_port, started, wait_for
 from knowsteer_server.engines.transformers.launch import load_app
 from knowsteer_server.settings import Settings
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if holds():
+                return
+        time.sleep(0.02)
+    raise AssertionError("It never came to hold.")
 
 
 @contextmanager

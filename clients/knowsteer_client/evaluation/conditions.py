@@ -25,7 +25,7 @@ def standard(profile: Json | None) -> dict[str, Condition]:
     """The experiment of Ferrando et al., for those of its directions that have a dose."""
     conditions = {PLAIN: Condition(variants=[{}])}
     everything = profile["directions"] if profile else {}
-    dosed = {name: each for name, each in everything.items() if "dose" in each}
+    dosed = {name: each for name, each in everything.items() if {"dose", "layer"} <= each.keys()}
     for suffix in ("", "_latent"):
         names = [f"{kind}{suffix}" for kind in ("unknown", "known")]
         # In some profiles, `unknown` is the latent itself.
@@ -112,7 +112,7 @@ def _source(text: str, profile: Json | None, unit: str) -> Json:
     if latent := re.fullmatch(r"(.+)/([0-9]{1,9})", text):
         source, has_dose = {"sae": latent[1], "latent": int(latent[2])}, False
     elif text in (directions := profile["directions"] if profile else {}):
-        source, has_dose = {"direction": text}, "dose" in directions[text]
+        source, has_dose = {"direction": text}, bool(directions[text].keys() & {"dose", "doses"})
     else:
         raise KnowsteerError(
             f"Cannot sweep {text!r}. Directions: {listing(directions)}; or SAE/INDEX."

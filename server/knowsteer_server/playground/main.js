@@ -48,7 +48,8 @@ async function connect() {
 }
 
 function sizeName() {
-  const dosed = profile.directions[field.direction.value]?.dose ?? !field.direction.value;
+  const direction = profile.directions[field.direction.value];
+  const dosed = !direction || direction.dose || direction.doses;
   return { add: dosed ? "strength" : "alpha", clamp: "value" }[field.op.value];
 }
 

@@ -16,7 +16,7 @@ from knowsteer.chat import render_chat
 from knowsteer.errors import RequestError
 from knowsteer.runtime.loading import end_tokens
 from knowsteer.text import continuing
-from knowsteer_server import asgi
+from knowsteer_server import asgi, openapi
 from knowsteer_server.engines.transformers.choices import Order, generate
 from knowsteer_server.engines.transformers.engine import Engine
 from knowsteer_server.engines.transformers.protocol import MAX_CHOICES, Chat, Common, Completion
@@ -39,7 +39,11 @@ class _Routes:
         return Response(status_code=200 if self._engine.alive() else 503)
 
     async def metrics(self) -> Response:
-        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+        text = generate_latest() + generate_latest(self._service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def openapi(self) -> Response:
+        return JSONResponse(openapi.document({CHAT: Chat, COMPLETIONS: Completion}))
 
     async def models(self) -> Response:
         card = {"object": "model", "created": self._created, "owned_by": "knowsteer"}
@@ -51,7 +55,7 @@ class _Routes:
         return self._chat_tokens(Chat.parse(body))
 
     async def chat(self, http: Request) -> Response:
-        request = Chat.parse((await asgi.read_json(http))[1])
+        request = Chat.parse(asgi.decode(await http.body()))
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true.")
         limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
@@ -59,8 +63,8 @@ class _Routes:
         return await self._run(http, request, [self._chat_tokens(request)], limit, top_logprobs)
 
     async def completions(self, http: Request) -> Response:
-        request = Completion.parse((await asgi.read_json(http))[1])
-        prompts = request.prompt
+        request = Completion.parse(asgi.decode(await http.body()))
+        prompts: Any = request.prompt
         if not isinstance(prompts, list) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         if len(prompts) * request.n > MAX_CHOICES:
@@ -103,6 +107,8 @@ class _Routes:
         chat, exchange = isinstance(request, Chat), current.get()
         if request.model and request.model not in self._service.names:
             raise self._service.unknown_model(request.model)
+        if not self._engine.alive():
+            raise RequestError(None, "The engine has stopped. See the server's log.", status=503)
         orders = []
         for tokens in prompts:
             room = self._service.context - len(tokens)
@@ -167,11 +173,14 @@ def build_app(service: Service, model: Any, engine: Engine, *, api_keys: list[st
         return asgi.error_response(RequestError(None, cause, status=error.status_code))
 
     routes = _Routes(service, model, engine)
+    service.metrics.waiting.set_function(engine.n_waiting)
+    service.metrics.slots.set_function(engine.slots_in_use)
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_exception_handler(HTTPException, as_openai_error)
     app.add_middleware(Knowsteer, service=service, render=routes.render, api_keys=api_keys)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
+    app.get(openapi.PATH)(routes.openapi)
     app.get("/v1/models")(routes.models)
     app.post(CHAT)(routes.chat)
     app.post(COMPLETIONS)(routes.completions)

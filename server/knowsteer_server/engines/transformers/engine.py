@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.bank import Loaded, Room
+from knowsteer.bank import CAPACITY, Loaded, Room
 from knowsteer.catalog import Catalog
 from knowsteer.program import Programs
 from knowsteer.runtime.packed import Context, PackedModel
@@ -69,18 +69,40 @@ class Engine:
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._stopped, self._stopping = False, threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return not self._stopped
+
+    def n_waiting(self) -> int:
+        return self._inbox.qsize() + len(self._waiting)
+
+    def slots_in_use(self) -> int:
+        return CAPACITY.vectors - self._taps.bank.free().vectors
 
     def submit(self, sequence: Sequence) -> None:
-        self._inbox.put(sequence)
+        with self._stopping:
+            if self._stopped:
+                return _finish(sequence, RuntimeError("it has stopped."))
+            self._inbox.put(sequence)
 
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except Exception:
+            log.exception("The engine has stopped.")
+        with self._stopping:
+            self._stopped = True
+        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for sequence in [*self._running, *self._waiting, *unread]:
+            if sequence and not sequence.done:
+                _finish(sequence, RuntimeError("it has stopped."))
 
     @torch.inference_mode()
     def _loop(self) -> None:
@@ -97,6 +119,7 @@ class Engine:
                 log.exception("A step failed, and with it the requests in that step.")
                 for sequence in self._running:
                     _finish(sequence, error)
+                self._taps.ids[0, 0].item()  # A device that is lost raises here too.
             self._retire()
 
     def _admit(self) -> None:
@@ -139,12 +162,15 @@ class Engine:
         if ready:
             logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()
             for index, row in zip(ready, logits, strict=True):
-                _extend(running[index], row)
+                try:
+                    _extend(running[index], row)
+                except (RuntimeError, FloatingPointError) as error:
+                    _finish(running[index], error)
 
 
 def _extend(sequence: Sequence, logits: Tensor) -> None:
     if not logits.sum().isfinite():
-        return _finish(sequence, FloatingPointError("The model's logits are not finite."))
+        raise FloatingPointError("The model's logits are not finite.")
     token = sequence.sampler(logits)
     sequence.tokens.append(token)
     full = len(sequence.tokens) >= sequence.max_length

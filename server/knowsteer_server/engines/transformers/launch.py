@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import socket
 
 import torch
 import uvicorn
@@ -17,11 +16,12 @@ from knowsteer.runtime.loading import (
     quantization_of,
 )
 from knowsteer.weights import orthogonalize, removals_of
-from knowsteer_server.arguments import DTYPES, positive
+from knowsteer_server.arguments import DTYPES, positive, whole
 from knowsteer_server.engines.transformers.app import build_app
 from knowsteer_server.engines.transformers.engine import Engine
+from knowsteer_server.ports import bound
 from knowsteer_server.service import Service
-from knowsteer_server.settings import Settings
+from knowsteer_server.settings import DRAIN, Settings
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ def _parse_flags(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--max-model-len", type=positive)
     parser.add_argument("--max-num-seqs", type=positive, default=64)
     parser.add_argument("--max-num-batched-tokens", type=positive, default=512)
+    parser.add_argument("--shutdown-timeout", type=whole, default=DRAIN)
     parsed, unknown = parser.parse_known_args(flags)
     if unknown:
         raise KnowsteerError(
@@ -64,16 +65,8 @@ def load_app(settings: Settings) -> FastAPI:
 
 
 def serve(settings: Settings) -> None:
-    # The port is taken first, so that a busy one fails before the model loads.
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            listener.bind((settings.host, settings.port))
-        except (OSError, OverflowError) as error:
-            raise KnowsteerError(
-                f"Cannot listen on {settings.host}:{settings.port}: {error}. Choose another --port."
-            ) from None
+    drain = _parse_flags(settings.engine_flags).shutdown_timeout
+    with bound(settings.host, settings.port) as listener:
         app = load_app(settings)
         log.info("Serving %s on http://%s:%d", settings.model, *listener.getsockname()[:2])
-        uvicorn.Server(uvicorn.Config(app)).run([listener])
+        uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=drain)).run([listener])

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
 
 from knowsteer.errors import RequestError, first_problem
 
@@ -101,13 +101,13 @@ class Message(_Strict):
         Literal["system", "user", "assistant"],
         BeforeValidator(lambda role: "system" if role == "developer" else role),
     ]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)]
+    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
 
 class Chat(Common):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
@@ -116,6 +116,6 @@ class Chat(Common):
 
 
 class Completion(Common):
-    prompt: Any
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     max_tokens: Annotated[int, Field(ge=1)] | None = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None

@@ -9,19 +9,23 @@ from knowsteer.bank import Room
 
 class Admission:
     def __init__(self, capacity: Room) -> None:
-        self._free = capacity
+        self.free, self.n_waiting = capacity, 0
         self._front = asyncio.Lock()  # First come, first served, so a large plan cannot starve.
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def holding(self, need: Room) -> AsyncIterator[None]:
-        async with self._front:
-            while not self._free.holds(need):
-                self._freed.clear()
-                await self._freed.wait()
-            self._free -= need
+        self.n_waiting += 1
+        try:
+            async with self._front:
+                while not self.free.holds(need):
+                    self._freed.clear()
+                    await self._freed.wait()
+                self.free -= need
+        finally:
+            self.n_waiting -= 1
         try:
             yield
         finally:
-            self._free += need
+            self.free += need
             self._freed.set()

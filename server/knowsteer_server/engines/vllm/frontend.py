@@ -32,6 +32,14 @@ class Frontend:
         self._generate, engine.generate = engine.generate, self.generate
         processor = engine.output_processor
         self._process, processor.process_outputs = processor.process_outputs, self._take_rows
+        self._states = processor.request_states
+
+    def n_waiting(self) -> int:
+        """With those whose prompt is being read, since this process cannot tell them apart."""
+        return self._admission.n_waiting + sum(s.is_prefilling for s in list(self._states.values()))
+
+    def slots_in_use(self) -> int:
+        return CAPACITY.vectors - self._admission.free.vectors
 
     def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
         """Not a coroutine, so that a bad plan raises before the response begins."""

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 import uvloop
 import vllm
+from prometheus_client import REGISTRY
 from starlette.middleware import Middleware
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers import cli_args
@@ -30,10 +31,11 @@ from knowsteer_server.engines.vllm import limits
 from knowsteer_server.engines.vllm.canary import check_taps
 from knowsteer_server.engines.vllm.frontend import Frontend
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
+from knowsteer_server.metrics import Metrics
 from knowsteer_server.middleware import Knowsteer
 from knowsteer_server.policy import Policy
 from knowsteer_server.service import Service
-from knowsteer_server.settings import Settings
+from knowsteer_server.settings import DRAIN, Settings
 
 _VLLM = "0.32."
 _PACKAGE = __name__.rpartition(".")[0]
@@ -70,6 +72,7 @@ def serve(settings: Settings) -> None:
 def _parse_flags(settings: Settings) -> Namespace:
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="knowsteer serve"))
     parser.set_defaults(model=settings.model, host=settings.host, port=settings.port)
+    parser.set_defaults(shutdown_timeout=DRAIN)
     if current_platform.is_cpu():
         # vLLM's defaults suit a dedicated host with bfloat16: it would take most of the memory.
         parser.set_defaults(dtype="float32")
@@ -113,14 +116,18 @@ def _run(args: Namespace, service: Service, keys: list[str]) -> None:
         app.user_middleware.append(
             Middleware(Knowsteer, service=service, render=render, api_keys=keys)
         )
-        app.middleware_stack = None  # vLLM has already built it, so it must be built again.
+        app.middleware_stack = app.build_middleware_stack()  # vLLM's lacks ours.
         apps.append(app)
         return app
 
     async def init_app_state(engine: Any, *given: Any, **named: Any) -> None:
-        Frontend(engine, service.tokenizer)
+        frontend = Frontend(engine, service.tokenizer)
+        service.metrics.waiting.set_function(frontend.n_waiting)
+        service.metrics.slots.set_function(frontend.slots_in_use)
+        REGISTRY.register(service.metrics.registry)
         await stock_state(engine, *given, **named)
-        with patch.object(service, "policy", Policy()):  # The check steers freely.
+        # The check steers freely, and is not counted.
+        with patch.multiple(service, policy=Policy(), metrics=Metrics()):
             await check_taps(apps[0], service, keys, dummy=args.load_format == "dummy")
 
     with (

@@ -1,0 +1,62 @@
+"""Prometheus metrics. Every label's values are fixed when the server starts."""
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from knowsteer.bank import CAPACITY
+from knowsteer.spec import Item, Op
+from knowsteer_server.arguments import ACTIONS
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_TENTHS = [tenth / 10 for tenth in range(1, 11)]
+_OF_ENTITIES = ("known", "unknown", "keen")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def make(kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
+            return kind(f"knowsteer_{name}", text, labels, registry=registry, **more)
+
+        self.requests = make(Counter, "requests", "POST requests that ended.", "route", "status")
+        self.seconds = make(
+            Histogram, "request_seconds", "Time to a 200's last byte.", "route", buckets=_SECONDS
+        )
+        self.first_byte = make(
+            Histogram, "first_byte_seconds", "Time to its first.", "route", buckets=_SECONDS
+        )
+        self.in_flight = make(Gauge, "in_flight", "Choices that run or wait.")
+        self.max_queue = make(Gauge, "max_queue", "The most choices that may run or wait.")
+        self.waiting = make(Gauge, "queue_depth", "Choices that wait for the engine.")
+        self.slots = make(Gauge, "slots_in_use", "Vectors that the running plans hold.")
+        make(Gauge, "slots", "Vectors that the bank can hold.").set(CAPACITY.vectors)
+        self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
+        self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
+        scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)
+        self.scores = {name: scores.labels(name) for name in ("risk", "epistemic", *_OF_ENTITIES)}
+        # A series that begins above zero would hide its first rise from `rate`.
+        for labels in product(ACTIONS, ("true", "false")):
+            self._guard.labels(*labels)
+        for labels in product(get_args(Op), ("sae", "vector", "random")):
+            self._steering.labels(*labels)
+
+    def steered(self, items: Iterable[Item]) -> None:
+        """The items must have been resolved, so that each direction is one of the catalog's."""
+        for item in items:
+            source = item.direction or (
+                "sae" if item.sae else "vector" if item.vector else "random"
+            )
+            self._steering.labels(item.op, source).inc()
+
+    def found(self, findings: dict[str, Any]) -> None:
+        knowledge = findings["knowledge"]
+        values = [(name, each[name]) for each in knowledge["entities"] for name in _OF_ENTITIES]
+        for name, value in [("risk", knowledge["risk"]), *values]:
+            if value is not None:
+                self.scores[name].observe(value)
+        if guard := findings.get("guard"):
+            self._guard.labels(guard["action"], str(guard["triggered"]).lower()).inc()

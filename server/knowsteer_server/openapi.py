@@ -1,0 +1,53 @@
+"""GET /openapi.json: an engine's own document, with knowsteer's fields and routes added."""
+
+from importlib.metadata import version
+
+from pydantic import BaseModel
+
+from knowsteer.spec import Spec
+from knowsteer_server import knowledge
+from knowsteer_server.asgi import Json
+from knowsteer_server.passes import CHAT, COMPLETIONS
+
+PATH = "/openapi.json"
+_SCHEMAS = "#/components/schemas/"
+_RESPONSES = {
+    "200": {"description": "As docs/api.md describes it."},
+    "4XX": {"description": "OpenAI's error body, with the field at fault in `param`."},
+}
+
+
+def document(requests: dict[str, type[BaseModel]]) -> Json:
+    """For an engine that has none, from the body that it takes at each path."""
+    info = {"title": "knowsteer", "version": version("knowsteer")}
+    made: Json = {"openapi": "3.1.0", "info": info, "paths": {}, "components": {"schemas": {}}}
+    for path, model in requests.items():
+        _add_post(made, path, model)
+    for path in ("/v1/models", "/health", "/metrics"):
+        made["paths"][path] = {"get": {"responses": _RESPONSES}}
+    return made
+
+
+def extended(made: Json) -> Json:
+    schemas, ours = made["components"]["schemas"], _schema(made, Spec)["properties"]
+    for path in (CHAT, COMPLETIONS):
+        body = made["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        schemas[body["schema"]["$ref"].removeprefix(_SCHEMAS)]["properties"] |= ours
+    _add_post(made, knowledge.PATH, knowledge.Check)
+    made["paths"]["/v1/profile"] = {"get": {"responses": _RESPONSES}}
+    return made
+
+
+def _add_post(made: Json, path: str, model: type[BaseModel]) -> None:
+    _schema(made, model)
+    body = {"application/json": {"schema": {"$ref": f"{_SCHEMAS}Knowsteer{model.__name__}"}}}
+    post = {"requestBody": {"required": True, "content": body}, "responses": _RESPONSES}
+    made["paths"][path] = {"post": post}
+
+
+def _schema(made: Json, model: type[BaseModel]) -> Json:
+    """Adds it and its parts to the document, under names that no engine uses."""
+    schema = model.model_json_schema(ref_template=_SCHEMAS + "Knowsteer{model}")
+    for name, each in {**schema.pop("$defs", {}), model.__name__: schema}.items():
+        made["components"]["schemas"][f"Knowsteer{name}"] = each
+    return schema

@@ -1,0 +1,146 @@
+"""Limits, hostile bodies, and clients that misbehave, on the shared servers."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+
+from knowsteer_server import asgi
+from knowsteer_server.engines.transformers.engine import Engine
+from support import servers
+from support.served import MODEL, QUESTION, Served, push
+from support.servers import eventually
+from support.setups import served_by
+
+CHAT = "/v1/chat/completions"
+both = served_by("llama", engines=["transformers", "vllm", "gpu"])
+LONG = {"steering": push(0), "scores": True, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "param", "words"),
+    [
+        ('"entities": ["a", "\\udc00"]', "entities[1]", "lone surrogate"),
+        ('"stop": "\\ud800"', "stop", "lone surrogate"),
+        ('"steering": [{"vector": [NaN], "alpha": 1}]', "steering[0].vector[0]", "finite"),
+        ('"guard": {"action": "flag", "max_risk": Infinity}', "guard.max_risk", "finite"),
+        ('"user": ' + "[" * 300 + "]" * 300, None, f"more than {asgi.MAX_DEPTH} deep"),
+        ('"n": 5000', "n", "at most 4096"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+@both
+def test_what_json_should_not_hold_is_named(served, text, param, words):
+    body = f'{{"messages": {json.dumps(QUESTION)}, {text}}}'
+    response = httpx.post(served.url + CHAT, content=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert words in response.json()["error"]["message"]
+
+
+@both
+def test_a_large_body_is_refused_before_it_is_sent(served):
+    with served.connect(CHAT, b"", length=asgi.MAX_BODY + 1) as connection:
+        assert b" 413 " in connection.recv(1000)
+    unsized = (b" " * 2**20 for _ in range(33))
+    assert httpx.post(served.url + CHAT, content=unsized, timeout=60).status_code == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@both
+def test_a_client_that_leaves_frees_its_work(served, stream):
+    gone = 'knowsteer_requests_total{route="/v1/completions",status="499"}'
+    before = served.metric(gone)
+    body = {"prompt": [5], "n": 64, "max_tokens": 300, "stream": stream, **LONG}
+    with served.connect("/v1/completions", json.dumps(body).encode()):
+        eventually(lambda: served.metric("knowsteer_slots_in_use"))
+        assert served.metric("knowsteer_in_flight") == 64
+        eventually(lambda: served.metric("knowsteer_queue_depth"))
+    eventually(lambda: served.metric(gone) == before + 1)
+    eventually(served.is_idle)
+
+
+@both
+def test_no_request_makes_the_server_fetch_read_or_run_anything(served, tmp_path):
+    (tmp_path / "a.png").write_text("a")
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/a.png"
+        parts = [
+            {"type": kind, kind: {"url": place}}
+            for kind in ("image_url", "audio_url", "video_url")
+            for place in (url, (tmp_path / "a.png").as_uri())
+        ]
+        bodies = [{"messages": [{"role": "user", "content": [part]}]} for part in parts]
+        bodies += [
+            {"chat_template": "{{ 1 }}"},
+            {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            {"steering": [{"direction": str(tmp_path / "a.png")}]},
+            {"steering": [{"sae": url, "latent": 0}]},
+            {"model": url},
+        ]
+        for body in bodies:
+            response = served.post(CHAT, **{"messages": QUESTION, "max_tokens": 1} | body)
+            assert response.is_client_error, (body, response.text)
+        assert served.post("/v1/completions", prompt_embeds="AAAA").is_client_error
+        for path in ("/v1/load_lora_adapter", "/collective_rpc"):
+            assert served.post(path, lora_name="a", lora_path=url).status_code == 404
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/knowledge"])
+@both
+def test_schemathesis_finds_no_server_error(served, embedded, path):
+    own = httpx.get(f"{served.url}/openapi.json").json()
+    assert "KnowsteerItem" in own["components"]["schemas"]
+    operation = schemathesis.openapi.from_url(f"{embedded.url}/openapi.json")[path]["POST"]
+    sound = {"prompt": "a movie"} if path == "/v1/completions" else {"messages": QUESTION}
+    valid, invalid = (operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
+    statuses = set()
+
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(valid | invalid)
+    def send(case):
+        responses = [case.call(base_url=served.url)]
+        # Few whole bodies get past the first check, so each field is also tried in a sound one.
+        for key, value in case.body.items() if isinstance(case.body, dict) else ():
+            short = {} if path == "/v1/knowledge" else {"max_tokens": 2}
+            body = json.dumps({**sound, **short, key: value})
+            responses.append(http.post(served.url + path, content=body))
+        for response in responses:
+            assert response.status_code < 500, response.text
+            assert asgi.STREAM_ERROR not in response.content
+            statuses.add(response.status_code)
+
+    with httpx.Client(timeout=300, headers={"content-type": "application/json"}) as http:
+        send()
+    assert {200, 400} <= statuses
+
+
+def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch):
+    from knowsteer.runtime.sampling import Sampler
+
+    alone, sample = embedded.run([5, 6], push(1), count=100), Sampler.__call__
+
+    def failing(sampler, logits):
+        if sampler.top_k == 7:
+            raise RuntimeError("no luck")
+        return sample(sampler, logits)
+
+    monkeypatch.setattr(Sampler, "__call__", failing)
+    with ThreadPoolExecutor() as pool:
+        healthy = pool.submit(embedded.run, [5, 6], push(1), count=100)
+        while not healthy.done():
+            assert embedded.post("/v1/completions", prompt="a", top_k=7).status_code == 500
+    assert healthy.result()["choices"][0]["text"] == alone["choices"][0]["text"]
+
+
+def test_a_dead_embedded_engine_fails_health_and_ends_its_streams(folder_of, monkeypatch):
+    with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
+        served = Served(url, "transformers", "llama", [])
+        served.check_death(lambda: monkeypatch.setattr(Engine, "_retire", None))
+        assert served.post(CHAT, messages=QUESTION).status_code == 503
