@@ -15,6 +15,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from benchmarks.waves import IN_ENGINE, Body, Times
+from knowsteer_server.call import Call
 from knowsteer_server.exchange import Exchange, current
 
 
@@ -33,8 +34,8 @@ class Route:
 
 
 async def _chat(engine: Any, service: Any, body: Body, start: float) -> Times:
-    if service:
-        current.set(Exchange.open(service, body, chat=False))
+    if service and (call := Call.parse(service, body, chat=False)):
+        current.set(Exchange(service, call))
     tokens = [int(word[1:]) for word in f"{body['messages'][0]['content']} w3 w4".split()]
     params = SamplingParams(
         temperature=0,

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from knowsteer.errors import KnowsteerError
-from knowsteer_server import ask_command, calibrate_command, eval_command, serve_command
+from knowsteer_server import (
+    ask_command,
+    calibrate_command,
+    eval_command,
+    serve_command,
+    study_command,
+)
 from knowsteer_server.arguments import DIRECTION, DIRECTION_HELP, DTYPES, add_sources, saes_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -82,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     calibrate_command.add_arguments(fit)
 
     eval_command.add_arguments(commands.add_parser("eval", help="measure a running server"))
+    for study in study_command.add_studies(commands.add_parser("study", help="run an analysis")):
+        _add_model(study)
     return parser
 
 

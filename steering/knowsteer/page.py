@@ -5,7 +5,8 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from knowsteer.charts import Bars, Heatmap, Plot, Table, svg
+from knowsteer.charts import Drawn, Table
+from knowsteer.drawing import svg
 
 
 def render(package: str, **values: Any) -> str:
@@ -16,5 +17,5 @@ def render(package: str, **values: Any) -> str:
     return pages.get_template("report.html").render(values)
 
 
-def _image(chart: Plot | Heatmap | Bars) -> str:
+def _image(chart: Drawn) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()

@@ -3,7 +3,10 @@
 A model should copy a hint from its context more readily where there is one right answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
 
 from knowsteer.calibrate.answering import greedy
 from knowsteer.calibrate.subject import Subject, packed_rows
@@ -11,6 +14,15 @@ from knowsteer.sensors import entropy
 
 CANDIDATES, HINT_TOKENS = 10, 100
 _END_OF_TEXT = "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Hinted:
+    """One text's candidates."""
+
+    hints: list[list[int]]  # Each begins with its candidate.
+    before: Tensor  # The logits [vocabulary] with no hint.
+    after: Tensor  # The logits [candidates, vocabulary] after each hint.
 
 
 def separator(subject: Subject) -> list[int]:
@@ -22,14 +34,16 @@ def separator(subject: Subject) -> list[int]:
     return list(dict.fromkeys(token for token in tokens if token is not None))
 
 
+def as_document(subject: Subject, tokens: list[int]) -> list[int]:
+    return separator(subject) + tokens[tokens[0] == subject.tokenizer.bos_token_id :]
+
+
 def iclt_scores(subject: Subject, prompts: Sequence[list[int]]) -> list[float]:
     """For each prompt, the lowest entropy after any one hint. Low means epistemic."""
-    between, bos = separator(subject), subject.tokenizer.bos_token_id
-    texts = [between + (tokens[1:] if tokens[0] == bos else tokens) for tokens in prompts]
     return subject.cache.map(
         "ICLT",
-        lambda chunk: _lowest_entropies(subject, chunk),
-        texts,
+        lambda chunk: [float(entropy(each.after).min()) for each in hinted(subject, chunk)],
+        [as_document(subject, tokens) for tokens in prompts],
         settings=["iclt", CANDIDATES, HINT_TOKENS],
         batch=400,
         order=len,
@@ -37,7 +51,7 @@ def iclt_scores(subject: Subject, prompts: Sequence[list[int]]) -> list[float]:
     )
 
 
-def _lowest_entropies(subject: Subject, texts: Sequence[list[int]]) -> list[float]:
+def hinted(subject: Subject, texts: Sequence[list[int]]) -> Iterator[Hinted]:
     """Each text runs as: itself, a candidate, the rest of that sentence, and itself again."""
     model, unshared = subject.packed, [0] * len(texts)
 
@@ -46,9 +60,8 @@ def _lowest_entropies(subject: Subject, texts: Sequence[list[int]]) -> list[floa
 
     with subject.prefilled(texts, unshared) as (contexts, hidden):
         last = hidden[packed_rows(texts, unshared, [[len(text) - 1] for text in texts])]
-        hints = [
-            [token] for token in model.logits(last).topk(CANDIDATES).indices.flatten().tolist()
-        ]
+        before = model.logits(last)
+        hints = [[token] for token in before.topk(CANDIDATES).indices.flatten().tolist()]
         forks = [context.fork() for context in contexts for _ in range(CANDIDATES)]
         contexts += forks  # Released with the prompts.
         hidden = model.forward(zip(forks, hints, strict=True))
@@ -59,7 +72,6 @@ def _lowest_entropies(subject: Subject, texts: Sequence[list[int]]) -> list[floa
             )
             for i, rest in zip(live, rests, strict=True):
                 hints[i] += rest
-        lowest = []
         for index, text in enumerate(texts):
             own = slice(index * CANDIDATES, (index + 1) * CANDIDATES)
             # A hint's last token may not have been fed yet.
@@ -69,5 +81,4 @@ def _lowest_entropies(subject: Subject, texts: Sequence[list[int]]) -> list[floa
             ]
             fed = [tokens for _, tokens in feeds]
             ends = packed_rows(fed, [0] * len(fed), [[len(tokens) - 1] for tokens in fed])
-            lowest.append(float(entropy(model.logits(model.forward(feeds)[ends])).min()))
-    return lowest
+            yield Hinted(hints[own], before[index], model.logits(model.forward(feeds)[ends]))

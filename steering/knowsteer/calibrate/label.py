@@ -4,8 +4,10 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
 from knowsteer.calibrate import grading, questions
 from knowsteer.calibrate.data import Entity
@@ -15,6 +17,7 @@ from knowsteer.errors import KnowsteerError
 from knowsteer.runtime.packed import Context
 
 SAMPLES, HITS_NEEDED, MAX_TOKENS = 10, 3, 20
+LABELS = "labels.json"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Labelled:
     attributes: list[str]  # Those that were asked.
     known: bool | None  # None where exactly one attribute was right.
     split: Split
+    n_right: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,25 @@ def label(subject: Subject, entities: Sequence[Entity]) -> list[Labelled]:
     for (kind, known), group in groups.items():
         random.Random(0).shuffle(group)
         labelled += [
-            Labelled(entity, attributes[kind], known, split_of(index, len(group)))
+            Labelled(
+                entity, attributes[kind], known, split_of(index, len(group)), right[entity.name]
+            )
             for index, entity in enumerate(group)
         ]
     return labelled
+
+
+def save_labels(labelled: list[Labelled], folder: Path) -> None:
+    (folder / LABELS).write_bytes(TypeAdapter(list[Labelled]).dump_json(labelled))
+
+
+def load_labels(folder: Path) -> list[Labelled]:
+    try:
+        return TypeAdapter(list[Labelled]).validate_json((folder / LABELS).read_bytes())
+    except ValidationError:
+        raise KnowsteerError(
+            f"Cannot read {folder / LABELS}. Give --entities, to label them again."
+        ) from None
 
 
 def _shared_attributes(entities: Sequence[Entity]) -> dict[str, list[str]]:

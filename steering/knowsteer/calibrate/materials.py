@@ -33,13 +33,8 @@ class Materials:
 
         cache = settings.out / "cache"
         self.subject = subject = Subject(settings.model, cache)
-        self.reference = Subject(settings.reference, cache) if settings.reference else None
+        self.reference = subject.reference(settings.reference) if settings.reference else None
         self.base = Subject(settings.base, cache) if settings.base else None
-        if self.reference and subject.tokenizer.get_vocab() != self.reference.tokenizer.get_vocab():
-            raise KnowsteerError(
-                f"{self.reference.name} has a different tokenizer from {subject.name}, so their "
-                "doubts cannot be compared. Choose a larger model of the same family."
-            )
         if self.base and self.base.shape != subject.shape:
             raise KnowsteerError(
                 f"{self.base.name} is a {self.base.shape}, so it is not the base model of "

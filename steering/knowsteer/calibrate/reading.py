@@ -1,8 +1,9 @@
 """Cached passes that read a model's activations and guesses, without generating."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,7 @@ from knowsteer.architecture import anatomy_of
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
 from knowsteer.sensors import entropy
 
-Site = Literal["block", "attention", "mlp"]
+Site = Literal["block", "attention", "mlp", "heads"]  # Heads lie side by side, not yet projected.
 GUESSES = 64
 _BATCH_TOKENS = 2048
 
@@ -116,24 +117,38 @@ def captured(
     stop: bool = False,
 ) -> Iterator[list[Tensor]]:
     """Yields a list that the next forward pass fills with [rows, d_model] for each layer."""
-    anatomy = anatomy_of(subject.packed.model)
     found: list[Tensor] = []
 
-    def module(layer: int) -> nn.Module:
-        if site == "block":
-            return anatomy.blocks[layer]
-        sublayer = anatomy.sublayers[layer][site == "mlp"]
-        return sublayer.post_norm or sublayer.module
-
-    def keep(_module: nn.Module, _inputs: Any, output: Any) -> None:
+    def keep(_layer: int, values: Tensor) -> None:
         if len(found) < len(layers):
-            found.append((output[0] if isinstance(output, tuple) else output)[0, rows].float())
+            found.append(values[rows].float())
         if stop and len(found) == len(layers):
             raise _Enough
 
-    hooks = [module(layer).register_forward_hook(keep) for layer in layers]
-    try:
+    with hooked(subject, layers, site, keep):
         yield found
-    finally:
-        for hook in hooks:
-            hook.remove()
+
+
+@contextmanager
+def hooked(
+    subject: Subject, layers: Sequence[int], site: Site, visit: Callable[[int, Tensor], None]
+) -> Iterator[None]:
+    """`visit` gets each layer's number and its [tokens, width], which it may change in place."""
+    anatomy = anatomy_of(subject.packed.model)
+
+    def hook(layer: int, _module: nn.Module, *given: Any) -> None:
+        value = given[-1]  # The output, or in a pre-hook the inputs.
+        visit(layer, (value[0] if isinstance(value, tuple) else value)[0])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            sublayer = anatomy.sublayers[layer][site == "mlp"]
+            if site == "heads":
+                assert sublayer.projection
+                register: Any = sublayer.projection.register_forward_pre_hook
+            elif site == "block":
+                register = anatomy.blocks[layer].register_forward_hook
+            else:
+                register = (sublayer.post_norm or sublayer.module).register_forward_hook
+            hooks.enter_context(register(partial(hook, layer)))
+        yield

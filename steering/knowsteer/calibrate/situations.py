@@ -68,11 +68,10 @@ def documents(facts: Sequence[Fact], split: Split, rng: random.Random, *filler: 
 
 def follow_up(fact: Fact, split: Split, rng: random.Random) -> tuple[tuple[str, str], str]:
     """An earlier exchange that names the entity, and the question with the name left out."""
-    said, reply = rng.choice(_OPENINGS[of_split(_OPENINGS, split)])
+    openings: Sequence[tuple[str, str]] = _OPENINGS
+    said, reply = rng.choice(openings[of_split(openings, split)])
     full = f"the {fact.type} {fact.name}" if fact.type else fact.name
     written = full if full in fact.question else fact.name
     before, _, after = fact.question.rpartition(written)
-    return (
-        said.format(full),
-        reply,
-    ), f"{before}{f'that {fact.type}' if fact.type else 'it'}{after}"
+    pronoun = f"that {fact.type}" if fact.type else "it"
+    return (said.format(full), reply), before + pronoun + after

@@ -16,7 +16,7 @@ from torch import Tensor
 from knowsteer.architecture import shape_of
 from knowsteer.calibrate.cache import Cache
 from knowsteer.chat import render_chat
-from knowsteer.errors import RequestError
+from knowsteer.errors import KnowsteerError, RequestError
 from knowsteer.prompt import Layout, MarkedChat, Message, raw_layout
 from knowsteer.runtime.loading import commit_of, end_tokens, load_config, load_model, load_tokenizer
 from knowsteer.runtime.packed import Context, PackedModel
@@ -31,12 +31,22 @@ class Prompt:
 
 class Subject:
     def __init__(self, name: str, cache: Path) -> None:
-        self.name = name
+        self.name, self._folder = name, cache
         self.shape = shape_of(load_config(name))
         self.revision = commit_of(name)
         self.tokenizer = load_tokenizer(name)
         files = sorted(Path(name).glob("*.safetensors"))
         self.cache = Cache(cache, [name, self.revision, *(f.stat().st_mtime_ns for f in files)])
+
+    def reference(self, name: str) -> "Subject":
+        """A larger model, whose doubts can be set against this one's."""
+        larger = Subject(name, self._folder)
+        if self.tokenizer.get_vocab() != larger.tokenizer.get_vocab():
+            raise KnowsteerError(
+                f"{name} has a different tokenizer from {self.name}, so their doubts cannot be "
+                "compared. Choose a larger model of the same family."
+            )
+        return larger
 
     @cached_property
     def packed(self) -> PackedModel:

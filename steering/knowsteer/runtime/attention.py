@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -64,13 +65,25 @@ class _Group:
         return self._masks[window]
 
 
+@dataclass
+class Watch:
+    """Asks a pass for the attention that each token pays to this position of its sequence."""
+
+    position: int
+    paid: list[Tensor] = field(default_factory=list)  # [tokens, heads] for each layer.
+
+
 class PackedBatch:
     """One step's tokens: for each sequence, how many are new, and the slots of all it has."""
 
     def __init__(
-        self, pool: KvPool, sequences: Sequence[tuple[int, list[int]]], device: torch.device
+        self,
+        pool: KvPool,
+        sequences: Sequence[tuple[int, list[int]]],
+        device: torch.device,
+        watch: Watch | None,
     ) -> None:
-        self._pool = pool
+        self._pool, self._watch = pool, watch
         alike = defaultdict(list)
         new_slots: list[int] = []
         for count, slots in sequences:
@@ -91,29 +104,34 @@ class PackedBatch:
     ) -> Tensor:
         """query [tokens, heads, d_head] -> the same shape."""
         pool = self._pool.store(layer, self._new_slots, pairs)
-        output = torch.empty_like(query)
+        output, watch = torch.empty_like(query), self._watch
+        if watch:
+            watch.paid.append(query.new_empty(query.shape[:2], dtype=torch.float32))
         for group in self._groups:
             found = pool.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
             keys, values = found.permute(2, 0, 3, 1, 4)
             queries, mask = query[group.queries].transpose(1, 2), group.mask(window)
-            if softcap is None:
+            if softcap is None and not watch:
                 mixed = scaled_dot_product_attention(
                     queries, keys, values, mask, scale=scale, enable_gqa=True
                 )
             else:
-                mixed = _capped(queries, keys, values, mask, scale, softcap)
+                weights = _weights(queries, keys, mask, scale, softcap)
+                mixed = (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
+                if watch:
+                    watch.paid[-1][group.queries] = weights[..., watch.position].flatten(1, 2).mT
             output[group.queries] = mixed.transpose(1, 2)
         return output
 
 
-def _capped(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+def _weights(
+    queries: Tensor, keys: Tensor, mask: Tensor, scale: float, cap: float | None
 ) -> Tensor:
-    """Gemma 2 squashes the attention logits, which no fused kernel in torch does."""
-    by_key_head = queries.unflatten(1, (keys.shape[1], -1))
-    logits = cap * torch.tanh(by_key_head @ keys[:, :, None].mT * (scale / cap))
-    weights = logits.masked_fill(~mask[:, None], -torch.inf).softmax(-1, dtype=torch.float32)
-    return (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
+    """No fused kernel in torch shows these, or squashes their logits as Gemma 2 does."""
+    logits: Tensor = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * scale
+    if cap:
+        logits = cap * torch.tanh(logits / cap)
+    return logits.masked_fill(~mask[:, None], -torch.inf).softmax(-1, dtype=torch.float32)
 
 
 def _attention(

@@ -35,7 +35,9 @@ class PackedModel:
             _prepack(model)
 
     @torch.inference_mode()
-    def forward(self, feeds: Iterable[tuple[Context, Sequence[int]]]) -> Tensor:
+    def forward(
+        self, feeds: Iterable[tuple[Context, Sequence[int]]], watch: attention.Watch | None = None
+    ) -> Tensor:
         """Feed each context its new tokens. Returns [tokens, d_model], after the final norm.
 
         `feeds` is read lazily, so a context may fork from an earlier one of the same pass.
@@ -52,7 +54,7 @@ class PackedModel:
             input_ids=torch.tensor([tokens], device=self.device),
             position_ids=torch.tensor([positions], device=self.device),
             use_cache=False,
-            packed=attention.PackedBatch(self._pool, sequences, self.device),
+            packed=attention.PackedBatch(self._pool, sequences, self.device, watch),
         ).last_hidden_state
         return hidden[0]
 

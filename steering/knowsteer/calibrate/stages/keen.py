@@ -25,7 +25,7 @@ from knowsteer.charts import DIAGONAL, Plot, Series
 from knowsteer.errors import KnowsteerError
 from knowsteer.profile import Profile, Readout
 
-_TOP_TOKENS = (200, 100, 50, 25, 10)
+TOP_TOKENS = (200, 100, 50, 25, 10)
 _SITES: dict[str, Site] = {"residual": "block", "mlp": "mlp", "attention": "attention"}
 _MOST_VALUES = 2**28  # The vocabulary probe's features, which bound the subjects in its table.
 
@@ -127,38 +127,51 @@ def train(features: Tensor, gold: Gold) -> Tensor:
     return max(map(attempt, (0.3, 3.0)), key=lambda each: each[0])[1]
 
 
-def _table(
-    subject: Subject, entities: Sequence[Labelled], shares: dict[str, float]
-) -> dict[str, Figure]:
-    """The paper's probes, on its own prompt."""
+def gold_of(subject: Subject, entities: Sequence[Labelled], shares: dict[str, float]) -> Gold:
+    """One row for each entity, of as many as the vocabulary probe has room for."""
     most = _MOST_VALUES // len(subject.tokenizer)
     entities = entities[:: -(-len(entities) // most)]
     names = [each.entity.name for each in entities]
     splits = np.array([each.split for each in entities])
-    gold = Gold(np.array([shares[name] for name in names]), splits, np.array(names))
-    encoded = [subject.tokenizer.encode(f"This document describes {name}") for name in names]
+    return Gold(np.array([shares[name] for name in names]), splits, np.array(names))
+
+
+def described(subject: Subject, gold: Gold, site: Site) -> Sequence[Tensor]:
+    """[entities, d_model] at each of the paper's layers, on its own prompt."""
+    encoded = [subject.tokenizer.encode(f"This document describes {name}") for name in gold.names]
     passages = [Passage(tokens, [len(tokens) - 1]) for tokens in encoded]
     layers = keen_layers(subject.shape.n_layers)
-    read = {
-        name: torch.cat(outputs(subject, f"Reading {name}", passages, layers, site)).unbind(1)
-        for name, site in _SITES.items()
-    }
+    return torch.cat(outputs(subject, f"Reading each {site}", passages, layers, site)).unbind(1)
+
+
+def projected(subject: Subject, gold: Gold) -> Tensor:
+    """[entities, vocabulary] The paper's VP features."""
+    streams = described(subject, gold, "block")
+    logits = (subject.packed.logits(subject.normed(x)).cpu() for x in streams)
+    return averaged(logits, gold)[0].clone()
+
+
+def _table(
+    subject: Subject, entities: Sequence[Labelled], shares: dict[str, float]
+) -> dict[str, Figure]:
+    """The paper's probes, on its own prompt."""
+    gold = gold_of(subject, entities, shares)
+    read = {name: described(subject, gold, site) for name, site in _SITES.items()}
 
     def measured(features: Tensor) -> tuple[Tensor, Figure]:
         theta = train(features, gold)
-        scores, test = (features @ theta).sigmoid().numpy(), splits == "test"
+        scores, test = (features @ theta).sigmoid().numpy(), gold.splits == "test"
         figure = gold.pearson(scores)
         if "value" in figure:
             figure["slope"] = round(float(np.polyfit(gold.shares[test], scores[test], 1)[0]), 3)
         progress.update()
         return theta, figure
 
-    with tqdm(desc="Fitting KEEN", total=len(read) + 1 + len(_TOP_TOKENS)) as progress:
+    with tqdm(desc="Fitting KEEN", total=len(read) + 1 + len(TOP_TOKENS)) as progress:
         figures = {name: measured(averaged(values, gold)[0])[1] for name, values in read.items()}
-        logits = (subject.packed.logits(subject.normed(x)).cpu() for x in read["residual"])
-        vocabulary = averaged(logits, gold)[0].clone()
+        vocabulary = projected(subject, gold)
         theta, figures["vp"] = measured(vocabulary)
-        for k in _TOP_TOKENS:
+        for k in TOP_TOKENS:
             figures[f"vp_{k}"] = measured(vocabulary[:, theta.abs().topk(k).indices])[1]
     return figures
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from knowsteer.calibrate.label import save_labels
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.quiz import pose
@@ -25,6 +26,8 @@ def export_labels(materials: Materials, _profile: Profile) -> Part:
     ]
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     (materials.settings.out / "questions.jsonl").write_text(lines, "utf-8")
+
+    save_labels(materials.labelled, materials.settings.out)
 
     counts = Counter((each.entity.type, each.known) for each in materials.labelled)
     table = Table(

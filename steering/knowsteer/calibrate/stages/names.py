@@ -41,7 +41,7 @@ def fit_finder(materials: Materials, _profile: Profile) -> Part:
     best = max([ranked[0], tuple(sorted(sum(ranked[:2], ())))], key=merit)
 
     weights, biases = fits[best]
-    tensors, probes = {}, {}
+    tensors, probes = dict[str, np.ndarray](), dict[str, Probe]()
     for place, weight, bias in zip(_PLACES, weights.T, biases, strict=True):
         terms = [Term(weight=f"finder.{place}.{layers[i]}", layer=layers[i]) for i in best]
         tensors |= {t.weight: w for t, w in zip(terms, np.split(weight, len(best)), strict=True)}

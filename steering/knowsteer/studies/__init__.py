@@ -1,0 +1,1 @@
+"""The papers' analyses. Each module's `run` returns its figures and its charts."""

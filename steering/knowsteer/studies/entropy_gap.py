@@ -1,0 +1,46 @@
+"""Where a larger model is surer of the next token than this one (Ahdritz et al., 2024)."""
+
+from knowsteer.calibrate.reading import Passage, guesses
+from knowsteer.charts import Prose
+from knowsteer.errors import KnowsteerError
+from knowsteer.studies.lab import Lab, Result, rounded
+from knowsteer.text import pieces_of
+
+_TEXT = (
+    "The Eiffel Tower was built for the World's Fair of 1889, under the engineer Gustave Eiffel. "
+    "It was the tallest structure in the world until the Chrysler Building was finished in 1930. "
+    "The writer Guy de Maupassant is said to have disliked it. Marie Curie, who was born in Warsaw, "
+    "came to the city two years after the fair, and later discovered polonium and radium. My "
+    "neighbour went there last spring, and bought a small green umbrella."
+)
+
+
+def run(lab: Lab, *, reference: str | None = None, prompt: str = _TEXT) -> Result:
+    fitted = lab.catalog.profile.manifest.provenance.get("reference", {})
+    if not (reference := reference or fitted.get("model")):
+        raise KnowsteerError("Give --reference, a larger model with the same tokenizer.")
+    subject, larger = lab.subject, lab.subject.reference(reference)
+    tokens = lab.tokens_of(prompt, least=2)
+    passage = Passage(tokens, list(range(len(tokens) - 1)))
+    ((large, *_),) = guesses(larger, "The reference", [passage])
+    larger.unload()
+    ((small, guessed, chances),) = guesses(subject, "The model", [passage])
+
+    pieces, gaps = pieces_of(subject.tokenizer, tokens), small - large
+    spots = [
+        {
+            "after": "".join(pieces[: at + 1][-8:]),
+            "token": pieces[at + 1],
+            "entropy": rounded(small[at]),
+            "reference_entropy": rounded(large[at]),
+            "guesses": [
+                {"token": subject.tokenizer.decode([token]), "chance": rounded(chance)}
+                for token, chance in zip(guessed[at, :3].tolist(), chances[at, :3], strict=True)
+            ],
+        }
+        for at in gaps.argsort(descending=True)[:5].tolist()
+    ]
+    figures = {"reference": reference, "n": len(gaps), "mean_gap": rounded(gaps.mean())}
+    title = "The model's entropy less the reference's before each token, in nats"
+    text = Prose(title=title, tokens=pieces, values=[0, *rounded(gaps)], low=0.2, high=2.0)
+    return figures | {"widest": spots}, [text]

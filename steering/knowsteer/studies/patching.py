@@ -1,0 +1,149 @@
+"""Copying activations from a known name's run into an unknown one's (Ferrando et al., 2024)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from knowsteer.architecture import anatomy_of
+from knowsteer.calibrate.dashboards import promoted
+from knowsteer.calibrate.reading import Site, captured, hooked
+from knowsteer.calibrate.statistics import estimate
+from knowsteer.charts import Grid
+from knowsteer.errors import KnowsteerError
+from knowsteer.studies.lab import Lab, Result, mean_of, name_at, rounded
+
+_PLACES = ("name, before its last token", "name's last token", "relation", "last token")
+Patch = tuple[int, range, slice]  # A layer, positions, and columns.
+
+
+@dataclass(frozen=True)
+class _Pair:
+    clean: list[int]
+    corrupt: list[int]
+    name_at: int
+    answers: list[int]  # The first token of each one's answer.
+
+
+def run(lab: Lab, *, count: int = 32) -> Result:
+    if not (pairs := list(_pairs(lab, count))):
+        raise KnowsteerError("No known and unknown names of one type have as many tokens.")
+    n_layers, n_heads = (
+        lab.subject.shape.n_layers,
+        lab.subject.packed.model.config.num_attention_heads,
+    )
+    gaps, places, heads = map(
+        np.array, zip(*(_patched(lab, p, n_heads) for p in tqdm(pairs, "Patching")), strict=True)
+    )
+    if gaps.mean() <= 0:
+        raise KnowsteerError(
+            "The model does not favour the known names' answers: nothing to recover."
+        )
+
+    def recovery(gains: np.ndarray) -> dict[str, object]:
+        return estimate(lambda w: w @ gains / (w @ gaps), np.arange(len(pairs)))
+
+    by_place, by_head = (x.mean(0).reshape(n_layers, -1) / gaps.mean() for x in (places, heads))
+    top = []
+    for layer, head in sorted(np.ndindex(by_head.shape), key=lambda at: -by_head[at])[:5]:
+        gains = heads[:, layer * n_heads + head]
+        examples = [_promoted(lab, pairs[i], layer, head, n_heads) for i in np.argsort(-gains)[:3]]
+        top.append(
+            {"layer": layer, "head": head, "recovery": recovery(gains), "promotes": examples}
+        )
+    figures = {"logit_difference": mean_of(gaps), "heads": top}
+    title = f"Recovery from patching a block's output ({len(pairs)} pairs)"
+    names = [str(head) for head in range(n_heads)]
+    return figures, [
+        Grid(title=title, y_label="", rows=list(_PLACES), values=rounded(by_place)),
+        Grid(
+            title="And from one head, at the last token",
+            y_label="head",
+            rows=names,
+            values=rounded(by_head),
+        ),
+    ]
+
+
+def _pairs(lab: Lab, count: int) -> Iterator[_Pair]:
+    """They line up token for token. Nothing was fitted for this study, so every split serves."""
+    for known, unknown in lab.by_type(held_out=False):
+        spare, made = [lab.cloze(each.entity) for each in unknown], 0
+        for clean, answer in (lab.cloze(each.entity) for each in known):
+            for corrupt, other in spare if made < count else ():
+                alike = (len(clean.tokens), name_at(clean)) == (
+                    len(corrupt.tokens),
+                    name_at(corrupt),
+                )
+                if alike and answer != other:
+                    spare.remove((corrupt, other))
+                    made += 1
+                    yield _Pair(clean.tokens, corrupt.tokens, name_at(clean), [answer, other])
+                    break
+
+
+def _patched(lab: Lab, pair: _Pair, n_heads: int) -> tuple[float, np.ndarray, np.ndarray]:
+    """What the logit difference gains from the whole clean run, from each place, and each head."""
+    subject, length = lab.subject, len(pair.clean)
+    layers, rows = range(subject.shape.n_layers), list(range(length))
+    with (
+        captured(subject, layers, rows) as streams,
+        captured(subject, layers, rows, "heads") as heads,
+        lab.holding(pair.clean) as (_, clean),
+    ):
+        pass
+    first = next(i for i in rows if pair.clean[i] != pair.corrupt[i])
+    edges = (min(first, pair.name_at), pair.name_at, pair.name_at + 1, length - 1, length)
+    places = [range(*ends) for ends in pairwise(edges)]
+
+    with lab.holding(pair.corrupt) as (context, corrupt):
+
+        def gains(logits: Tensor) -> np.ndarray:
+            own, other = (logits - corrupt)[..., pair.answers].cpu().unbind(-1)
+            return (own - other).numpy()
+
+        def tried(site: Site, sources: list[Tensor], patches: list[Patch]) -> np.ndarray:
+            starts = [min(positions.start, length - 1) for _, positions, _ in patches]
+            offsets = np.cumsum([0, *(length - start for start in starts)])
+
+            def patch(here: int, values: Tensor) -> None:
+                for (layer, positions, columns), at in zip(patches, offsets, strict=False):
+                    if layer == here and positions:
+                        values[at : at + len(positions), columns] = sources[layer][
+                            positions, columns
+                        ]
+
+            with hooked(subject, layers, site, patch):
+                return gains(lab.rerun(context, pair.corrupt, starts)[0])
+
+        columns = [_columns(heads[0], head, n_heads) for head in range(n_heads)]
+        by_place = tried("block", streams, list(product(layers, places, [slice(None)])))
+        by_head = tried("heads", heads, list(product(layers, places[-1:], columns)))
+        return float(gains(clean)), by_place, by_head
+
+
+def _columns(heads: Tensor, head: int, n_heads: int) -> slice:
+    width = heads.shape[-1] // n_heads
+    return slice(head * width, (head + 1) * width)
+
+
+@torch.inference_mode()
+def _promoted(lab: Lab, pair: _Pair, layer: int, head: int, n_heads: int) -> dict[str, object]:
+    subject, last = lab.subject, [len(pair.clean) - 1]
+    with captured(subject, [layer], last, "heads") as found, lab.holding(pair.clean):
+        alone, columns = found[0].new_zeros(2, found[0].shape[1]), _columns(found[0], head, n_heads)
+    alone[0, columns] = found[0][0, columns]
+    attention = anatomy_of(subject.packed.model).sublayers[layer][0]
+    assert attention.projection
+    written, bias = attention.projection(alone.to(subject.packed.model.dtype))
+    gain = attention.gain()
+    tokens = promoted(subject, (written - bias) * (1 if gain is None else gain))
+    return {
+        "prompt": subject.text(pair.clean),
+        "answer": subject.text(pair.answers[:1]),
+        "tokens": tokens,
+    }
