@@ -85,6 +85,9 @@ class Knowsteer:
     async def _post(self, path: str, raw: bytes, body: object, visit: Visit) -> None:
         if not isinstance(body, dict):
             raise RequestError(None, "The body must be a JSON object.")
+        for field, value in body.items():  # vLLM would fail on sending it to its engine.
+            if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
+                raise RequestError(field, "must be a finite number that fits in 64 bits.")
         scope, receive, send = visit.scope, visit.receive, visit.send
         passes = Passes(self._app, self._service, self._render, scope, receive)
         if path == knowledge.PATH:

@@ -29,6 +29,8 @@ LONG = {"steering": push(0), "scores": True, "ignore_eos": True}
         ('"steering": [{"vector": [NaN], "alpha": 1}]', "steering[0].vector[0]", "finite"),
         ('"guard": {"action": "flag", "max_risk": Infinity}', "guard.max_risk", "finite"),
         ('"user": ' + "[" * 300 + "]" * 300, None, f"more than {asgi.MAX_DEPTH} deep"),
+        (f'"top_k": {2**65}', "top_k", "64 bits"),
+        ('"temperature": NaN', "temperature", "finite"),
         ('"n": 5000', "n", "at most 4096"),
     ],
     ids=lambda value: str(value)[:20],
@@ -112,7 +114,7 @@ def test_schemathesis_finds_no_server_error(served, embedded, path):
             body = json.dumps({**sound, **short, key: value})
             responses.append(http.post(served.url + path, content=body))
         for response in responses:
-            assert response.status_code < 500, response.text
+            assert response.status_code < 500, (response.text, case.body)
             assert asgi.STREAM_ERROR not in response.content
             statuses.add(response.status_code)
 

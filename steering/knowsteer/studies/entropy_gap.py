@@ -7,11 +7,11 @@ from knowsteer.studies.lab import Lab, Result, rounded
 from knowsteer.text import pieces_of
 
 _TEXT = (
-    "The Eiffel Tower was built for the World's Fair of 1889, under the engineer Gustave Eiffel. "
-    "It was the tallest structure in the world until the Chrysler Building was finished in 1930. "
-    "The writer Guy de Maupassant is said to have disliked it. Marie Curie, who was born in Warsaw, "
-    "came to the city two years after the fair, and later discovered polonium and radium. My "
-    "neighbour went there last spring, and bought a small green umbrella."
+    "The Eiffel Tower was built for the World's Fair of 1889, under the engineer Gustave "
+    "Eiffel. It was the tallest structure in the world until the Chrysler Building was finished "
+    "in 1930. The writer Guy de Maupassant is said to have disliked it. Marie Curie, who was "
+    "born in Warsaw, came to the city two years after the fair, and later discovered polonium "
+    "and radium. My neighbour went there last spring, and bought a small green umbrella."
 )
 
 
