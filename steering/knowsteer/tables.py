@@ -1,9 +1,11 @@
 """Reading rows from JSON Lines, CSV and TSV files, as people and spreadsheets save them."""
 
+import ast
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,6 +14,7 @@ from knowsteer.errors import KnowsteerError, listing
 
 Row = tuple[int, Any]  # The line number, and the row with its keys in lower case.
 _TITLE_LINES = 10
+_LIST_READERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
 
 
 @contextmanager
@@ -74,6 +77,14 @@ def parse_json(text: str, source: str, line: int = 1, advice: str = "", hook: An
 
 def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key.strip().lower(): value for key, value in pairs}
+
+
+def answers_in(cell: str) -> list[Any]:
+    """A list as JSON or Python writes it, or answers with | or a line break between them."""
+    for parse in _LIST_READERS if cell.startswith("[") else ():
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return list(parse(cell))
+    return [answer for answer in re.split(r"[|\n]", cell) if answer.strip()]
 
 
 def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -> Iterator[Row]:

@@ -49,7 +49,11 @@ def test_it_names_the_least_known_entity_and_the_profiles_threshold(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_abstention_is_the_message_and_nothing_else(server, stream):
     reply = ask(
-        server, stream, guard("abstain", message="Ask a librarian.") | {"scores": True}, n=2, temperature=1
+        server,
+        stream,
+        guard("abstain", message="Ask a librarian.") | {"scores": True},
+        n=2,
+        temperature=1,
     )
     said = [(c.message.content, c.message.token_scores, c.finish_reason) for c in reply.choices]
     assert said == [("Ask a librarian.", [], "stop")] * 2

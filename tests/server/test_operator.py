@@ -121,7 +121,9 @@ class TestCaps:
             capped.post(CHAT, **{"messages": said, "max_tokens": 1} | fields)
         capped.post("/v1/completions", prompt=f"{SECRET} " * 200)
         extra = {"steering": [{"direction": "mine"}], "scores": True, "ignore_eos": True}
-        with capped.complete([5], max_tokens=300, n=4, temperature=1, stream=True, extra=extra) as stream:
+        with capped.complete(
+            [5], max_tokens=300, n=4, temperature=1, stream=True, extra=extra
+        ) as stream:
             chunks = [next(stream)]
             capped.process.terminate()
             chunks += stream

@@ -92,7 +92,9 @@ class Served:
 
     def check_death(self, kill):
         extra = {"scores": True, "ignore_eos": True}
-        with self.complete([5, 6], max_tokens=300, n=16, temperature=1, stream=True, extra=extra) as stream:
+        with self.complete(
+            [5, 6], max_tokens=300, n=16, temperature=1, stream=True, extra=extra
+        ) as stream:
             next(stream)
             kill()
             with pytest.raises(openai.APIError, match=r"(?i)engine"):

@@ -1,11 +1,9 @@
 """Reading question files, one row at a time."""
 
-import ast
 import hashlib
-import json
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -22,7 +20,6 @@ from knowsteer.prompt import find_mentions
 
 BUILT_IN = Path(__file__).with_name("questions.json")
 MAX_TYPES = 200
-_LIST_READERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
 _HISTORY = TypeAdapter(list[dict[str, str]])
 _LABELS = ("known", "unknown", "well-known", "invented")
 # Each field's names, which include PopQA's own. A row may use only one of them.
@@ -175,19 +172,16 @@ def _about(entity: Entity) -> dict[str, Any]:
 
 
 def _answers(value: Any) -> Any:
-    """A text holds a list as JSON or Python writes it, or answers with | or a line between them."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
-    if (text := value.strip()).startswith("["):
-        for parse in _LIST_READERS:
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                return parse(text)
-    elif ";" not in text or "|" in text:
-        return re.split(r"[|\n]", text)
-    raise KnowsteerError(
-        f"answers: {text[:80]!r} could be one answer or several. "
-        'Put | between answers, or write a list such as ["a", "b"].'
-    )
+    answers = tables.answers_in(text := value.strip())
+    unread = text.startswith("[") and answers and str(answers[0]).startswith(text[:2])
+    if unread or (";" in text and "|" not in text and not text.startswith("[")):
+        raise KnowsteerError(
+            f"answers: {text[:80]!r} could be one answer or several. "
+            'Put | between answers, or write a list such as ["a", "b"].'
+        )
+    return answers
 
 
 def _as_written(entity: str, question: str) -> str:

@@ -1,6 +1,7 @@
 """The guard's threshold, and two gates that silence `risk` where no fact must be remembered."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.probes import Examples, Factor, Features
 from knowsteer.calibrate.quiz import OWN_QUESTIONS, Quiz
-from knowsteer.calibrate.situations import ORDINARY, WITH_ANSWER
+from knowsteer.calibrate.situations import ORDINARY, WITH_ANSWER, WITHOUT_ANSWER
 from knowsteer.calibrate.statistics import mean, rate
 from knowsteer.calibrate.traffic import Case
 from knowsteer.errors import KnowsteerError
@@ -72,7 +73,11 @@ def _gate(name: str, cases: Sequence[Case], features: Features, layers: Sequence
     others = np.isin(situation, [silenced for gate, silenced in _GATES.items() if gate != name])
     splits = np.where(others, "", [case.split for case in cases])
     examples = Examples(situation != _GATES[name], splits, features)
-    recipe = probes.choose(f"the gate {name}", examples, layers, wide=True)
+    judged = examples
+    if _GATES[name] == WITH_ANSWER:  # Among all prompts, any layer that spots documents would win.
+        hard = np.where(np.isin(situation, [WITH_ANSWER, WITHOUT_ANSWER]), splits, "")
+        judged = replace(examples, splits=hard, units=np.arange(len(cases)))
+    recipe = probes.choose(f"the gate {name}", judged, layers, wide=True)
     return probes.fitted_factor(name, recipe, examples)
 
 
