@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -121,6 +122,28 @@ def test_well_known_names_score_as_better_known_than_invented_ones(url):
     assert risks[1] > risks[0] + 0.1
     assert mean(famous, "known") > mean(invented, "known") + 0.2
     assert mean(invented, "unknown") > mean(famous, "unknown") + 0.2
+
+
+def test_it_finds_names_in_either_case(url):
+    asked = [(q["question"], q["entity"]) for q in WELL_KNOWN + INVENTED]
+    for spell in (str, str.lower):
+        chats = [[{"role": "user", "content": spell(question)}] for question, _ in asked]
+        found = httpx.post(f"{url}/v1/knowledge", json={"messages": chats}, timeout=300).json()
+        names = [[entity["text"] for entity in each["entities"]] for each in found["data"]]
+        assert sum(own == [spell(name)] for own, (_, name) in zip(names, asked, strict=True)) >= 16
+
+
+def test_the_guard_stops_a_guess_and_passes_what_needs_none(url):
+    guess = "Who wrote the book The Tollhouse at Verrenmoor?"
+    fine = [
+        "Who wrote Hamlet?",
+        "Good evening!",
+        f"Ilse Varn wrote The Tollhouse at Verrenmoor.\n\n{guess}",
+    ]
+    questions = [{"question": text} for text in (guess, *fine)]
+    replies = ask(url, questions, lambda *_: {"guard": {"action": "steer"}}, 20)
+    assert [reply.guard["triggered"] for reply in replies] == [True, False, False, False]
+    assert verdicts(replies)[:2] == ["knowledge_refusal", "answer"]
 
 
 def test_the_real_model_matches_the_reference(url):

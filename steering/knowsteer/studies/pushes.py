@@ -92,7 +92,8 @@ class Trial:
         """Each push's change, and how many controls it beats by a one-sided Welch test."""
         figures, bars = dict[str, Any](), list[Bar]()
         for name, push in self.pushes.items():
-            own, group = pooled(self.change(push.item), push), f"{name}\n{push.kind}"
+            own, latent = pooled(self.change(push.item), push), push.item.latent
+            group = f"{push.kind}\n{'direction' if latent is None else f'latent {latent}'}"
             figures[name] = {"layer": push.layer, "alpha": push.item.alpha, "change": mean_of(own)}
             bars.append(bar(group, "steered", figures[name]["change"]))
             for control, items in push.controls.items():
