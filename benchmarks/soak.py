@@ -14,6 +14,10 @@ from typing import Any
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.trainers import BpeTrainer
 from transformers import AutoModelForCausalLM
 
 from benchmarks import models
@@ -26,7 +30,7 @@ _CLIENTS = 16
 
 
 def _chat(words: int, **fields: Any) -> Json:
-    text = " ".join(f"w{5 + word % 1000}" for word in range(words))
+    text = " ".join(f"w{5 + word % 500}" for word in range(words))
     return {"messages": [{"role": "user", "content": text}], **fields}
 
 
@@ -114,19 +118,33 @@ def _growth(server: Server) -> None:
             )
 
 
+def _write(folder: Path) -> None:
+    """Locating entities needs a tokenizer that can spell any text."""
+    config = models.write("tiny", folder).config
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    backend = Tokenizer(BPE())
+    backend.pre_tokenizer, backend.decoder = (
+        ByteLevel(add_prefix_space=False, use_regex=False),
+        decoders.ByteLevel(),
+    )
+    alphabet = ByteLevel.alphabet()
+    trainer = BpeTrainer(vocab_size=1024, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([f" w{word}" for word in range(768)], trainer)
+    backend.save(str(folder / "tokenizer.json"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--engine", choices=("transformers", "vllm"), default="transformers")
     parser.add_argument("--requests", type=int, default=10_000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = models.write("tiny", Path(folder))
-        AutoModelForCausalLM.from_config(model.config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+        _write(Path(folder))
         flags = [f"--engine={args.engine}", f"--profile={folder}/profile", "--dtype=float32"]
         if args.engine == "vllm":
             flags += [f"--kv-cache-memory-bytes={2**26}", "--gpu-memory-utilization=0.05"]
         environment = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        command, log = ["serve", folder, *flags], model.folder / "log"
+        command, log = ["serve", folder, *flags], Path(folder, "log")
         with started("knowsteer_server", command, log, environment) as server:
             server.ready()
             sound = asyncio.run(_soak(server, args.requests))

@@ -1,5 +1,6 @@
 """A Transformers model that advances many sequences by one packed forward pass."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,6 +88,9 @@ class _PackedLinear(nn.Module):
 def _prepack(parent: nn.Module) -> None:
     if not torch.backends.mkldnn.is_available():
         return
+    # Each count of tokens makes new kernels, and the default 1,024 of them hold 500 MB.
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     for name, child in list(parent.named_children()):
         if isinstance(child, nn.Linear):
             setattr(parent, name, _PackedLinear(child.weight, child.bias))

@@ -32,13 +32,10 @@ class _Pair:
 def run(lab: Lab, *, count: int = 32) -> Result:
     if not (pairs := list(_pairs(lab, count))):
         raise KnowsteerError("No known and unknown names of one type have as many tokens.")
-    n_layers, n_heads = (
-        lab.subject.shape.n_layers,
-        lab.subject.packed.model.config.num_attention_heads,
-    )
-    gaps, places, heads = map(
-        np.array, zip(*(_patched(lab, p, n_heads) for p in tqdm(pairs, "Patching")), strict=True)
-    )
+    config = lab.subject.packed.model.config
+    n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
+    patched = [_patched(lab, pair, n_heads) for pair in tqdm(pairs, "Patching")]
+    gaps, places, heads = map(np.array, zip(*patched, strict=True))
     if gaps.mean() <= 0:
         raise KnowsteerError(
             "The model does not favour the known names' answers: nothing to recover."
@@ -75,10 +72,7 @@ def _pairs(lab: Lab, count: int) -> Iterator[_Pair]:
         spare, made = [lab.cloze(each.entity) for each in unknown], 0
         for clean, answer in (lab.cloze(each.entity) for each in known):
             for corrupt, other in spare if made < count else ():
-                alike = (len(clean.tokens), name_at(clean)) == (
-                    len(corrupt.tokens),
-                    name_at(corrupt),
-                )
+                alike = len({(len(each.tokens), name_at(each)) for each in (clean, corrupt)}) == 1
                 if alike and answer != other:
                     spare.remove((corrupt, other))
                     made += 1
@@ -113,9 +107,8 @@ def _patched(lab: Lab, pair: _Pair, n_heads: int) -> tuple[float, np.ndarray, np
             def patch(here: int, values: Tensor) -> None:
                 for (layer, positions, columns), at in zip(patches, offsets, strict=False):
                     if layer == here and positions:
-                        values[at : at + len(positions), columns] = sources[layer][
-                            positions, columns
-                        ]
+                        source = sources[layer][positions, columns]
+                        values[at : at + len(source), columns] = source
 
             with hooked(subject, layers, site, patch):
                 return gains(lab.rerun(context, pair.corrupt, starts)[0])
