@@ -3,6 +3,8 @@
 import io
 from typing import Any
 
+import numpy as np
+
 from knowsteer.charts import Bars, Drawn, Grid, Heatmap, Plot, Prose
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -120,8 +122,9 @@ def _draw_prose(axes: Any, chart: Prose) -> None:
 
     colours = LinearSegmentedColormap.from_list("shade", ["white", _COLOURS[4]])
     shade, places = ScalarMappable(Normalize(chart.low, chart.high), colours), _places(chart)
-    for token, value, (column, line) in zip(chart.tokens, chart.values, places, strict=True):
-        axes.barh(line, len(token), 0.9, column, color=colours(shade.norm(value)))
+    fills = shade.to_rgba(np.array(chart.values))
+    for token, fill, (column, line) in zip(chart.tokens, fills, places, strict=True):
+        axes.barh(line, len(token), 0.9, column, color=fill)
         shown = "".join(c if c.isprintable() else "\N{PILCROW SIGN}" for c in token).lstrip(" ")
         column += len(token) - len(shown)
         axes.text(column, line, shown, family="monospace", size=11.5, va="center")
