@@ -7,6 +7,7 @@ from knowsteer.spec import FIELDS, Guard, Item, Spec, parse_spec
 from knowsteer_server import guard
 from knowsteer_server.asgi import Json
 from knowsteer_server.intake import n_prompts
+from knowsteer_server.policy import check
 from knowsteer_server.service import Service
 
 
@@ -28,7 +29,7 @@ class Call:
         if not (fields or preset is not None or service.edits or policy.guard):
             return None
         spec, plain = parse_spec(fields), {k: v for k, v in body.items() if k not in FIELDS}
-        policy.check(body, spec, service.catalog, preset=preset is not None)
+        check(policy, body, spec, service.catalog, preset=preset is not None)
         asked = spec.guard or policy.guard
         if asked and asked.action == "steer" and guard.is_structured(body):
             # A model that must fill in a schema has no way to decline.

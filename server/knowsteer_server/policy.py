@@ -1,40 +1,32 @@
-"""What the operator has decided for every request, and holding a request to it."""
+"""Holding a request to the operator's policy."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from knowsteer.catalog import Catalog
 from knowsteer.errors import RequestError
 from knowsteer.plan import strength_of
-from knowsteer.spec import Guard, Spec
+from knowsteer.spec import Spec
+from knowsteer_server.settings import Policy
 
 
-@dataclass(frozen=True)
-class Policy:
-    guard: Guard | None = None  # The default.
-    locked: bool = False
-    max_strength: float | None = None
-    no_vectors: bool = False
-    presets_only: bool = False
-    max_queue: int = 4096  # Choices, running or waiting.
-    client_timeout: float = 60
-
-    def check(self, body: dict[str, Any], spec: Spec, catalog: Catalog, *, preset: bool) -> None:
-        if self.locked:
-            _check_lock(body, spec, preset)
-        if self.presets_only and spec.steering:
-            raise RequestError("steering", "this server allows only the presets in /v1/models.")
-        for index, item in enumerate(spec.steering):
-            if self.no_vectors and item.vector is not None:
-                raise RequestError(
-                    f"steering[{index}].vector", "this server takes no raw vectors. Name a source."
-                )
-        most = self.max_strength
-        if most is not None and (strength := strength_of(spec.steering, catalog)) > most + 1e-9:
+def check(
+    policy: Policy, body: dict[str, Any], spec: Spec, catalog: Catalog, *, preset: bool
+) -> None:
+    if policy.locked:
+        _check_lock(body, spec, preset)
+    if policy.presets_only and spec.steering:
+        raise RequestError("steering", "this server allows only the presets in /v1/models.")
+    for index, item in enumerate(spec.steering):
+        if policy.no_vectors and item.vector is not None:
             raise RequestError(
-                "steering",
-                f"the items add up to a strength of {strength:g}, and this server allows {most:g}.",
+                f"steering[{index}].vector", "this server takes no raw vectors. Name a source."
             )
+    most = policy.max_strength
+    if most is not None and (strength := strength_of(spec.steering, catalog)) > most + 1e-9:
+        raise RequestError(
+            "steering",
+            f"the items add up to a strength of {strength:g}, and this server allows {most:g}.",
+        )
 
 
 def _check_lock(body: dict[str, Any], spec: Spec, preset: bool) -> None:

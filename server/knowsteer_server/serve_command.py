@@ -8,9 +8,8 @@ from pydantic import ValidationError
 from knowsteer.errors import KnowsteerError, first_problem
 from knowsteer.spec import Guard
 from knowsteer_server import arguments
-from knowsteer_server.policy import Policy
 from knowsteer_server.ports import bound
-from knowsteer_server.settings import Settings
+from knowsteer_server.settings import Policy, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

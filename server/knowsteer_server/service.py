@@ -14,8 +14,7 @@ from knowsteer.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
 from knowsteer.weights import resolve_edits
 from knowsteer_server import asgi, guard
 from knowsteer_server.metrics import Metrics
-from knowsteer_server.policy import Policy
-from knowsteer_server.settings import Settings
+from knowsteer_server.settings import Policy, Settings
 
 log = logging.getLogger(__name__)
 

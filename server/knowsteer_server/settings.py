@@ -3,9 +3,22 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from knowsteer_server.policy import Policy
+from knowsteer.spec import Guard
 
 DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the operator has decided for every request."""
+
+    guard: Guard | None = None  # The default.
+    locked: bool = False
+    max_strength: float | None = None
+    no_vectors: bool = False
+    presets_only: bool = False
+    max_queue: int = 4096  # Choices, running or waiting.
+    client_timeout: float = 60
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,6 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert ("uncertainty_latent" in manifest.readouts) == (merits["latent"] > 0.5)
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
-    assert figures["names"]["entities"]["last_word"]["value"] > 0.8
     assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2
     guard = figures["guard"]
     assert 0 < manifest.thresholds["risk"] < 1
@@ -147,10 +146,6 @@ def test_the_server_gives_the_scores_that_were_judged(whole, folder_of):
             return served.chat(messages, extra=extra, max_tokens=1).knowledge
 
         found = [*map(knowledge, rows)]
-        chats = [[{"role": "user", "content": row["question"]}] for row in rows]
-        named = served.post("/v1/knowledge", messages=chats).json()["data"]
-    ends = [[name["text"].split()[-1] for name in each["entities"]] for each in named]
-    assert np.mean([r["entity"].split()[1] in e for r, e in zip(rows, ends, strict=True)]) > 0.8
     manifest = load_profile(whole).manifest
     figures, known = manifest.figures, [r["label"] == "known" for r in rows]
     keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]

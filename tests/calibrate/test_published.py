@@ -68,7 +68,7 @@ def test_a_profile_fetches_its_sae_through_sae_lens_and_keeps_one_row(tmp_path, 
     catalog = open_catalog(stored["model"], config, tmp_path, {})
     assert np.corrcoef(catalog.vector("unknown"), decoder[:, 28509].float())[0, 1] > 0.999
     assert catalog.saes["profile:14"].encoder.shape == (1, tiny.D_MODEL)
-    assert tuple(Scorer(None, catalog).latents) == (
+    assert tuple(Scorer(None, catalog, False).latents) == (
         ("profile:12", 21306),
         ("profile:14", 28509),
     )

@@ -41,8 +41,8 @@ def ask(request):
 
 def test_the_public_surface():
     assert knowsteer_client.__all__ == [
-        *("AsyncClient", "Client", "EntityScores", "Knowledge", "MissingReceiptError"),
-        *("ReceiptItem", "Reply", "ServerError", "TokenScores"),
+        *("AsyncClient", "Client", "EntityScores", "GuardReport", "Knowledge"),
+        *("MissingReceiptError", "ReceiptItem", "Reply", "ServerError", "TokenScores"),
     ]
 
 

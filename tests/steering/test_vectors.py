@@ -13,7 +13,7 @@ from knowsteer.catalog import open_catalog
 from knowsteer.errors import KnowsteerError
 from knowsteer.vectors import load_vectors
 from knowsteer_server import cli
-from knowsteer_server.policy import Policy
+from knowsteer_server.settings import Policy
 from support import servers, tiny
 from support.served import MODEL, QUESTION, Served
 

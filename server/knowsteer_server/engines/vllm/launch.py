@@ -33,9 +33,8 @@ from knowsteer_server.engines.vllm.frontend import Frontend
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
 from knowsteer_server.metrics import Metrics
 from knowsteer_server.middleware import Knowsteer
-from knowsteer_server.policy import Policy
 from knowsteer_server.service import Service
-from knowsteer_server.settings import DRAIN, Settings
+from knowsteer_server.settings import DRAIN, Policy, Settings
 
 _VLLM = "0.32."
 _PACKAGE = __name__.rpartition(".")[0]

@@ -75,8 +75,10 @@ def _gate(name: str, cases: Sequence[Case], features: Features, layers: Sequence
     examples = Examples(situation != _GATES[name], splits, features)
     judged = examples
     if _GATES[name] == WITH_ANSWER:  # Among all prompts, any layer that spots documents would win.
-        hard = np.where(np.isin(situation, [WITH_ANSWER, WITHOUT_ANSWER]), splits, "")
-        judged = replace(examples, splits=hard, units=np.arange(len(cases)))
+        hard = np.isin(situation, [WITH_ANSWER, WITHOUT_ANSWER]) & (splits != "test")
+        # They are few, so the choice is cross-validated, and either split's name will do.
+        halves = np.where(hard, np.where(hard.cumsum() % 2, "train", "validation"), "")
+        judged = replace(examples, splits=halves, units=np.arange(len(cases)))
     recipe = probes.choose(f"the gate {name}", judged, layers, wide=True)
     return probes.fitted_factor(name, recipe, examples)
 
