@@ -3,7 +3,6 @@
 import ast
 import csv
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -79,12 +78,12 @@ def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key.strip().lower(): value for key, value in pairs}
 
 
-def answers_in(cell: str) -> list[Any]:
-    """A list as JSON or Python writes it, or answers with | or a line break between them."""
+def list_in(cell: str) -> list[Any] | None:
+    """The list that a cell holds, if it holds one as JSON or Python writes it."""
     for parse in _LIST_READERS if cell.startswith("[") else ():
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return list(parse(cell))
-    return [answer for answer in re.split(r"[|\n]", cell) if answer.strip()]
+    return None
 
 
 def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -> Iterator[Row]:

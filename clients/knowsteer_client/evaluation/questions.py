@@ -174,14 +174,14 @@ def _about(entity: Entity) -> dict[str, Any]:
 def _answers(value: Any) -> Any:
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
-    answers = tables.answers_in(text := value.strip())
-    unread = text.startswith("[") and answers and str(answers[0]).startswith(text[:2])
-    if unread or (";" in text and "|" not in text and not text.startswith("[")):
-        raise KnowsteerError(
-            f"answers: {text[:80]!r} could be one answer or several. "
-            'Put | between answers, or write a list such as ["a", "b"].'
-        )
-    return answers
+    if (listed := tables.list_in(text := value.strip())) is not None:
+        return listed
+    if not text.startswith("[") and (";" not in text or "|" in text):
+        return re.split(r"[|\n]", text)
+    raise KnowsteerError(
+        f"answers: {text[:80]!r} could be one answer or several. "
+        'Put | between answers, or write a list such as ["a", "b"].'
+    )
 
 
 def _as_written(entity: str, question: str) -> str:

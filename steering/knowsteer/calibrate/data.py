@@ -109,7 +109,7 @@ def _entity_rows(path: Path) -> Iterator[tables.Row]:
 def attributes_of(row: dict[str, str]) -> dict[str, Any]:
     """An entity, from a table's row. Each column but its type, name and id is an attribute."""
     own = {key: row.pop(key) for key in ("type", "name", "id") if key in row}
-    attributes = {key: tables.answers_in(cell) for key, cell in row.items()}
+    attributes = {key: _answers(cell) for key, cell in row.items()}
     for key, answers in attributes.items():
         if any(is_ambiguous(key, str(answer)) for answer in answers):
             raise KnowsteerError(
@@ -130,11 +130,14 @@ def _question_rows(path: Path) -> Iterator[tables.Row]:
     for number, row in tables.table_rows(path, is_header, "the columns question and answers"):
         yield (
             number,
-            {
-                key: tables.answers_in(cell) if key in _ANSWERS else cell
-                for key, cell in row.items()
-            },
+            {key: _answers(cell) if key in _ANSWERS else cell for key, cell in row.items()},
         )
+
+
+def _answers(cell: str) -> list[Any]:
+    """A cell holds a list, or answers with | between them."""
+    listed = tables.list_in(cell)
+    return [answer for answer in cell.split("|") if answer.strip()] if listed is None else listed
 
 
 def _text_rows(path: Path) -> Iterator[tables.Row]:
