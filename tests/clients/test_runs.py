@@ -1,5 +1,6 @@
 """What every run does: retry, resume, store, report, and meet thresholds."""
 
+import asyncio
 import csv
 import json
 import os
@@ -29,11 +30,12 @@ def keys(run):
 
 
 def test_passing_faults_are_retried_after_the_time_that_the_server_asks(evaluate, monkeypatch):
-    later, waits, sleep = formatdate(time.time() + 200, usegmt=True), [], sending.asyncio.sleep
+    later, waits = formatdate(time.time() + 200, usegmt=True), []
     script = [Raw(429, headers={"retry-after": v}) for v in ("7", later, "soon")]
     script += [Raw(503), None, "Paris."]
     monkeypatch.setattr(sending, "FIRST_BACKOFF", 0.5)
-    monkeypatch.setattr(sending.asyncio, "sleep", lambda s: sleep((s and waits.append(s)) or 0))
+    # Only this module's name for it: the shared servers' threads sleep too.
+    monkeypatch.setattr(sending, "sleep", lambda seconds: waits.append(seconds) or asyncio.sleep(0))
     with mock(lambda _: script.pop(0)) as server:
         run = evaluate("refusal", server.url, PLAIN, rows=ROWS[:1])
     assert (run.code, run.results[0]["retries"], waits[0]) == (0, 5, 7)

@@ -14,6 +14,7 @@ from knowsteer.plan import Action
 from knowsteer.program import lower
 from knowsteer.taps import Taps
 from support.served import close, prompt_of, push
+from support.servers import eventually
 from support.setups import served_by
 
 
@@ -58,6 +59,7 @@ def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded,
         seen.append((taps, taps.bank.free(), sum(run.plan is not None for run in runs)))
         begin(taps, runs)
 
+    eventually(embedded.is_idle)
     monkeypatch.setattr(Taps, "begin", spy)
     embedded.run([5], count=1)
     with ThreadPoolExecutor(8) as pool:
@@ -68,10 +70,7 @@ def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded,
         pass
     assert max(steered for *_, steered in seen) > 1
     taps, idle, _ = seen[0]
-    deadline = time.monotonic() + 30
-    while taps.bank.free() != idle and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert taps.bank.free() == idle
+    eventually(lambda: taps.bank.free() == idle)
 
 
 @served_by("llama", engines=["transformers", "vllm", "gpu"])

@@ -55,6 +55,7 @@ def test_a_large_body_is_refused_before_it_is_sent(served):
 @both
 def test_a_client_that_leaves_frees_its_work(served, stream):
     gone = 'knowsteer_requests_total{route="/v1/completions",status="499"}'
+    eventually(served.is_idle)
     before = served.metric(gone)
     body = {"prompt": [5], "n": 64, "max_tokens": 300, "stream": stream, **LONG}
     with served.connect("/v1/completions", json.dumps(body).encode()):

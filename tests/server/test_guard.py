@@ -1,11 +1,10 @@
 """The guard of one request. A server's default is in test_operator.py."""
 
-import time
-
 import openai
 import pytest
 
 from support.served import MODEL, QUESTION, close
+from support.servers import eventually
 
 ACTIONS = ("flag", "abstain", "steer")
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object"}}}
@@ -63,12 +62,13 @@ def test_an_abstention_is_the_message_and_nothing_else(server, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_abstention_ends_the_engines_work(vllm, stream):
+    eventually(vllm.is_idle)
     before = vllm.metric("vllm:generation_tokens_total")
-    ask(vllm, stream, guard("abstain") | {"ignore_eos": True}, max_tokens=250)
+    # Left to run, these would take over a thousand steps, so a slow abort still shows as one.
+    ask(vllm, stream, guard("abstain") | {"ignore_eos": True}, max_tokens=250, n=32, temperature=1)
     vllm.chat(max_tokens=20, extra={"ignore_eos": True})
-    while vllm.metric("vllm:num_requests_running"):
-        time.sleep(0.05)
-    assert vllm.metric("vllm:generation_tokens_total") - before < 200
+    eventually(vllm.is_idle)
+    assert vllm.metric("vllm:generation_tokens_total") - before < 32 * 250 / 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

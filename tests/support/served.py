@@ -4,6 +4,7 @@ import re
 import socket
 
 import httpx
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -42,7 +43,11 @@ def close(actual, expected):
 class Served:
     def __init__(self, url, engine, family, edits, log=None, key="none"):
         self.url, self.engine, self.family, self.edits, self.log = url, engine, family, edits, log
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
+        # The default of 5 s is also the servers', so one could close a connection as it is reused.
+        http = openai.DefaultHttpxClient(limits=httpx2.Limits(keepalive_expiry=1))
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300, http_client=http
+        )
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self.tokenizer = tiny.tokenizer(family)
         model = tiny.model(family)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import time
+from asyncio import sleep
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ class Sender:
                 backoff = min(FIRST_BACKOFF * 2 ** min(attempt, 16), _LONGEST_BACKOFF)
                 asked = min(error.retry_after or 0, _LONGEST_WAIT)
                 task.retries += 1
-                await asyncio.sleep(max(asked, backoff * random.uniform(0.5, 1)))
+                await sleep(max(asked, backoff * random.uniform(0.5, 1)))
         raise AssertionError
 
     async def send(
@@ -115,7 +116,7 @@ class Sender:
                         continue
                     if gaps:
                         due = self.clock() if due is None else due + gaps()
-                        await asyncio.sleep(due - self.clock())
+                        await sleep(due - self.clock())
                     client = await free.get()
                     task.scheduled = self.clock() if due is None else due
                     group.create_task(attend(client, task))
