@@ -37,11 +37,14 @@ class Queue:
             self._held -= count
 
 
-def n_prompts(body: asgi.Json) -> int:
-    """One chat is a list of objects, and one prompt may be a list of token ids."""
-    given = body.get("prompt") or body.get("messages")
+def as_batch(given: Any) -> list[Any]:
+    """A batch itself, or a list of the one chat or prompt, which may be a list of token ids."""
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    return len(given) if several and given else 1
+    return given if several else [given]
+
+
+def n_prompts(body: asgi.Json) -> int:
+    return len(as_batch(body.get("prompt") or body.get("messages")))
 
 
 def n_choices(body: Any, most: int) -> int:

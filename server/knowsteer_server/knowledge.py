@@ -10,6 +10,7 @@ from knowsteer.errors import RequestError, first_problem
 from knowsteer.spec import Closed, Entities, Entity, Scores, parse_spec
 from knowsteer_server.asgi import Json
 from knowsteer_server.call import Call
+from knowsteer_server.intake import as_batch
 from knowsteer_server.passes import CHAT, COMPLETIONS, Passes
 
 PATH, MAX_BATCH = "/v1/knowledge", 256
@@ -35,11 +36,8 @@ async def check(passes: Passes, body: Any) -> Json:
     if chat == (request.prompt is not None):
         raise RequestError("messages", "give exactly one of messages and prompt.")
     key, given = ("messages", request.messages) if chat else ("prompt", request.prompt)
-    # One chat is a list of objects, and one prompt may be a list of token ids.
-    is_batch = (
-        isinstance(given, list) and given and isinstance(given[0], list if chat else (str, list))
-    )
-    prompts: Any = given if is_batch else [given]
+    prompts = as_batch(given)
+    is_batch = prompts is given
     if len(prompts) > MAX_BATCH:
         raise RequestError(key, f"a batch holds at most {MAX_BATCH}; got {len(prompts)}.")
     entities = _entities_of_each(request.entities, len(prompts))

@@ -7,12 +7,12 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from knowsteer.bank import CAPACITY
+from knowsteer.scores import PER_ENTITY
 from knowsteer.spec import Item, Op
 from knowsteer_server.arguments import ACTIONS
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _TENTHS = [tenth / 10 for tenth in range(1, 11)]
-_OF_ENTITIES = ("known", "unknown", "keen")
 
 
 class Metrics:
@@ -37,7 +37,7 @@ class Metrics:
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
         scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)
-        self.scores = {name: scores.labels(name) for name in ("risk", "epistemic", *_OF_ENTITIES)}
+        self.scores = {name: scores.labels(name) for name in ("risk", "epistemic", *PER_ENTITY)}
         # A series that begins above zero would hide its first rise from `rate`.
         for labels in product(ACTIONS, ("true", "false")):
             self._guard.labels(*labels)
@@ -54,7 +54,7 @@ class Metrics:
 
     def found(self, findings: dict[str, Any]) -> None:
         knowledge = findings["knowledge"]
-        values = [(name, each[name]) for each in knowledge["entities"] for name in _OF_ENTITIES]
+        values = [(name, each[name]) for each in knowledge["entities"] for name in PER_ENTITY]
         for name, value in [("risk", knowledge["risk"]), *values]:
             if value is not None:
                 self.scores[name].observe(value)

@@ -17,7 +17,7 @@ from knowsteer.errors import RequestError, listing
 from knowsteer.profile import Latent, LatentProbe, Probe, ReadAt, Readout
 
 STANDARD = ("known", "unknown", "epistemic")
-_PER_ENTITY = ("known", "unknown", "keen")
+PER_ENTITY = ("known", "unknown", "keen")
 MAX_TOP = 64
 Row = list[Any]  # None is a score that could not be read.
 Wanted = tuple[str, ...] | None  # None stands for the standard scores.
@@ -60,7 +60,7 @@ class Scorer:
         self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
         self._scores = {
             name: self._readout(readouts[name])
-            for name in dict.fromkeys([*wanted, *_PER_ENTITY, "risk"])
+            for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"])
             if name in readouts
         }
         if self.entropy:
@@ -101,7 +101,7 @@ class Scorer:
             if at in ("token", "previous")
         ]
         on_itself = [name for name, at in read_at.items() if at == "token"]
-        self._per_entity = list(dict.fromkeys([*_PER_ENTITY, *on_itself]))
+        self._per_entity = list(dict.fromkeys([*PER_ENTITY, *on_itself]))
 
     def _column(self, of: Latent) -> int:
         if (key := (of.sae, of.latent)) not in self.latents:

@@ -22,6 +22,7 @@ from knowsteer_server.engines.transformers.engine import Engine
 from knowsteer_server.engines.transformers.protocol import MAX_CHOICES, Chat, Common, Completion
 from knowsteer_server.engines.transformers.replies import Reply
 from knowsteer_server.exchange import current
+from knowsteer_server.intake import as_batch
 from knowsteer_server.middleware import Knowsteer
 from knowsteer_server.passes import CHAT, COMPLETIONS
 from knowsteer_server.service import Service
@@ -64,9 +65,7 @@ class _Routes:
 
     async def completions(self, http: Request) -> Response:
         request = Completion.parse(asgi.decode(await http.body()))
-        prompts: Any = request.prompt
-        if not isinstance(prompts, list) or not prompts or isinstance(prompts[0], int):
-            prompts = [prompts]
+        prompts = as_batch(request.prompt)
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}.")
         tokens = [self._prompt_tokens(prompt) for prompt in prompts]
