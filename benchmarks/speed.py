@@ -5,6 +5,7 @@ import asyncio
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -95,6 +96,9 @@ def _alternate(
     for _ in range(args.rounds):
         for name in order:
             case, drive = drivers[name]
+            # The last server spins for a second more, and this one may have been paged out.
+            time.sleep(1)
+            asyncio.run(drive(Workload(args.prompt_tokens, 2).bodies(case, model, 1, rng)))
             bodies = workload.bodies(case, model, count, rng)
             results[name].append(asyncio.run(drive(bodies)))
             print(f"{count} x {name}: {results[name][-1]}", file=sys.stderr)

@@ -37,6 +37,9 @@ def serving(
         "ours": ("knowsteer_server", ours),
         "edited": ("knowsteer_server", [*ours, "--orthogonalize=unknown"]),
     }
+    # vLLM's engine process spins as it waits, and would stall a model that had every core.
+    threads = max(1, len(psutil.Process().cpu_affinity()) - 1)
+    on_cpu = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
     with ExitStack() as stack:
         servers = {}
         for name in dict.fromkeys(names):
@@ -45,7 +48,7 @@ def serving(
             environment = {
                 "VLLM_HOST_IP": "127.0.0.1",
                 "VLLM_CACHE_ROOT": str(model.folder / f"{name}-cache"),
-            } | ({} if gpu else {"VLLM_CPU_OMP_THREADS_BIND": "nobind"})
+            } | ({} if gpu else on_cpu)
             log = model.folder / f"{name}.log"
             servers[name] = stack.enter_context(started(module, [*own, *flags], log, environment))
         for server in servers.values():
