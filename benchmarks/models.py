@@ -8,8 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from knowsteer.architecture import shape_of
-from knowsteer.profile import BUNDLED, Manifest, Profile, load_profile
+from knowsteer.artifacts.profile import BUNDLED, Manifest, Profile, load_profile
+from knowsteer.models.architecture import shape_of
 
 _KEYS = (
     "model_type",

@@ -1,4 +1,4 @@
-"""What one tap adds to a CUDA graph: the compiler's kernels for `knowsteer.ops`, and our own."""
+"""What one tap adds to a CUDA graph: the compiler's kernels for `steering.ops`, and our own."""
 
 from collections.abc import Callable
 from unittest.mock import patch
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
-from knowsteer import ops
-from knowsteer.bank import Bank, Room
-from knowsteer.plan import Action, random_direction
-from knowsteer.program import lower
-from knowsteer.shape import ModelShape
+from knowsteer.models.shape import ModelShape
+from knowsteer.steering import ops
+from knowsteer.steering.bank import Bank, BankSize
+from knowsteer.steering.plan import Action, random_direction
+from knowsteer.steering.program import lower
 from knowsteer_server.engines.vllm import kernel
 
 _WIDTH, _INNER, _LAYERS = 2304, 9216, 26  # Gemma 2 2B's last projections.
@@ -19,7 +19,7 @@ _WIDTH, _INNER, _LAYERS = 2304, 9216, 26  # Gemma 2 2B's last projections.
 
 def main() -> None:
     device, shape = torch.device("cuda"), ModelShape(model_type="llama", n_layers=1, d_model=_WIDTH)
-    bank, vector = Bank(_WIDTH, Room(4, 4), device), random_direction(0, _WIDTH)
+    bank, vector = Bank(_WIDTH, BankSize(4, 4), device), random_direction(0, _WIDTH)
     removal, push = (
         Action({}, "orthogonalize", vector, 0, (0,), 0, None),
         Action({}, "add", vector, 1, (0,), 0, None),

@@ -8,7 +8,6 @@ from typing import Any, Self, TypedDict, Unpack
 
 import httpx
 
-from knowsteer.errors import KnowsteerError
 from knowsteer_client.replies import (
     Events,
     Json,
@@ -21,6 +20,7 @@ from knowsteer_client.replies import (
     parse_reply,
     with_receipt,
 )
+from knowsteer_common.errors import KnowsteerError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _CHAT = "chat/completions"

@@ -10,7 +10,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 Json = dict[str, Any]
 

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from knowsteer.errors import RequestError
+from knowsteer_common.errors import RequestError
 
 Json = dict[str, Any]
 MAX_BODY, MAX_DEPTH = 32 * 2**20, 200  # The depth is pydantic's.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from knowsteer.errors import RequestError
-from knowsteer.spec import FIELDS, Guard, Item, Spec, parse_spec
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import FIELDS, Guard, Item, Spec, parse_spec
 from knowsteer_server import guard
 from knowsteer_server.asgi import Json
 from knowsteer_server.intake import n_prompts

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from knowsteer.errors import RequestError
-from knowsteer.finder import Name, Region, find_names
-from knowsteer.plan import Action, needs_layout, resolve
-from knowsteer.program import Programs, lower
-from knowsteer.prompt import Layout, MarkedChat, Message, message_text, raw_layout
-from knowsteer.scores import Reading, Row, Rows, Scorer, scorer_for
-from knowsteer.spec import EntitySpan, Item, Span
-from knowsteer.text import Detokenizer, pieces_of
+from knowsteer.models.text import Detokenizer, pieces_of
+from knowsteer.scoring.finder import Name, Region, find_names
+from knowsteer.scoring.scores import Reading, Row, Rows, Scorer, scorer_for
+from knowsteer.steering.plan import Action, needs_layout, resolve
+from knowsteer.steering.program import Programs, lower
+from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import EntitySpan, Item, Span
 from knowsteer_server import guard
 from knowsteer_server.asgi import Json
 from knowsteer_server.call import Call

@@ -4,9 +4,9 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from knowsteer.catalog import Catalog
-from knowsteer.errors import RequestError
-from knowsteer.spec import Guard, Item
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import Guard, Item
 from knowsteer_server.asgi import Json
 
 MESSAGE = "I don't know."

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from knowsteer.errors import RequestError
+from knowsteer_common.errors import RequestError
 from knowsteer_server import asgi
 from knowsteer_server.service import Service
 

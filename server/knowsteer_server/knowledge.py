@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import SkipValidation, ValidationError
 
-from knowsteer.errors import RequestError, first_problem
-from knowsteer.spec import Closed, Entities, Entity, Scores, parse_spec
+from knowsteer_common.errors import RequestError, first_problem
+from knowsteer_common.spec import Closed, Entities, Entity, Scores, parse_spec
 from knowsteer_server.asgi import Json
 from knowsteer_server.call import Call
 from knowsteer_server.intake import as_batch

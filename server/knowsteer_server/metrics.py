@@ -6,10 +6,9 @@ from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from knowsteer.bank import CAPACITY
-from knowsteer.scores import PER_ENTITY
-from knowsteer.spec import Item, Op
-from knowsteer_server.arguments import ACTIONS
+from knowsteer.scoring.scores import PER_ENTITY
+from knowsteer.steering.bank import CAPACITY
+from knowsteer_common.spec import Guard, Item, Op
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _TENTHS = [tenth / 10 for tenth in range(1, 11)]
@@ -39,7 +38,7 @@ class Metrics:
         scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)
         self.scores = {name: scores.labels(name) for name in ("risk", "epistemic", *PER_ENTITY)}
         # A series that begins above zero would hide its first rise from `rate`.
-        for labels in product(ACTIONS, ("true", "false")):
+        for labels in product(get_args(Guard.model_fields["action"].annotation), ("true", "false")):
             self._guard.labels(*labels)
         for labels in product(get_args(Op), ("sae", "vector", "random")):
             self._steering.labels(*labels)

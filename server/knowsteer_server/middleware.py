@@ -7,8 +7,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from knowsteer.errors import RequestError
-from knowsteer.spec import FIELDS
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import FIELDS
 from knowsteer_server import asgi, knowledge, openapi, playground
 from knowsteer_server.call import Call
 from knowsteer_server.intake import Queue, Visit, n_choices

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from pydantic import BaseModel
 
-from knowsteer.spec import Spec
+from knowsteer_common.spec import Spec
 from knowsteer_server import knowledge
 from knowsteer_server.asgi import Json
 from knowsteer_server.passes import CHAT, COMPLETIONS

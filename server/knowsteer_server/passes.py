@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from knowsteer.errors import RequestError
+from knowsteer_common.errors import RequestError
 from knowsteer_server import asgi, guard
 from knowsteer_server.call import Call
 from knowsteer_server.exchange import Exchange, Job, current

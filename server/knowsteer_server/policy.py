@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from knowsteer.catalog import Catalog
-from knowsteer.errors import RequestError
-from knowsteer.plan import strength_of
-from knowsteer.spec import Spec
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.steering.plan import strength_of
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import Spec
 from knowsteer_server.settings import Policy
 
 

@@ -2,7 +2,7 @@
 
 import socket
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 
 def bound(host: str, port: int) -> socket.socket:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from knowsteer.catalog import Catalog, open_catalog
-from knowsteer.errors import KnowsteerError, RequestError, listing
-from knowsteer.plan import Action, resolve
-from knowsteer.program import LANES
-from knowsteer.prompt import Layout
-from knowsteer.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
-from knowsteer.weights import resolve_edits
+from knowsteer.artifacts.catalog import Catalog, open_catalog
+from knowsteer.models.weights import resolve_edits
+from knowsteer.steering.plan import Action, resolve
+from knowsteer.steering.program import LANES
+from knowsteer.steering.prompt import Layout
+from knowsteer_common.errors import KnowsteerError, RequestError, listing
+from knowsteer_common.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
 from knowsteer_server import asgi, guard
 from knowsteer_server.metrics import Metrics
 from knowsteer_server.settings import Policy, Settings

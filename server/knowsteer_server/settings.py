@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from knowsteer.spec import Guard
+from knowsteer_common.spec import Guard
 
 DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
 

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from knowsteer.scores import Rows, Scorer
-from knowsteer.text import Detokenizer
+from knowsteer.models.text import Detokenizer
+from knowsteer.scoring.scores import Rows, Scorer
 
 
 def n_shown(starts: Sequence[int], length: int, finish_reason: str) -> int:

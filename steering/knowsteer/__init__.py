@@ -5,10 +5,10 @@ Only the names in `__all__` are public. Importing this package does not load tor
 
 from typing import TYPE_CHECKING, Any
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 if TYPE_CHECKING:
-    from knowsteer.notebook import steer
+    from knowsteer.steering.notebook import steer
 
 __all__ = ["KnowsteerError", "steer"]
 
@@ -16,6 +16,6 @@ __all__ = ["KnowsteerError", "steer"]
 def __getattr__(name: str) -> Any:
     if name != "steer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from knowsteer.notebook import steer
+    from knowsteer.steering.notebook import steer
 
     return steer

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 import torch
 
+from knowsteer.artifacts.catalog import Catalog, saes_of
+from knowsteer.artifacts.profile import load_profile
+from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import grading, pipeline, quiz, sae_training
 from knowsteer.calibrate.questions import any_system_prompt
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.subject import Subject
-from knowsteer.catalog import Catalog, saes_of
-from knowsteer.profile import load_profile
-from knowsteer.runtime.packed import PackedModel
-from knowsteer.sae_loading import load_sae
+from knowsteer.models.packed import PackedModel
 from knowsteer_server.cli import main
 from support import servers, tiny
 from support.served import MODEL, Served

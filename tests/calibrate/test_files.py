@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowsteer.calibrate.data import Entity, read_documents, read_entities, read_questions
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 ROW = {
     "type": "city",

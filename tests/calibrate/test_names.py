@@ -9,7 +9,7 @@ from knowsteer.calibrate.quiz import read_layers
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.calibrate.stages.names import fit_finder
 from knowsteer.calibrate.traffic import Case, Seen
-from knowsteer.finder import Region, find_names
+from knowsteer.scoring.finder import Region, find_names
 
 LAYERS = read_layers(32)
 

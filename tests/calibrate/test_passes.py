@@ -11,8 +11,8 @@ from knowsteer.calibrate.dashboards import promoted
 from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.subject import Subject
-from knowsteer.plan import Action, random_direction
-from knowsteer.sensors import entropy
+from knowsteer.scoring.sensors import entropy
+from knowsteer.steering.plan import Action, random_direction
 from support import tiny
 from support.reference import Reference
 

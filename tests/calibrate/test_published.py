@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from knowsteer.artifacts.catalog import open_catalog
+from knowsteer.artifacts.profile import BUNDLED, load_profile
 from knowsteer.calibrate.observe import candidate_layers
 from knowsteer.calibrate.saes import published
-from knowsteer.catalog import open_catalog
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import BUNDLED, load_profile
-from knowsteer.scores import Scorer
+from knowsteer.scoring.scores import Scorer
+from knowsteer_common.errors import KnowsteerError
 from support import tiny
 
 NAMES = ["gemma-2-2b-it", "gemma-2-9b-it", "llama-3.1-8b-instruct"]
@@ -78,7 +78,7 @@ def test_with_no_network_a_model_still_serves_unless_its_profile_was_asked_for(m
     def offline(*_):
         raise OSError("no network")
 
-    monkeypatch.setattr("knowsteer.sae_loading._from_release", offline)
+    monkeypatch.setattr("knowsteer.artifacts.sae_loading._from_release", offline)
     config = tiny.model("gemma2").config
     config.num_hidden_layers, config.hidden_size = 26, 2304
     assert not open_catalog("google/gemma-2-2b-it", config, None, {}).profile.manifest.directions

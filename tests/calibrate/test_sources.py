@@ -11,7 +11,7 @@ import rdflib
 
 from knowsteer.calibrate import sources
 from knowsteer.calibrate.data import read_documents, read_entities, read_questions
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 PREFIXES = """
 @prefix wd: <http://www.wikidata.org/entity/> .

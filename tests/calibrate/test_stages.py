@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from knowsteer.artifacts.profile import Manifest, Profile, SaeRows
 from knowsteer.calibrate import band, label, observe, questions, quiz
 from knowsteer.calibrate.data import Entity, Question
 from knowsteer.calibrate.parts import Part, pruned
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.stages.recognition import fit_recognition
 from knowsteer.calibrate.subject import Subject
-from knowsteer.profile import Manifest, Profile, SaeRows
 from support import tiny
 
 

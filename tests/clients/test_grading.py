@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from knowsteer.refusal import classify
 from knowsteer_client.evaluation.grading import by_rule
 from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.replies import parse_reply
+from knowsteer_common.refusal import classify
 
 
 def verdict(text, answers=("Paris",), *, message=(), finish="stop", **question):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.errors import KnowsteerError
 from knowsteer_client.evaluation.questions import BUILT_IN, Question, Questions
+from knowsteer_common.errors import KnowsteerError
 
 FIRST = {"question": "Who wrote Emma, the novel?", "entity": "Emma", "type": "book"}
 ROWS = [

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.rates import paired, threshold, wilson
 from knowsteer_client.evaluation.detect import accuracy_at
+from knowsteer_common.rates import paired, threshold, wilson
 
 
 def test_wilson_matches_the_textbook():

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from knowsteer.bank import CAPACITY, Room
-from knowsteer.plan import Action
-from knowsteer.program import lower
-from knowsteer.taps import Taps
+from knowsteer.steering.bank import CAPACITY, BankSize
+from knowsteer.steering.plan import Action
+from knowsteer.steering.program import lower
+from knowsteer.steering.taps import Taps
 from support.served import close, prompt_of, push
 from support.servers import eventually
 from support.setups import served_by
@@ -97,7 +97,7 @@ def test_more_plans_than_the_bank_holds_queue_and_all_are_steered(served):
     actions = [
         Action({}, "add", s["vector"], 3, tuple(s["layers"]), s["start"], s["end"]) for s in steps
     ]
-    need = Room.needed_by(lower(actions, served.reference.profile.manifest.shape))
+    need = BankSize.needed_by(lower(actions, served.reference.profile.manifest.shape))
     assert need.vectors * count > 1.25 * CAPACITY.vectors
     for choice in choices[::4]:
         served.check(prompt, choice)

@@ -9,9 +9,9 @@ import openai
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from knowsteer.profile import BUNDLED, load_profile
-from knowsteer.refusal import REPLY_TOKENS, classify
+from knowsteer.artifacts.profile import BUNDLED, load_profile
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions
+from knowsteer_common.refusal import REPLY_TOKENS, classify
 from knowsteer_server.cli import DEFAULT_MODEL
 from support import servers
 from support.reference import Reference

@@ -125,7 +125,7 @@ def test_schemathesis_finds_no_server_error(served, embedded, path):
 
 
 def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch):
-    from knowsteer.runtime.sampling import Sampler
+    from knowsteer.models.sampling import Sampler
 
     alone, sample = embedded.run([5, 6], push(1), count=100), Sampler.__call__
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer import ops
-from knowsteer.bank import Bank, Room
-from knowsteer.plan import Action, Gate, random_direction
-from knowsteer.program import LANES, READ, lower
-from knowsteer.sensors import Sensor
-from knowsteer.shape import ModelShape
+from knowsteer.models.shape import ModelShape
+from knowsteer.scoring.sensors import Sensor
+from knowsteer.steering import ops
+from knowsteer.steering.bank import Bank, BankSize
+from knowsteer.steering.plan import Action, Gate, random_direction
+from knowsteer.steering.program import LANES, READ, lower
 
 pytest.importorskip("triton")
 from knowsteer_server.engines.vllm import kernel
@@ -35,7 +35,7 @@ def loaded(kinds, width, device):
         actions.append(Action({}, op, vector / np.linalg.norm(vector), size, (0,), 0, None, gate))
     shape, bank = (
         ModelShape(model_type="llama", n_layers=1, d_model=width),
-        Bank(width, Room(99, 99), device),
+        Bank(width, BankSize(99, 99), device),
     )
     ids = b"".join(bank.load(lower(actions[:n], shape)).ids(0, 1) for n in range(TOKENS))
     bank.write()

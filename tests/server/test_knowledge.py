@@ -2,8 +2,8 @@
 
 import pytest
 
-from knowsteer.finder import Region, find_names
-from knowsteer.text import pieces_of
+from knowsteer.models.text import pieces_of
+from knowsteer.scoring.finder import Region, find_names
 from support import servers
 from support.served import MODEL, QUESTION, Served, close
 

@@ -12,8 +12,8 @@ from itertools import product
 import pytest
 
 from benchmarks.processes import STOCK, started
-from knowsteer.bank import Room
-from knowsteer.profile import Manifest, Profile
+from knowsteer.artifacts.profile import Manifest, Profile
+from knowsteer.steering.bank import BankSize
 from knowsteer_server.engines.vllm.admission import Admission
 from support import servers, tiny
 from support.reference import Reference
@@ -30,10 +30,10 @@ SCHEMA = {
 
 
 def test_plans_queue_in_order_when_the_bank_is_full():
-    admission, events = Admission(Room(4, 4)), []
+    admission, events = Admission(BankSize(4, 4)), []
 
     async def request(name, size):
-        async with admission.holding(Room(size, 1)):
+        async with admission.holding(BankSize(size, 1)):
             events.append(f"+{name}")
             await asyncio.sleep(0)
             events.append(f"-{name}")

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.finder import Region, find_names
-from knowsteer.spec import MAX_ENTITIES
-from knowsteer.text import pieces_of
+from knowsteer.models.text import pieces_of
+from knowsteer.scoring.finder import Region, find_names
+from knowsteer_common.spec import MAX_ENTITIES
 from support import tiny
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import FORMAT_VERSION, find_profile, load_profile
-from knowsteer.shape import ModelShape
+from knowsteer.artifacts.profile import FORMAT_VERSION, find_profile, load_profile
+from knowsteer.models.shape import ModelShape
+from knowsteer_common.errors import KnowsteerError
 
 # One profile for each format that was ever released. They must open for good, so never edit them.
 STORED = Path(__file__).parent / "stored_profiles"

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer import ops
-from knowsteer.bank import Bank, Room
-from knowsteer.errors import RequestError
-from knowsteer.plan import Action, Gate, random_direction
-from knowsteer.program import LANES, lower
-from knowsteer.shape import ModelShape
+from knowsteer.models.shape import ModelShape
+from knowsteer.steering import ops
+from knowsteer.steering.bank import Bank, BankSize
+from knowsteer.steering.plan import Action, Gate, random_direction
+from knowsteer.steering.program import LANES, lower
+from knowsteer_common.errors import RequestError
 
 D = 12
 SHAPE = ModelShape(model_type="llama", n_layers=2, d_model=D)
@@ -28,7 +28,7 @@ def action(op, seed, size=0.0, layers=(0,), start=0, end=None):
 
 
 def run(actions, stream=STREAM, layer=0):
-    bank = Bank(D, Room(256, 1024), torch.device("cpu"))
+    bank = Bank(D, BankSize(256, 1024), torch.device("cpu"))
     plan = bank.load(lower(actions, SHAPE))
     bank.write()
     ids = np.frombuffer(plan.ids(0, len(stream)), np.int32).reshape(len(stream), -1)[:, layer]

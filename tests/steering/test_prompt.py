@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.chat import render_chat
-from knowsteer.errors import RequestError
-from knowsteer.prompt import MarkedChat, find_mentions
-from knowsteer.text import pieces_of
+from knowsteer.models.chat import render_chat
+from knowsteer.models.text import pieces_of
+from knowsteer.steering.prompt import MarkedChat, find_mentions
+from knowsteer_common.errors import RequestError
 from support import tiny
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.errors import KnowsteerError
-from knowsteer.sae import Sae
-from knowsteer.sae_loading import load_sae
-from knowsteer.shape import ModelShape
+from knowsteer.artifacts.sae import Sae
+from knowsteer.artifacts.sae_loading import load_sae
+from knowsteer.models.shape import ModelShape
+from knowsteer_common.errors import KnowsteerError
 from support import tiny
 
 SHAPE = ModelShape(model_type="llama", n_layers=3, d_model=tiny.D_MODEL)

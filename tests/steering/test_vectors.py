@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 import knowsteer
-from knowsteer.catalog import open_catalog
-from knowsteer.errors import KnowsteerError
-from knowsteer.vectors import load_vectors
+from knowsteer.artifacts.catalog import open_catalog
+from knowsteer.artifacts.vectors import load_vectors
+from knowsteer_common.errors import KnowsteerError
 from knowsteer_server import cli
 from knowsteer_server.settings import Policy
 from support import servers, tiny

@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from knowsteer.architecture import shape_of
-from knowsteer.profile import (
+from knowsteer.artifacts.profile import (
     Direction,
     Finder,
     Latent,
@@ -22,7 +21,8 @@ from knowsteer.profile import (
     SaeRows,
     Term,
 )
-from knowsteer.spec import Item
+from knowsteer.models.architecture import shape_of
+from knowsteer_common.spec import Item
 
 D_MODEL, N_LAYERS, N_LATENTS, VOCABULARY, CONTEXT, WINDOW = 64, 3, 48, 384, 320, 8
 BOS, EOS, THINK = "<bos>", "<end>", ["<think>", "</think>"]

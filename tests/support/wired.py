@@ -9,11 +9,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from knowsteer.architecture import shape_of
+from knowsteer.artifacts.profile import Direction, Latent, Manifest, Profile, SaeRows
 from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.label import Labelled, save_labels
 from knowsteer.calibrate.splits import split_by_turn
-from knowsteer.profile import Direction, Latent, Manifest, Profile, SaeRows
+from knowsteer.models.architecture import shape_of
 
 # Coordinates of the stream.
 ONE, FAME, SEEN_FAME, COUNTRY, SEEN_COUNTRY, IDLE = 0, 1, 2, 8, 16, 32

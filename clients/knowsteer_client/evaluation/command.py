@@ -14,8 +14,6 @@ from pathlib import Path
 
 import httpx
 
-from knowsteer import tables
-from knowsteer.errors import KnowsteerError
 from knowsteer_client.client import AsyncClient, Client
 from knowsteer_client.evaluation import conditions, detect, guard, load, outputs, refusal
 from knowsteer_client.evaluation.asking import ask_all
@@ -25,6 +23,8 @@ from knowsteer_client.evaluation.store import Progress, Run, Settings, Traffic
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.replies import Json, ServerError
 from knowsteer_client.terminal import printable
+from knowsteer_common import tables
+from knowsteer_common.errors import KnowsteerError
 
 MISSED = 3  # The exit code for a threshold that is not met.
 _IN_FLIGHT, _IN_FLIGHT_AT_A_RATE = 32, 200

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from knowsteer import tables
-from knowsteer.errors import KnowsteerError, RequestError, listing
-from knowsteer.spec import FIELDS, parse_spec
 from knowsteer_client.evaluation.store import Condition
 from knowsteer_client.replies import Json
+from knowsteer_common import tables
+from knowsteer_common.errors import KnowsteerError, RequestError, listing
+from knowsteer_common.spec import FIELDS, parse_spec
 
 PLAIN = "plain"
 STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 4.0, 8.0)

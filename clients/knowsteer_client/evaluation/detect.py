@@ -8,9 +8,6 @@ from zlib import crc32
 
 import numpy as np
 
-from knowsteer.charts import Plot, Series, Table
-from knowsteer.rates import threshold
-from knowsteer.spec import MAX_READOUTS
 from knowsteer_client.evaluation import guard
 from knowsteer_client.evaluation.asking import Scores
 from knowsteer_client.evaluation.conditions import PLAIN
@@ -18,6 +15,9 @@ from knowsteer_client.evaluation.grading import VERDICTS
 from knowsteer_client.evaluation.store import Condition, Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_client.replies import Json, Reply
+from knowsteer_common.charts import Plot, Series, Table
+from knowsteer_common.rates import threshold
+from knowsteer_common.spec import MAX_READOUTS
 
 BASELINE = "logprob"
 _COVERAGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from knowsteer.calibrate.grading import is_right, takes_numbers
-from knowsteer.prompt import UNSPACED
-from knowsteer.refusal import classify, without_reasoning
+from knowsteer.steering.prompt import UNSPACED
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.replies import Reply, ServerError
+from knowsteer_common.refusal import classify, without_reasoning
 
 Verdict = Literal[
     "correct", "wrong", "knowledge_refusal", "safety_refusal", "degenerate", "ungraded"

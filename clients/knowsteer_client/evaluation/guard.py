@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from knowsteer.calibrate import situations
 from knowsteer.calibrate.situations import SITUATIONS, Fact
-from knowsteer.charts import Table
-from knowsteer.rates import wilson
 from knowsteer_client.evaluation.grading import holds_answer
 from knowsteer_client.evaluation.questions import Question, Questions
 from knowsteer_client.evaluation.store import Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_common.charts import Table
+from knowsteer_common.rates import wilson
 
 _RATES = ("fired", "wrong_removed", "right_kept")
 

@@ -9,8 +9,6 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from knowsteer.charts import Bars, Plot, Series, Table
-from knowsteer.errors import KnowsteerError, listing
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.questions import Questions
@@ -18,6 +16,8 @@ from knowsteer_client.evaluation.sending import Sender, Task
 from knowsteer_client.evaluation.store import Condition, Result, Run, Timing, Traffic
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_client.replies import Json
+from knowsteer_common.charts import Bars, Plot, Series, Table
+from knowsteer_common.errors import KnowsteerError, listing
 
 KINDS = (PLAIN, "steered", "scored")
 _SOLO, _ALL, _PERCENTILES = "solo ", "all", (50, 95, 99)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from knowsteer.charts import Table
-from knowsteer.page import render
 from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.terminal import printable
+from knowsteer_common.charts import Table
+from knowsteer_common.page import render
 
 _BROWSED = 10_000  # Answers in the page.
 _FIELDS = (

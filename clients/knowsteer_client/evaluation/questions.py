@@ -12,11 +12,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from knowsteer import tables
 from knowsteer.calibrate.data import Entity, attributes_of
 from knowsteer.calibrate.questions import ask, wording
-from knowsteer.errors import KnowsteerError, RequestError, first_problem, listing
-from knowsteer.prompt import find_mentions
+from knowsteer.steering.prompt import find_mentions
+from knowsteer_common import tables
+from knowsteer_common.errors import KnowsteerError, RequestError, first_problem, listing
 
 BUILT_IN = Path(__file__).with_name("questions.json")
 MAX_TYPES = 200

@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from knowsteer.charts import Bar, Bars, Plot, Series, Table
-from knowsteer.rates import paired, wilson
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.grading import VERDICTS
 from knowsteer_client.evaluation.store import Run, Settings
 from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_common.charts import Bar, Bars, Plot, Series, Table
+from knowsteer_common.rates import paired, wilson
 
 ALL = "all"
 _FAILED, _WAITING = len(VERDICTS), len(VERDICTS) + 1

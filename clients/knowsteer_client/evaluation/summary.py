@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from knowsteer.charts import Bars, Plot, Table
+from knowsteer_common.charts import Bars, Plot, Table
 
 Row = dict[str, str | float | None]  # `name` says which row it is. None is a figure with no data.
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from knowsteer.calibrate.cache import digest
 from knowsteer.calibrate.reading import Passage, captured
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
-from knowsteer.plan import Action
-from knowsteer.program import lower
-from knowsteer.runtime.packed import Context
-from knowsteer.sensors import Run, entropy
-from knowsteer.taps import Taps
+from knowsteer.models.packed import Context
+from knowsteer.scoring.sensors import Run, entropy
+from knowsteer.steering.plan import Action
+from knowsteer.steering.program import lower
+from knowsteer.steering.taps import Taps
 
 Job = tuple[list[int], Sequence[Action]]
 _BATCH = 96

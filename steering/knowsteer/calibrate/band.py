@@ -20,7 +20,7 @@ from knowsteer.calibrate.reference import Doubts
 from knowsteer.calibrate.statistics import auroc, balanced, best_accuracy, ranking
 from knowsteer.calibrate.tokens import Tokens
 from knowsteer.calibrate.tuned_head import tuned_entropy
-from knowsteer.charts import Chart
+from knowsteer_common.charts import Chart
 
 BAND, GAP_SURE, GAP_SAME, NO_GAP_SURE = (2.0, 3.0), 0.2, 0.1, 0.5  # Entropies, in nats.
 _ICLT_PROMPTS = 40

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.metrics import roc_curve
 
 from knowsteer.calibrate.statistics import bins_of
-from knowsteer.charts import DIAGONAL, Plot, Series
+from knowsteer_common.charts import DIAGONAL, Plot, Series
 
 _FEWEST = 5  # Rows in a bin that is worth a point.
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.reading import Passage, outputs
 from knowsteer.calibrate.subject import Subject
-from knowsteer.charts import Table
-from knowsteer.sae import Sae
+from knowsteer_common.charts import Table
 
 _SHOWN, _CONTEXT_TOKENS = 10, 12
 

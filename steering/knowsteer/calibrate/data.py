@@ -15,9 +15,9 @@ from pydantic import (
     ValidationError,
 )
 
-from knowsteer import tables
 from knowsteer.calibrate.grading import is_ambiguous
-from knowsteer.errors import KnowsteerError, first_problem
+from knowsteer_common import tables
+from knowsteer_common.errors import KnowsteerError, first_problem
 
 _Text = Annotated[str, Field(min_length=1)]
 # Any run of white space, a no-break space included, is one space.

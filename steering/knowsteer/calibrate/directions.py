@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowsteer.artifacts.catalog import Catalog
 from knowsteer.calibrate.names import mean_difference, name_examples
 from knowsteer.calibrate.observe import Observed, middle_layers
 from knowsteer.calibrate.probes import Recipe
 from knowsteer.calibrate.reading import Passage, outputs, read
 from knowsteer.calibrate.refusals import Push
 from knowsteer.calibrate.subject import Subject
-from knowsteer.catalog import Catalog
 
 _FIRST_WORDS = ("The", "Who", "I", "In", "A", "Q")
 _SINK_RANK, _NORM_PROMPTS = 2, 512

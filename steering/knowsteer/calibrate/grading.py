@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rapidfuzz import fuzz
 from rapidfuzz.utils import default_process
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 # Attribute: (absolute, relative) tolerance.
 _TOLERANCES = {

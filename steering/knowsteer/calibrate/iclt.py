@@ -10,7 +10,7 @@ from torch import Tensor
 
 from knowsteer.calibrate.answering import greedy
 from knowsteer.calibrate.subject import Subject, packed_rows
-from knowsteer.sensors import entropy
+from knowsteer.scoring.sensors import entropy
 
 CANDIDATES, HINT_TOKENS = 10, 100
 _END_OF_TEXT = "<|endoftext|>"

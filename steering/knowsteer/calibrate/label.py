@@ -13,8 +13,8 @@ from knowsteer.calibrate import grading, questions
 from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.splits import Split, split_of
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
-from knowsteer.errors import KnowsteerError
-from knowsteer.runtime.packed import Context
+from knowsteer.models.packed import Context
+from knowsteer_common.errors import KnowsteerError
 
 SAMPLES, HITS_NEEDED, MAX_TOKENS = 10, 3, 20
 LABELS = "labels.json"

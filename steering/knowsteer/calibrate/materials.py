@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import data, observe, quiz, sources
 from knowsteer.calibrate.label import Labelled, label
 from knowsteer.calibrate.observe import Asked, Observed
 from knowsteer.calibrate.settings import Settings
 from knowsteer.calibrate.subject import Subject
 from knowsteer.calibrate.traffic import Seen, cases, see
-from knowsteer.errors import KnowsteerError
-from knowsteer.sae_loading import load_sae
+from knowsteer_common.errors import KnowsteerError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 
 from knowsteer.calibrate.observe import Observed
 from knowsteer.calibrate.probes import Examples
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 
 def name_examples(questions: Sequence[Observed]) -> Examples:

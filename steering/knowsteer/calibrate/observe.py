@@ -12,7 +12,7 @@ from knowsteer.calibrate.label import Labelled
 from knowsteer.calibrate.reading import Passage, read
 from knowsteer.calibrate.splits import Split, split_by_turn
 from knowsteer.calibrate.subject import Prompt, Subject
-from knowsteer.text import pieces_of
+from knowsteer.models.text import pieces_of
 
 ANSWER_TOKENS, DOCUMENT_TOKENS = 28, 128
 

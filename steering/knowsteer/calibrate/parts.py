@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.charts import Chart
-from knowsteer.profile import SAE_PARTS, Direction, Finder, Profile, Readout, SaeRows
-from knowsteer.sae import Sae
-from knowsteer.spec import Item
+from knowsteer.artifacts.profile import SAE_PARTS, Direction, Finder, Profile, Readout, SaeRows
+from knowsteer.artifacts.sae import Sae
+from knowsteer_common.charts import Chart
+from knowsteer_common.spec import Item
 
 _MERGED = ("saes", "directions", "readouts", "thresholds", "presets", "figures", "provenance")
 

@@ -6,6 +6,13 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+from knowsteer.artifacts.profile import (
+    FORMAT_VERSION,
+    Manifest,
+    Profile,
+    find_profile,
+    profile_folder,
+)
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part, pruned
 from knowsteer.calibrate.reference import consult
@@ -21,9 +28,8 @@ from knowsteer.calibrate.stages.latents import find_latents
 from knowsteer.calibrate.stages.names import fit_finder
 from knowsteer.calibrate.stages.recognition import fit_recognition
 from knowsteer.calibrate.stages.uncertainty import fit_risk
-from knowsteer.errors import KnowsteerError, listing
-from knowsteer.profile import FORMAT_VERSION, Manifest, Profile, find_profile, profile_folder
-from knowsteer.runtime.loading import load_config, quantization_of
+from knowsteer.models.loading import load_config, quantization_of
+from knowsteer_common.errors import KnowsteerError, listing
 
 log = logging.getLogger(__name__)
 

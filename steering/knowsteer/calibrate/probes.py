@@ -10,11 +10,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold
 from tqdm import tqdm
 
+from knowsteer.artifacts.catalog import saes_of
+from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, Profile, Term
+from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.statistics import ranking
-from knowsteer.catalog import saes_of
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import Latent, LatentProbe, Probe, Profile, Term
-from knowsteer.sae import Sae
+from knowsteer_common.errors import KnowsteerError
 
 Features = Callable[[int], np.ndarray]  # A layer -> [rows, d_model]
 Weights = dict[int, np.ndarray]  # By layer: [d_model]

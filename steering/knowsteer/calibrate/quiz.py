@@ -16,7 +16,7 @@ from knowsteer.calibrate.observe import candidate_layers
 from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.splits import Split, split_by_turn
 from knowsteer.calibrate.subject import Subject
-from knowsteer.refusal import REPLY_TOKENS, classify
+from knowsteer_common.refusal import REPLY_TOKENS, classify
 
 OWN_QUESTIONS = "question files"
 

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from knowsteer.architecture import anatomy_of
 from knowsteer.calibrate.subject import Subject, packed_rows, shareable
-from knowsteer.sensors import entropy
+from knowsteer.models.architecture import anatomy_of
+from knowsteer.scoring.sensors import entropy
 
 Site = Literal["block", "attention", "mlp", "heads"]  # Heads lie side by side, not yet projected.
 GUESSES = 64

@@ -9,7 +9,7 @@ from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.observe import answered, opening
 from knowsteer.calibrate.reading import Passage, guesses, read
 from knowsteer.calibrate.splits import split_by_turn
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 _TRANSFER_SHARE = 8  # Each other domain gets an eighth as many documents as the main text.
 

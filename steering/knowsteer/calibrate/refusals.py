@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from knowsteer.artifacts.profile import Latent
 from knowsteer.calibrate.answering import answer
 from knowsteer.calibrate.grading import is_right
 from knowsteer.calibrate.label import Labelled
@@ -13,11 +14,10 @@ from knowsteer.calibrate.observe import Asked, ask
 from knowsteer.calibrate.questions import SHOTS
 from knowsteer.calibrate.statistics import Figure, rate
 from knowsteer.calibrate.subject import Prompt, Subject
-from knowsteer.errors import KnowsteerError
-from knowsteer.plan import Action, random_direction
-from knowsteer.profile import Latent
-from knowsteer.refusal import REPLY_TOKENS, classify, opens_like_refusal
-from knowsteer.spec import Position
+from knowsteer.steering.plan import Action, random_direction
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.refusal import REPLY_TOKENS, classify, opens_like_refusal
+from knowsteer_common.spec import Position
 
 _RANDOM_DIRECTIONS, _OPENING_TOKENS = 10, 3
 

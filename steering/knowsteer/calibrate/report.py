@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from knowsteer.charts import Chart, Table
-from knowsteer.errors import KnowsteerError, first_problem
-from knowsteer.page import render
-from knowsteer.profile import Manifest
+from knowsteer.artifacts.profile import Manifest
+from knowsteer_common.charts import Chart, Table
+from knowsteer_common.errors import KnowsteerError, first_problem
+from knowsteer_common.page import render
 
 Charts = dict[str, list[Chart]]  # By stage.
 _CHARTS, _FILE = TypeAdapter(Charts), "charts.json"

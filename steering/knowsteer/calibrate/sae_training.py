@@ -15,7 +15,7 @@ from torch import Tensor
 from knowsteer.calibrate.cache import digest
 from knowsteer.calibrate.reading import Passage, outputs
 from knowsteer.calibrate.subject import Subject
-from knowsteer.runtime.loading import best_device
+from knowsteer.models.loading import best_device
 
 log = logging.getLogger(__name__)
 _BUFFER, _CHECKPOINTS = 2**15, 5

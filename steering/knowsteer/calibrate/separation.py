@@ -7,7 +7,7 @@ import numpy as np
 
 from knowsteer.calibrate.label import Labelled
 from knowsteer.calibrate.statistics import Figure, estimate
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 SIGNS = {"known": 1, "unknown": -1}
 BACKGROUND_LIMIT = 0.02

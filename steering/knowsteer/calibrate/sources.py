@@ -16,7 +16,7 @@ import httpx
 from tqdm import tqdm
 
 from knowsteer.calibrate.data import read_questions
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 WIKIDATA = "https://query.wikidata.org/sparql"
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"

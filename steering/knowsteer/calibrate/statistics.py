@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_curve
 
-from knowsteer.rates import wilson
+from knowsteer_common.rates import wilson
 
 Figure = dict[str, Any]
 Weighted = Callable[[np.ndarray], float]  # A statistic, given each row's weight.

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from knowsteer.architecture import shape_of
 from knowsteer.calibrate.cache import Cache
-from knowsteer.chat import render_chat
-from knowsteer.errors import KnowsteerError, RequestError
-from knowsteer.prompt import Layout, MarkedChat, Message, raw_layout
-from knowsteer.runtime.loading import commit_of, end_tokens, load_config, load_model, load_tokenizer
-from knowsteer.runtime.packed import Context, PackedModel
-from knowsteer.text import pieces_of
+from knowsteer.models.architecture import shape_of
+from knowsteer.models.chat import render_chat
+from knowsteer.models.loading import commit_of, end_tokens, load_config, load_model, load_tokenizer
+from knowsteer.models.packed import Context, PackedModel
+from knowsteer.models.text import pieces_of
+from knowsteer.steering.prompt import Layout, MarkedChat, Message, raw_layout
+from knowsteer_common.errors import KnowsteerError, RequestError
 
 
 @dataclass(frozen=True)

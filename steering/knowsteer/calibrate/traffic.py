@@ -21,8 +21,8 @@ from knowsteer.calibrate.situations import (
 )
 from knowsteer.calibrate.splits import Split
 from knowsteer.calibrate.subject import Subject
-from knowsteer.finder import Region
-from knowsteer.text import pieces_of
+from knowsteer.models.text import pieces_of
+from knowsteer.scoring.finder import Region
 
 # More places for a name, or for two. No test prompt has these forms.
 _FORMS = (

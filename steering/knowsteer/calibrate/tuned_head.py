@@ -15,7 +15,7 @@ from knowsteer.calibrate.observe import Observed
 from knowsteer.calibrate.reference import Doubts
 from knowsteer.calibrate.subject import Subject
 from knowsteer.calibrate.tokens import Tokens
-from knowsteer.sensors import entropy
+from knowsteer.scoring.sensors import entropy
 
 _BATCH, _LEARNING_RATE, _MOST_TOKENS = 128, 1e-4, 12_000
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.charts import Bar, Bars, Grid
-from knowsteer.errors import KnowsteerError
 from knowsteer.studies.lab import KINDS, Lab, Result, mean_of, rounded
 from knowsteer.studies.pushes import OPPOSITE, Trial, pushes_of
+from knowsteer_common.charts import Bar, Bars, Grid
+from knowsteer_common.errors import KnowsteerError
 
 
 def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:

@@ -1,10 +1,10 @@
 """Where a larger model is surer of the next token than this one (Ahdritz et al., 2024)."""
 
 from knowsteer.calibrate.reading import Passage, guesses
-from knowsteer.charts import Prose
-from knowsteer.errors import KnowsteerError
+from knowsteer.models.text import pieces_of
 from knowsteer.studies.lab import Lab, Result, rounded
-from knowsteer.text import pieces_of
+from knowsteer_common.charts import Prose
+from knowsteer_common.errors import KnowsteerError
 
 _TEXT = (
     "The Eiffel Tower was built for the World's Fair of 1889, under the engineer Gustave "

@@ -1,9 +1,9 @@
 """The In-Context Learning Test on one prompt (Ahdritz et al., 2024)."""
 
 from knowsteer.calibrate.iclt import HINT_TOKENS, as_document, hinted
-from knowsteer.charts import Bar, Bars
-from knowsteer.sensors import entropy
+from knowsteer.scoring.sensors import entropy
 from knowsteer.studies.lab import Lab, Result, rounded
+from knowsteer_common.charts import Bar, Bars
 
 
 def run(lab: Lab, *, prompt: str = "The novel Wuthering Heights was written by") -> Result:

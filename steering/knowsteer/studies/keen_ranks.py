@@ -7,9 +7,9 @@ from scipy.stats import mannwhitneyu
 from tqdm import tqdm
 
 from knowsteer.calibrate.stages.keen import TOP_TOKENS, gold_of, projected, train
-from knowsteer.charts import Bars, Plot, Series
-from knowsteer.errors import KnowsteerError
 from knowsteer.studies.lab import Lab, Result, bar, mean_of
+from knowsteer_common.charts import Bars, Plot, Series
+from knowsteer_common.errors import KnowsteerError
 
 _RANKED = 50
 

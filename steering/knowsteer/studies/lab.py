@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.calibrate import data, questions, sources, statistics
 from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.label import LABELS, Labelled, label, load_labels
 from knowsteer.calibrate.subject import Prompt, Subject
-from knowsteer.catalog import open_catalog
-from knowsteer.charts import Bar, Drawn
-from knowsteer.errors import KnowsteerError
-from knowsteer.prompt import raw_layout
-from knowsteer.runtime.attention import Watch
-from knowsteer.runtime.loading import load_config
-from knowsteer.runtime.packed import Context
-from knowsteer.text import pieces_of
+from knowsteer.models.attention import Watch
+from knowsteer.models.loading import load_config
+from knowsteer.models.packed import Context
+from knowsteer.models.text import pieces_of
+from knowsteer.steering.prompt import raw_layout
+from knowsteer_common.charts import Bar, Drawn
+from knowsteer_common.errors import KnowsteerError
 
 Result = tuple[dict[str, Any], list[Drawn]]
 KINDS = ("known", "unknown")

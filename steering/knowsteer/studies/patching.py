@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.architecture import anatomy_of
 from knowsteer.calibrate.dashboards import promoted
 from knowsteer.calibrate.reading import Site, captured, hooked
 from knowsteer.calibrate.statistics import estimate
-from knowsteer.charts import Grid
-from knowsteer.errors import KnowsteerError
+from knowsteer.models.architecture import anatomy_of
 from knowsteer.studies.lab import Lab, Result, mean_of, name_at, rounded
+from knowsteer_common.charts import Grid
+from knowsteer_common.errors import KnowsteerError
 
 _PLACES = ("name, before its last token", "name's last token", "relation", "last token")
 Patch = tuple[int, range, slice]  # A layer, positions, and columns.

@@ -12,15 +12,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from knowsteer.calibrate.subject import Prompt
-from knowsteer.charts import Bar
-from knowsteer.errors import KnowsteerError
-from knowsteer.plan import resolve
-from knowsteer.program import lower
-from knowsteer.runtime.attention import Watch
-from knowsteer.sensors import Run
-from knowsteer.spec import Item
+from knowsteer.models.attention import Watch
+from knowsteer.scoring.sensors import Run
+from knowsteer.steering.plan import resolve
+from knowsteer.steering.program import lower
+from knowsteer.steering.taps import Taps
 from knowsteer.studies.lab import Lab, bar, mean_of, name_at
-from knowsteer.taps import Taps
+from knowsteer_common.charts import Bar
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.spec import Item
 
 OPPOSITE = {"known": "unknown", "unknown": "known"}
 _SIGNS, _N_RANDOM, _LEVEL = {"known": "greater", "unknown": "less"}, 10, 0.05

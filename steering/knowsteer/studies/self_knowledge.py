@@ -5,9 +5,9 @@ from typing import Any
 
 from knowsteer.calibrate.data import Entity
 from knowsteer.calibrate.subject import Prompt
-from knowsteer.charts import Bars
 from knowsteer.studies.lab import KINDS, Lab, Result, mean_of
 from knowsteer.studies.pushes import OPPOSITE, Trial, pushes_of
+from knowsteer_common.charts import Bars
 
 
 def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:

@@ -10,8 +10,8 @@ from torch import Tensor
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from knowsteer.charts import Bars, Plot, Series
 from knowsteer.studies.lab import Result, bar, mean_of
+from knowsteer_common.charts import Bars, Plot, Series
 
 _TYPES = ("epistemic", "aleatoric")
 _DIGITS, _BASE, _SHOTS, _BATCH, _TESTED = 5, 8, 2, 64, 1000

@@ -12,10 +12,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from knowsteer.chat import render_chat
-from knowsteer.errors import RequestError
-from knowsteer.runtime.loading import end_tokens
-from knowsteer.text import continuing
+from knowsteer.models.chat import render_chat
+from knowsteer.models.loading import end_tokens
+from knowsteer.models.text import continuing
+from knowsteer_common.errors import RequestError
 from knowsteer_server import asgi, openapi
 from knowsteer_server.engines.transformers.choices import Order, generate
 from knowsteer_server.engines.transformers.engine import Engine

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from knowsteer.errors import RequestError
-from knowsteer.runtime.sampling import Sampler
-from knowsteer.text import Detokenizer
+from knowsteer.models.sampling import Sampler
+from knowsteer.models.text import Detokenizer
+from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.transformers import engine as loop
 from knowsteer_server.engines.transformers.protocol import Common
 from knowsteer_server.exchange import Job

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.bank import CAPACITY, Loaded, Room
-from knowsteer.catalog import Catalog
-from knowsteer.program import Programs
-from knowsteer.runtime.packed import Context, PackedModel
-from knowsteer.runtime.sampling import Sampler
-from knowsteer.scores import Reading, Row
-from knowsteer.sensors import Run
-from knowsteer.taps import Taps
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.models.packed import Context, PackedModel
+from knowsteer.models.sampling import Sampler
+from knowsteer.scoring.scores import Reading, Row
+from knowsteer.scoring.sensors import Run
+from knowsteer.steering.bank import CAPACITY, BankSize, Loaded
+from knowsteer.steering.program import Programs
+from knowsteer.steering.taps import Taps
 
 # New prompts wait while the running ones hold this many tokens, to bound the key-value pool.
 _BUSY_TOKENS = 2**15
@@ -127,7 +127,7 @@ class Engine:
         while self._waiting and len(self._running) < self._max_seqs:
             first = self._waiting[0]
             busy = sum(len(sequence.tokens) for sequence in self._running) >= _BUSY_TOKENS
-            if busy or not bank.free().holds(Room.needed_by(first.programs)):
+            if busy or not bank.free().holds(BankSize.needed_by(first.programs)):
                 return
             if not self._waiting.popleft().done:
                 self._running.append(first)

@@ -7,16 +7,16 @@ import torch
 import uvicorn
 from fastapi import FastAPI
 
-from knowsteer.errors import KnowsteerError
-from knowsteer.runtime.loading import (
+from knowsteer.models.loading import (
     commit_of,
     load_config,
     load_model,
     load_tokenizer,
     quantization_of,
 )
-from knowsteer.weights import orthogonalize, removals_of
-from knowsteer_server.arguments import DTYPES, positive, whole
+from knowsteer.models.weights import orthogonalize, removals_of
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_server.cli.arguments import DTYPES, positive, whole
 from knowsteer_server.engines.transformers.app import build_app
 from knowsteer_server.engines.transformers.engine import Engine
 from knowsteer_server.ports import bound

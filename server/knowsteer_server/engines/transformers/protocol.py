@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
 
-from knowsteer.errors import RequestError, first_problem
+from knowsteer_common.errors import RequestError, first_problem
 
 MAX_CHOICES = 128
 

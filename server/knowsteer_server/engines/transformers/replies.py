@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from knowsteer.errors import RequestError
+from knowsteer_common.errors import RequestError
 from knowsteer_server.asgi import DONE, Json, error_body, event
 from knowsteer_server.engines.transformers.choices import Delta
 from knowsteer_server.engines.transformers.engine import Token

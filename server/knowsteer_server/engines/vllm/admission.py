@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from knowsteer.bank import Room
+from knowsteer.steering.bank import BankSize
 
 
 class Admission:
-    def __init__(self, capacity: Room) -> None:
+    def __init__(self, capacity: BankSize) -> None:
         self.free, self.n_waiting = capacity, 0
         self._front = asyncio.Lock()  # First come, first served, so a large plan cannot starve.
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def holding(self, need: Room) -> AsyncIterator[None]:
+    async def holding(self, need: BankSize) -> AsyncIterator[None]:
         self.n_waiting += 1
         try:
             async with self._front:

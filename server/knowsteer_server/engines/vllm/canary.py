@@ -4,7 +4,7 @@ from typing import Any
 
 import httpx
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.passes import COMPLETIONS
 from knowsteer_server.service import Service
 

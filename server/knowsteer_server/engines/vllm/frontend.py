@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm.outputs import RequestOutput
 
-from knowsteer.bank import CAPACITY, Room
-from knowsteer.errors import RequestError
-from knowsteer.text import Detokenizer
+from knowsteer.models.text import Detokenizer
+from knowsteer.steering.bank import CAPACITY, BankSize
+from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.vllm.admission import Admission
 from knowsteer_server.engines.vllm.wire import KEY, Ticket
 from knowsteer_server.exchange import Job, current
@@ -65,7 +65,7 @@ class Frontend:
         first = None
         self._jobs[ticket] = job
         try:
-            async with self._admission.holding(Room.needed_by(job.programs)), aclosing(results):
+            async with self._admission.holding(BankSize.needed_by(job.programs)), aclosing(results):
                 async for result in results:
                     if held:
                         first = first or result

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowsteer.sensors import Run
+from knowsteer.scoring.sensors import Run
 from knowsteer_server.engines.vllm import kernel
 from knowsteer_server.engines.vllm.taps import CompiledTaps, Site
 

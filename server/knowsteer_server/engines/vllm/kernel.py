@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
-"""`knowsteer.ops` and `Sensor.record` as one Triton kernel, in place, with a block for each token.
+"""`steering.ops` and `Sensor.record` as one Triton kernel, in place, with a block for each token.
 
 Unlike the compiler's kernels, it branches: an untouched token leaves at once, and an unused lane
 costs nothing. From Hopper on it also starts while the matrix product before it is still running,
@@ -14,10 +14,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
-from knowsteer import program
-from knowsteer.bank import Bank
-from knowsteer.ops import NOTHING
-from knowsteer.sensors import Sensor
+from knowsteer.scoring.sensors import Sensor
+from knowsteer.steering import program
+from knowsteer.steering.bank import Bank
+from knowsteer.steering.ops import NOTHING
 
 _LANES = tl.constexpr(program.LANES)
 _SHIFT, _READ, _WRITE = map(tl.constexpr, (program.SHIFT, program.READ.start, program.WRITE.start))
@@ -149,7 +149,7 @@ def _put(matrix, index, values, D: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _lanes(stream, change, program, vectors, rows, numbers, D: tl.constexpr, BLOCK: tl.constexpr):
-    """`change`, with the program's ablations and clamps. See `knowsteer.program`."""
+    """`change`, with the program's ablations and clamps. See `knowsteer.steering.program`."""
     rows += program * _N_ROWS
     numbers += program * _N_NUMBERS * _LANES
     lanes, active = tl.arange(0, _LANES), tl.zeros([_LANES], tl.float32)

@@ -24,9 +24,9 @@ from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from knowsteer.errors import KnowsteerError, RequestError
-from knowsteer.runtime.loading import commit_of, load_config, load_tokenizer
-from knowsteer.weights import removals_of
+from knowsteer.models.loading import commit_of, load_config, load_tokenizer
+from knowsteer.models.weights import removals_of
+from knowsteer_common.errors import KnowsteerError, RequestError
 from knowsteer_server.engines.vllm import limits
 from knowsteer_server.engines.vllm.canary import check_taps
 from knowsteer_server.engines.vllm.frontend import Frontend

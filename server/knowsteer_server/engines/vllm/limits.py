@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 
 def check_flags(args: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from knowsteer.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError
 
 # Request ids in packed order, each one's first position, and each one's count of tokens.
 OnStep = Callable[[Sequence[str], Sequence[int], Sequence[int]], None]

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from knowsteer.scores import Row
+from knowsteer.scoring.scores import Row
 from knowsteer_server.engines.vllm.wire import KEY, Ticket
 
 Hasher = Callable[[Any], list[bytes]]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from knowsteer.architecture import Anatomy
-from knowsteer.taps import Hook, Taps
+from knowsteer.models.architecture import Anatomy
+from knowsteer.steering.taps import Hook, Taps
 
 # By the address of a handle. A tap's number would make each layer's graph compile on its own.
 _WORK: dict[int, Callable[[Tensor, Tensor | None], None]] = {}

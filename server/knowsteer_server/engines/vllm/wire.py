@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from knowsteer.catalog import Catalog
-from knowsteer.profile import load_profile
-from knowsteer.program import Programs
-from knowsteer.sae import Sae
-from knowsteer.scores import Reading
-from knowsteer.weights import Removal
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.artifacts.profile import load_profile
+from knowsteer.artifacts.sae import Sae
+from knowsteer.models.weights import Removal
+from knowsteer.scoring.scores import Reading
+from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
 _BUNDLE_VARIABLE = "KNOWSTEER_WORKER_BUNDLE"

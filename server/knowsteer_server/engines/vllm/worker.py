@@ -10,11 +10,11 @@ from vllm.model_executor.model_loader import base_loader
 from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from knowsteer.architecture import anatomy_of
-from knowsteer.bank import CAPACITY, Loaded, Room
-from knowsteer.errors import KnowsteerError
-from knowsteer.sensors import Run
-from knowsteer.weights import basis_at, orthogonalize_blocks, without
+from knowsteer.models.architecture import anatomy_of
+from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
+from knowsteer.scoring.sensors import Run
+from knowsteer.steering.bank import CAPACITY, BankSize, Loaded
+from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.engines.vllm import runners
 from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
 
@@ -29,7 +29,7 @@ else:
 
 # The HTTP process admits up to CAPACITY. It can learn that a request is over, at a stop string,
 # just before the worker does, so the bank has some more.
-_ROOM = CAPACITY + Room(CAPACITY.vectors // 4, CAPACITY.programs // 4)
+_ROOM = CAPACITY + BankSize(CAPACITY.vectors // 4, CAPACITY.programs // 4)
 
 
 class Worker(_Stock):

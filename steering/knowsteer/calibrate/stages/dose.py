@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from knowsteer.artifacts.catalog import Catalog, saes_of
+from knowsteer.artifacts.profile import Direction, Profile
 from knowsteer.calibrate import directions
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.refusals import Bench, Condition, Push, orthogonalized, plain
 from knowsteer.calibrate.statistics import mean, rate
-from knowsteer.catalog import Catalog, saes_of
-from knowsteer.charts import Plot, Series
-from knowsteer.profile import Direction, Profile
-from knowsteer.refusal import classify
-from knowsteer.spec import Item
+from knowsteer_common.charts import Plot, Series
+from knowsteer_common.refusal import classify
+from knowsteer_common.spec import Item
 
 # Lengths, as shares of the stream's own.
 _UNKNOWN_SHARES, _KNOWN_SHARES = (0.35, 0.5, 0.7), (0.1, 0.2, 0.35)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from knowsteer.artifacts.profile import Profile, Readout
 from knowsteer.calibrate import probes
 from knowsteer.calibrate.band import band_study
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
@@ -13,8 +14,7 @@ from knowsteer.calibrate.probes import Examples, Features
 from knowsteer.calibrate.reference import consult
 from knowsteer.calibrate.statistics import auroc, best_threshold, calibration_error, mean
 from knowsteer.calibrate.tokens import Tokens
-from knowsteer.charts import Heatmap
-from knowsteer.profile import Profile, Readout
+from knowsteer_common.charts import Heatmap
 
 # Next-token entropies, in nats. The paper's narrow band would leave most natural text unscored.
 UNSURE, SURE = 1.0, 0.5

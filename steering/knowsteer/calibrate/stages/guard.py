@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from knowsteer.artifacts.profile import Profile, Readout
 from knowsteer.calibrate import probes
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
@@ -15,9 +16,8 @@ from knowsteer.calibrate.quiz import OWN_QUESTIONS, Quiz
 from knowsteer.calibrate.situations import ORDINARY, WITH_ANSWER, WITHOUT_ANSWER
 from knowsteer.calibrate.statistics import mean, rate
 from knowsteer.calibrate.traffic import Case
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import Profile, Readout
-from knowsteer.rates import threshold
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.rates import threshold
 
 FALSE_ALARMS = 0.1  # The share of right answers that the default threshold may remove.
 _GATES = {"asks": ORDINARY, "unanswered": WITH_ANSWER}  # And what each one silences.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from knowsteer.artifacts.profile import Profile, Readout
 from knowsteer.calibrate.descent import descend
 from knowsteer.calibrate.label import Labelled
 from knowsteer.calibrate.materials import Materials
@@ -21,9 +22,8 @@ from knowsteer.calibrate.quiz import Quiz, keen_layers
 from knowsteer.calibrate.reading import Passage, Site, outputs
 from knowsteer.calibrate.statistics import Figure, correlation, estimate
 from knowsteer.calibrate.subject import Subject
-from knowsteer.charts import DIAGONAL, Plot, Series
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import Profile, Readout
+from knowsteer_common.charts import DIAGONAL, Plot, Series
+from knowsteer_common.errors import KnowsteerError
 
 TOP_TOKENS = (200, 100, 50, 25, 10)
 _SITES: dict[str, Site] = {"residual": "block", "mlp": "mlp", "attention": "attention"}

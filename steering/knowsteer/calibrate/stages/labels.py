@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 
+from knowsteer.artifacts.profile import Profile
 from knowsteer.calibrate.label import save_labels
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.quiz import pose
-from knowsteer.charts import Table
-from knowsteer.profile import Profile
+from knowsteer_common.charts import Table
 
 
 def export_labels(materials: Materials, _profile: Profile) -> Part:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from knowsteer.artifacts.profile import Direction, Latent, Profile, Readout, SaeRows
+from knowsteer.artifacts.sae import Sae
+from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import questions, separation
 from knowsteer.calibrate.dashboards import dashboard
 from knowsteer.calibrate.materials import Materials
@@ -18,12 +21,9 @@ from knowsteer.calibrate.separation import SIGNS, Groups
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.calibrate.statistics import Figure, auroc
 from knowsteer.calibrate.subject import Subject
-from knowsteer.charts import DIAGONAL, Plot, Series
-from knowsteer.errors import KnowsteerError
-from knowsteer.profile import Direction, Latent, Profile, Readout, SaeRows
-from knowsteer.sae import Sae
-from knowsteer.sae_loading import load_sae
-from knowsteer.text import pieces_of
+from knowsteer.models.text import pieces_of
+from knowsteer_common.charts import DIAGONAL, Plot, Series
+from knowsteer_common.errors import KnowsteerError
 
 _BEST_KEPT, _CONTROLS, _BACKGROUND_WORDS = 3, 10, 10_000
 

@@ -7,15 +7,15 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
+from knowsteer.artifacts.profile import Finder, Probe, Profile, Term
 from knowsteer.calibrate.materials import Materials
 from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.quiz import read_layers
 from knowsteer.calibrate.situations import ORDINARY, QUESTION
 from knowsteer.calibrate.statistics import rate
 from knowsteer.calibrate.traffic import Seen
-from knowsteer.errors import KnowsteerError
-from knowsteer.finder import find_names
-from knowsteer.profile import Finder, Probe, Profile, Term
+from knowsteer.scoring.finder import find_names
+from knowsteer_common.errors import KnowsteerError
 
 _PLACES = ("start", "inside", "after")
 _PENALTY = 0.01  # scikit-learn's C, on standardised features.

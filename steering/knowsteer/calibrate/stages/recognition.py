@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from knowsteer.artifacts.catalog import saes_of
+from knowsteer.artifacts.profile import Profile, Readout
 from knowsteer.calibrate import probes
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
 from knowsteer.calibrate.materials import Materials
@@ -23,9 +25,7 @@ from knowsteer.calibrate.parts import Part
 from knowsteer.calibrate.probes import Examples, Factor
 from knowsteer.calibrate.statistics import auroc, rate
 from knowsteer.calibrate.tokens import Tokens
-from knowsteer.catalog import saes_of
-from knowsteer.charts import Plot
-from knowsteer.profile import Profile, Readout
+from knowsteer_common.charts import Plot
 
 _CAPITALISED = re.compile(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*")
 _NOT_A_NAME = re.compile("A|He|I|I'm|In|It|She|Tell|The|What|When|Which|Who|You")

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from knowsteer.artifacts.profile import Latent, Profile, Readout, SaeRows
+from knowsteer.artifacts.sae import Sae
+from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import probes
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
 from knowsteer.calibrate.dashboards import dashboard
@@ -24,9 +27,6 @@ from knowsteer.calibrate.statistics import (
     estimate,
     mean,
 )
-from knowsteer.profile import Latent, Profile, Readout, SaeRows
-from knowsteer.sae import Sae
-from knowsteer.sae_loading import load_sae
 
 _SAE = "profile:uncertainty"
 

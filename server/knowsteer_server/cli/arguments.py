@@ -1,0 +1,116 @@
+"""Command-line flags and value types that several commands share."""
+
+import math
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from knowsteer_common.errors import KnowsteerError
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+DIRECTION = "DIRECTION[@FIRST-LAST]"
+DIRECTION_HELP = "a direction or SAE/INDEX, optionally with a range of layers"
+ACTIONS = ("flag", "abstain", "steer")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number above 0; got {text!r}")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"must be a whole number; got {text!r}")
+    return int(text)
+
+
+def above_zero(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"must be a number above 0; got {text!r}")
+    return float(text)
+
+
+def share(text: str) -> float:
+    if not 0 < (value := _number(text)) < 1:
+        raise ArgumentTypeError(f"must lie between 0 and 1, as in 0.05 or 5%; got {text!r}")
+    return value
+
+
+def chance(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= 1:
+        raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
+    return value
+
+
+def named_number(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    if not name or not math.isfinite(number := _number(value)):
+        raise ArgumentTypeError(f"write NAME=NUMBER; got {text!r}")
+    return name, number
+
+
+def _number(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def add_key(parser: ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("KNOWSTEER_API_KEY"),
+        help=f"{purpose} (default: $KNOWSTEER_API_KEY)",
+    )
+
+
+def add_server(parser: ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    parser.add_argument("--model", help="default: the first that the server lists")
+    add_key(parser, "the server's key")
+
+
+def add_max_risk(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-risk",
+        type=chance,
+        metavar="X",
+        help="the guard's threshold (default: the profile's)",
+    )
+
+
+def named_sae(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not name or not source:
+        raise ArgumentTypeError(f"write NAME=RELEASE:ID or NAME=PATH[@LAYER]; got {text!r}")
+    return name, source
+
+
+def add_sources(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--as-published",
+        action="store_true",
+        help="make the paper's approximate weight edit, which ignores Gemma 2's post-norms",
+    )
+    parser.add_argument(
+        "--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model, if any"
+    )
+    parser.add_argument(
+        "--directions",
+        type=Path,
+        metavar="DIR",
+        help="load your own vectors: a .safetensors, .json or .gguf file for each",
+    )
+    parser.add_argument(
+        "--sae",
+        metavar="NAME=SOURCE",
+        type=named_sae,
+        action="append",
+        default=[],
+        help="load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable",
+    )
+
+
+def saes_of(args: Namespace) -> dict[str, str]:
+    if len(saes := dict(args.sae)) < len(args.sae):
+        raise KnowsteerError("Two --sae flags have the same NAME.")
+    return saes

@@ -1,0 +1,79 @@
+"""`knowsteer ask`."""
+
+import argparse
+import os
+import sys
+
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_server.cli import arguments
+
+
+def _steering(text: str) -> dict[str, object]:
+    name, strength = arguments.named_number(text if "=" in text else f"{text}=1")
+    return {"direction": name, "strength": strength}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    parser.set_defaults(run=_ask)
+    add("question", nargs="?")
+    add(
+        "--steer",
+        type=_steering,
+        action="append",
+        default=[],
+        metavar="DIRECTION[=STRENGTH]",
+        help="as in unknown=1; repeatable",
+    )
+    add(
+        "--guard",
+        nargs="?",
+        const="abstain",
+        metavar="ACTION",
+        help=f"{', '.join(arguments.ACTIONS)} (alone: abstain)",
+    )
+    arguments.add_max_risk(parser)
+    add("--entity", action="append", metavar="NAME", help="repeatable (default: find the names)")
+    add("--score", default="unknown", help="the one that shades tokens (default: %(default)s)")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--max-tokens", type=arguments.positive, default=128, metavar="N", help="default: 128")
+    add("--json", action="store_true", help="print the whole reply as JSON")
+    arguments.add_server(parser)
+
+
+def _ask(args: argparse.Namespace) -> None:
+    from knowsteer_client.client import Client, Options
+    from knowsteer_client.replies import ServerError
+    from knowsteer_client.terminal import printable, shown
+
+    if args.question is None and args.guard not in (None, *arguments.ACTIONS):
+        args.question, args.guard = args.guard, "abstain"  # As in `ask --guard "Who…?"`.
+    if not (args.question or "").strip():
+        raise KnowsteerError('Give a question, as in: knowsteer ask "Who directed Jaws?"')
+    if args.max_risk is not None and not args.guard:
+        raise KnowsteerError("--max-risk needs --guard.")
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    messages.append({"role": "user", "content": args.question})
+    try:
+        with Client(args.url, model=args.model, api_key=args.api_key) as client:
+            profile = client.profile()
+            usual = [n for n in ("known", "unknown", "epistemic") if n in profile["readouts"]]
+            options = Options(
+                entities=args.entity or ("auto" if profile.get("finder") else []),
+                steering=args.steer,
+                scores=usual if args.score in (*usual, "unknown") else [*usual, args.score],
+                max_tokens=args.max_tokens,
+                temperature=0,
+            )
+            if args.guard:
+                options["guard"] = {"action": args.guard, "max_risk": args.max_risk}
+            if args.json:
+                return print(client.chat(messages, **options).model_dump_json())
+            coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+            for piece in shown(
+                client.stream(messages, **options), args.score if coloured else None
+            ):
+                print(piece, end="", flush=True)
+    except ServerError as error:
+        hint = " Is `knowsteer serve` running?" if error.status is None else ""
+        raise KnowsteerError(printable(str(error)) + hint) from None

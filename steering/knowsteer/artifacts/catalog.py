@@ -1,0 +1,134 @@
+"""Everything that a request can name on one model: layers, directions, readouts and SAEs."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from knowsteer.artifacts.profile import SAE_PARTS, Manifest, Profile, Term, find_profile
+from knowsteer.artifacts.sae import Sae
+from knowsteer.artifacts.sae_loading import load_sae
+from knowsteer.artifacts.vectors import Arrow, Named, load_vectors
+from knowsteer.models.architecture import shape_of
+from knowsteer.models.shape import ModelShape
+from knowsteer_common.errors import KnowsteerError, RequestError, listing
+from knowsteer_common.spec import Item
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    profile: Profile
+    saes: dict[str, Sae] = field(default_factory=dict)
+    own: dict[str, Named] = field(default_factory=dict)  # The user's directions, and presets.
+    own_presets: dict[str, list[Item]] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.profile.manifest.shape
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.profile.terms()
+
+    @cached_property
+    def directions(self) -> dict[str, Named]:
+        return self.own | {
+            name: Named((Arrow(self.vector(name), each.layer, each.dose),), each.at)
+            for name, each in self.profile.manifest.directions.items()
+        }
+
+    @cached_property
+    def presets(self) -> dict[str, list[Item]]:
+        return self.profile.manifest.presets | self.own_presets
+
+    def vector(self, direction: str) -> np.ndarray:
+        if of := self.profile.manifest.directions[direction].of:
+            sae = self.saes[of.sae]
+            return sae.decoder[sae.row(of.latent)].numpy()
+        return self.profile.vector(direction)
+
+    def sae(self, name: str, latent: int | None, param: str) -> Sae:
+        """The loaded SAE of this name, if it has this latent. None asks for every latent."""
+        if name not in self.saes:
+            raise RequestError(
+                param,
+                f"no SAE is named {name!r}. Loaded SAEs: {listing(self.saes)}. "
+                "Load one at start with --sae.",
+            )
+        sae = self.saes[name]
+        if sae.kept is not None:
+            if latent not in sae.kept:
+                raise RequestError(
+                    param,
+                    f"the profile keeps only latents {', '.join(map(str, sae.kept))} of SAE "
+                    f"{name!r}. Load the whole SAE with --sae.",
+                )
+        elif latent is not None and latent >= sae.n_latents:
+            raise RequestError(
+                param, f"SAE {name!r} has latents 0 to {sae.n_latents - 1}; got {latent}."
+            )
+        return sae
+
+    def how_to_calibrate(self) -> str:
+        return (
+            f"Run `knowsteer calibrate {self.profile.manifest.model} --out DIR`, "
+            "then serve with `--profile DIR`."
+        )
+
+
+def open_catalog(
+    model: str,
+    config: Any,
+    profile: str | Path | None,
+    saes: Mapping[str, str | Path],
+    directions: str | Path | None = None,
+) -> Catalog:
+    """Load the profile, SAEs and directions for the model of this name and Transformers config."""
+    shape = shape_of(config)
+    for name in saes:
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise KnowsteerError(f"Name an SAE with letters, digits, _, . and -; got {name!r}.")
+    found = find_profile(model, shape, profile)
+    named, presets = load_vectors(Path(directions), shape) if directions else ({}, {})
+    if taken := (named.keys() & found.manifest.directions) | (
+        presets.keys() & found.manifest.presets
+    ):
+        raise KnowsteerError(f"The profile already has {listing(taken)}. Rename yours.")
+    try:
+        own = saes_of(found)
+    except KnowsteerError as error:
+        if profile is not None:
+            raise
+        # Nobody asked for this profile, so a machine with no network must still be able to serve.
+        log.warning("Going on without the bundled profile. %s", error)
+        found, own = Profile(Manifest(model=model, shape=shape), {}), {}
+    loaded = {name: load_sae(str(source), shape) for name, source in saes.items()}
+    return Catalog(found, own | loaded, named, presets)
+
+
+def saes_of(profile: Profile) -> dict[str, Sae]:
+    """The profile's own latents. Its SAEs' names hold a colon, so --sae never takes one."""
+    saes = {}
+    for name, rows in profile.manifest.saes.items():
+        if rows.source is None:
+            parts = {
+                part: torch.tensor(profile.tensors[f"sae.{name}.{part}"]) for part in SAE_PARTS
+            }
+            saes[name] = Sae(rows.layer, **parts, kept=rows.latents)  # type: ignore[arg-type]
+            continue
+        whole = load_sae(rows.source, profile.manifest.shape)
+        if (whole.layer, whole.n_latents) != (rows.layer, rows.n_latents):
+            raise KnowsteerError(
+                f"The profile expects {rows.source} to have {rows.n_latents} latents at layer "
+                f"{rows.layer}. It has {whole.n_latents} at layer {whole.layer}."
+            )
+        saes[name] = whole.only(rows.latents)
+    return saes

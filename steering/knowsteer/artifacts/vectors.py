@@ -1,0 +1,143 @@
+"""Users' own directions and presets, read from a folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from knowsteer.models.shape import ModelShape
+from knowsteer_common.errors import KnowsteerError, first_problem, listing
+from knowsteer_common.spec import MAX_ITEMS, MAX_SIZE, Closed, Item, Position
+
+PRESETS = "presets.json"
+_NAME = re.compile(r"[\w.-]+")
+_LAYER = re.compile(r"(?:direction\.)?([0-9]+)", re.IGNORECASE)
+_PRESETS = TypeAdapter(dict[str, Annotated[list[Item], Field(max_length=MAX_ITEMS)]])
+
+
+@dataclass(frozen=True)
+class Arrow:
+    vector: np.ndarray
+    layer: int | None
+    dose: float | None
+
+
+@dataclass(frozen=True)
+class Named:
+    """A direction: one arrow, which can go to any layer, or one for each of several layers."""
+
+    arrows: tuple[Arrow, ...]
+    at: Position = "all"
+
+    def describe(self) -> dict[str, Any]:
+        layers, doses = [a.layer for a in self.arrows], [a.dose for a in self.arrows]
+        if len(layers) > 1:
+            return {"layers": layers, "doses": doses, "at": self.at}
+        fields = {"layer": layers[0], "dose": doses[0], "at": self.at}
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+class _Settings(Closed):
+    vector: list[float] | None = None
+    layer: int | None = None
+    at: Position = "all"
+    dose: Annotated[float, Field(gt=0)] | None = None
+
+
+Contents = tuple[dict[str, Any], _Settings]  # The arrays by name, and what is said of them.
+
+
+def _json(path: Path) -> Contents:
+    data = json.loads(path.read_bytes())
+    if not isinstance(data, dict):
+        return {"": data}, _Settings()
+    data = {key.lower(): value for key, value in data.items()}
+    arrays = {key: data.pop(key) for key in list(data) if _LAYER.fullmatch(key)}
+    settings = _Settings.model_validate(data)
+    return arrays | ({} if settings.vector is None else {"vector": settings.vector}), settings
+
+
+def _safetensors(path: Path) -> Contents:
+    with safe_open(path, "pt") as file:  # NumPy has no bfloat16.
+        arrays = {key: file.get_tensor(key).double().numpy() for key in file.keys()}  # noqa: SIM118
+        said = {k: v for k, v in (file.metadata() or {}).items() if k in ("layer", "at", "dose")}
+    return arrays, _Settings.model_validate(said, strict=False)
+
+
+def _gguf(path: Path) -> Contents:
+    import gguf
+
+    tensors = gguf.GGUFReader(path).tensors
+    if not all(_LAYER.fullmatch(tensor.name) for tensor in tensors):
+        raise ValueError("it is not a control vector, whose tensors are all named direction.N")
+    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}, _Settings()
+
+
+_READERS = {".json": _json, ".safetensors": _safetensors, ".gguf": _gguf}
+
+
+def load_vectors(folder: Path, shape: ModelShape) -> tuple[dict[str, Named], dict[str, list[Item]]]:
+    """Each file is a direction, under the file's name."""
+    if not folder.is_dir():
+        raise KnowsteerError(f"The directions' folder {folder} is not a folder.")
+    directions, presets = dict[str, Named](), dict[str, list[Item]]()
+    for path in sorted(folder.iterdir()):
+        suffix = path.suffix.lower()
+        try:
+            if path.name.lower() == PRESETS:
+                presets = _PRESETS.validate_python(json.loads(path.read_bytes()))
+                _check_names(*presets)
+            elif suffix in (".pt", ".pth", ".pkl", ".npy", ".npz", ".bin"):
+                raise ValueError(f"save it as one of {listing(_READERS)}")
+            elif suffix in _READERS and not path.name.startswith("."):
+                _check_names(path.stem)
+                if path.stem in directions:
+                    raise ValueError("another file has the same name")
+                directions[path.stem] = _named(*_READERS[suffix](path), shape)
+        except ValidationError as error:
+            cause = ": ".join(filter(None, first_problem(error))).rstrip(".")
+            raise KnowsteerError(f"Cannot load {path}: {cause}.") from None
+        except (OSError, ValueError, LookupError, RecursionError, SafetensorError) as error:
+            raise KnowsteerError(f"Cannot load {path}: {error}.") from None
+    if not directions and not presets:
+        raise KnowsteerError(f"{folder} has no file that ends in {listing(_READERS)}.")
+    return directions, presets
+
+
+def _check_names(*names: str) -> None:
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise ValueError(f"a name takes letters, digits, _, . and -; got {name!r}")
+
+
+def _named(arrays: dict[str, Any], settings: _Settings, shape: ModelShape) -> Named:
+    layers: list[int | None] = [int(m[1]) for key in arrays if (m := _LAYER.fullmatch(key))]
+    if not layers and len(arrays) == 1:
+        layers = [settings.layer]
+    elif not arrays or len(set(layers)) < len(arrays) or settings.layer is not None:
+        raise ValueError(
+            "it must hold one vector, or one named direction.N for each of its layers N; "
+            f"got {listing(list(arrays)[:5])}"
+        )
+    arrows = []
+    for layer, array in zip(layers, arrays.values(), strict=True):
+        if layer is not None and not 0 <= layer < shape.n_layers:
+            raise ValueError(f"it names layer {layer}. Valid layers: 0 to {shape.n_layers - 1}")
+        vector = np.squeeze(array)
+        if vector.dtype.kind not in "fi" or vector.shape != (shape.d_model,):
+            raise ValueError(
+                f"a vector needs {shape.d_model} numbers; got {vector.dtype} {list(vector.shape)}"
+            )
+        vector = vector.astype(np.float64)
+        if not np.abs(vector).max() <= MAX_SIZE:
+            raise ValueError(f"its numbers must be finite, and at most {MAX_SIZE:g}")
+        if length := float(np.linalg.norm(vector)):  # A control vector can idle at some layers.
+            arrows.append(Arrow(vector, layer, settings.dose or length))
+    if not arrows:
+        raise ValueError("it is all zeros, so it has no direction")
+    return Named(tuple(sorted(arrows, key=lambda arrow: arrow.layer or 0)), settings.at)

@@ -1,0 +1,34 @@
+"""Rendering messages with a Transformers tokenizer's chat template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from knowsteer.steering.prompt import Message, message_text
+from knowsteer_common.errors import RequestError
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> list[int]:
+    """The prompt's tokens. The template writes any BOS itself, so the tokenizer adds none."""
+    if not tokenizer.chat_template:
+        raise RequestError("messages", "this model has no chat template. Use /v1/completions.")
+    plain = [{**message, "content": message_text(message)} for message in messages]
+    options.setdefault("add_generation_prompt", True)
+    try:
+        text = tokenizer.apply_chat_template(plain, tokenize=False, **options)
+    except (TemplateError, ValueError) as error:
+        raise RequestError("messages", f"the chat template refuses them: {error}") from None
+    tokens: list[int] = tokenizer.encode(text, add_special_tokens=False)
+    return tokens
+
+
+def closing_of(tokenizer: Any) -> str:
+    """What the chat template writes after the last user message, or "" if there is no template."""
+    if not tokenizer.chat_template:
+        return ""
+    marker = "~message~"
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": marker}], tokenize=False, add_generation_prompt=True
+    )
+    return str(text.rpartition(marker)[2])

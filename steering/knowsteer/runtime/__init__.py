@@ -1,1 +1,0 @@
-"""Runs Transformers models on packed tokens. The embedded engine and calibration share it."""

@@ -1,0 +1,196 @@
+"""Which scores a request wants, and how an engine's raw readings become their values.
+
+The raw columns of a token are the profile's linear terms, then entropy if wanted, then each SAE
+reading. Its row has one value for each score.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, ReadAt, Readout
+from knowsteer_common.errors import RequestError, listing
+
+STANDARD = ("known", "unknown", "epistemic")
+PER_ENTITY = ("known", "unknown", "keen")
+MAX_TOP = 64
+Row = list[Any]  # None is a score that could not be read.
+Wanted = tuple[str, ...] | None  # None stands for the standard scores.
+
+
+class Reading(NamedTuple):
+    """What an engine must read for one request."""
+
+    first: int  # The first position whose row is needed.
+    wanted: Wanted
+    finds: bool = False  # Whether each row ends with the name finder's three values.
+
+
+class _Factor(NamedTuple):
+    """sigmoid(scale * the sum of some columns + bias)"""
+
+    columns: list[int]
+    bias: float
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Score:
+    read_at: ReadAt
+    columns: list[int]
+    factors: list[_Factor] | None = None  # Only a calibrated readout has them.
+    top: bool = False
+
+
+class Scorer:
+    """The scores that one request names."""
+
+    def __init__(self, wanted: Wanted, catalog: Catalog, finds: bool) -> None:
+        readouts, self._terms = catalog.profile.manifest.readouts, catalog.terms
+        self.wanted, finder = wanted, catalog.profile.manifest.finder
+        self._finding = [*map(self._factor, finder.probes())] if finds and finder else []
+        if wanted is None:
+            wanted = tuple(name for name in STANDARD if name in readouts)
+        self.entropy = "entropy" in wanted
+        self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
+        self._scores = {
+            name: self._readout(readouts[name])
+            for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"])
+            if name in readouts
+        }
+        if self.entropy:
+            self._scores["entropy"] = _Score("previous", [len(self._terms)])
+
+        tops = {}
+        for index, name in enumerate(wanted):
+            param = f"scores[{index}]"
+            if name in self._scores:
+                continue
+            if not (match := re.fullmatch(r"(.+)/(top:)?([0-9]{1,9})", name)):
+                raise RequestError(
+                    param,
+                    f"no readout is named {name!r}. Valid readouts: "
+                    f"{listing([*readouts, 'entropy'])}, and SAE/INDEX or SAE/top:K for a loaded "
+                    f"SAE. To fit readouts: {catalog.how_to_calibrate()}",
+                )
+            number = int(match[3])
+            if match[2]:
+                most = min(MAX_TOP, catalog.sae(match[1], None, param).n_latents)
+                if not 1 <= number <= most:
+                    raise RequestError(param, f"top takes 1 to {most}; got {number}.")
+                tops[name] = (match[1], number)
+            else:
+                catalog.sae(match[1], number, param)
+                column = self._column(Latent(sae=match[1], latent=number))
+                self._scores[name] = _Score("token", [column])
+        width = len(self._terms) + self.entropy + len(self.latents)
+        for name, (_, k) in tops.items():
+            self._scores[name] = _Score("token", list(range(width, width + 2 * k)), top=True)
+            width += 2 * k
+        self.tops = list(tops.values())  # SAE name and k: k latents, then their k activations.
+        self._place = {name: place for place, name in enumerate(self._scores)}
+        read_at = {name: self._scores[name].read_at for name in wanted}
+        self._per_token = [
+            (name, self._place[name], at == "previous")
+            for name, at in read_at.items()
+            if at in ("token", "previous")
+        ]
+        on_itself = [name for name, at in read_at.items() if at == "token"]
+        self._per_entity = list(dict.fromkeys([*PER_ENTITY, *on_itself]))
+
+    def _column(self, of: Latent) -> int:
+        if (key := (of.sae, of.latent)) not in self.latents:
+            self.latents.append(key)
+        return len(self._terms) + self.entropy + self.latents.index(key)
+
+    def _readout(self, readout: Readout) -> _Score:
+        if readout.of:
+            return _Score(readout.read_at, [self._column(readout.of)])
+        return _Score(readout.read_at, [], [*map(self._factor, readout.probes)])
+
+    def _factor(self, probe: Probe | LatentProbe) -> _Factor:
+        if isinstance(probe, LatentProbe):
+            return _Factor([self._column(probe.of)], probe.bias, probe.scale)
+        return _Factor([*map(self._terms.index, probe.terms())], probe.bias)
+
+    def rows(self, raw: np.ndarray, opening: Sequence[int]) -> list[Row]:
+        """A whole step's rows at once. `opening` lists those that are a prompt's first token."""
+        raw = np.where(np.isfinite(raw), raw, np.nan).astype(np.float64)
+        values = np.ones((len(raw), len(self._scores)))
+        for column, score in zip(values.T, self._scores.values(), strict=True):
+            if score.factors is None:
+                column[:] = raw[:, score.columns].sum(1) + 0.0  # A silent latent comes as -0.0.
+                continue
+            for columns, bias, scale in score.factors:
+                column *= 0.5 + 0.5 * np.tanh((scale * raw[:, columns].sum(1) + bias) / 2)
+            column[:] = column.round(6)
+            # An attention sink, 100 times the usual norm: no probe was fitted on it.
+            column[list(opening)] = np.nan
+        for columns, bias, _ in self._finding:
+            values = np.column_stack([values, raw[:, columns].sum(1) + bias])
+            values[list(opening), -1] = np.nan
+        rows: list[Row] = values.tolist()
+        for place, score in enumerate(self._scores.values()):
+            if score.top:
+                for row, pairs in zip(rows, raw[:, score.columns].tolist(), strict=True):
+                    row[place] = _strongest(pairs)
+        for index, place in np.argwhere(np.isnan(values)).tolist():
+            rows[index][place] = None
+        return rows
+
+    def token(self, rows: "Rows", position: int, entry: dict[str, Any]) -> dict[str, Any]:
+        """`entry`, with the scores of the token at this position."""
+        own, before = rows.get(position), rows.get(position - 1)
+        for name, place, previous in self._per_token:
+            row = before if previous else own
+            entry[name] = row and row[place]
+        return entry
+
+    def entity(self, rows: "Rows", position: int) -> dict[str, Any]:
+        """The scores of the entity whose last token is at this position."""
+        return {name: self._value(name, rows.get(position)) for name in self._per_entity}
+
+    def risk(self, rows: "Rows", n_prompt: int) -> Any:
+        return self._value("risk", rows.get(n_prompt - 1))
+
+    def name_odds(self, rows: "Rows", position: int) -> list[float]:
+        """A token that could not be read says nothing either way."""
+        return [value or 0.0 for value in (rows.get(position) or [0, 0, 0])[-3:]]
+
+    def _value(self, name: str, row: Row | None) -> Any:
+        return row[self._place[name]] if row and name in self._place else None
+
+
+scorer_for = lru_cache(256)(Scorer)
+
+
+def _strongest(pairs: list[float]) -> list[dict[str, float]]:
+    k = len(pairs) // 2
+    found = zip(pairs[:k], pairs[k:], strict=True)
+    return [{"latent": int(latent), "activation": value} for latent, value in found if value > 0]
+
+
+class Rows:
+    """One sequence's score rows, from position `first` on."""
+
+    def __init__(self, first: int) -> None:
+        self._first = self.end = first
+        self._rows: list[Row] = []
+
+    def extend(self, start: int, rows: list[Row]) -> None:
+        if start != self.end:
+            raise RuntimeError(f"Score rows jumped from position {self.end} to {start}.")
+        self._rows += rows
+        self.end += len(rows)
+
+    def cut(self, end: int) -> None:
+        del self._rows[end - self._first :]
+        self.end = self._first + len(self._rows)
+
+    def get(self, position: int) -> Row | None:
+        return self._rows[position - self._first] if self._first <= position < self.end else None

@@ -1,0 +1,1 @@
+"""From a request's items to a changed stream: plan, then program, then bank, then taps."""

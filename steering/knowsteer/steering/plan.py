@@ -1,0 +1,235 @@
+"""Resolving `steering` to a plan: plain numbers, and a receipt that says what they are."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.steering.prompt import Layout
+from knowsteer_common.errors import RequestError, listing
+from knowsteer_common.spec import MAX_SIZE, Item, Op, Position, Span
+
+# Making a generator takes several times longer than seeding one and drawing from it.
+_GENERATOR, _SEEDING = np.random.RandomState(), threading.Lock()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """How a clamped latent is read: z = row . stream + bias where z > threshold, else 0."""
+
+    row: np.ndarray
+    bias: float
+    threshold: float
+
+
+@dataclass(frozen=True)
+class Action:
+    """One op on one range of tokens."""
+
+    source: dict[str, Any]  # How the request named the vector.
+    op: Op
+    vector: np.ndarray  # [d_model]. Of unit length, except for a clamped latent's decoder row.
+    size: float  # alpha for add, value for clamp, else 0.
+    layers: tuple[int, ...]
+    start: int
+    end: int | None  # None runs to the end of the completion.
+    gate: Gate | None = None
+
+    def receipt(self) -> dict[str, Any]:
+        size = {"add": {"alpha": self.size}, "clamp": {"value": self.size}}.get(self.op, {})
+        span = {"layers": list(self.layers), "start": self.start, "end": self.end}
+        return {**self.source, "op": self.op, **size, **span}
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: dict[str, Any]
+    vector: np.ndarray
+    layer: int | None = None
+    at: Position = "all"
+    dose: float | None = None
+    gate: Gate | None = None
+
+
+def random_direction(seed: int, d_model: int) -> np.ndarray:
+    """A unit vector. NumPy has frozen RandomState's stream, so a seed means the same for good."""
+    with _SEEDING:
+        _GENERATOR.seed(seed)
+        return _unit(_GENERATOR.standard_normal(d_model), "random")
+
+
+def needs_layout(items: Sequence[Item], catalog: Catalog) -> bool:
+    """Whether any item's position depends on where the messages lie in the prompt."""
+    defaults = {name: direction.at for name, direction in catalog.directions.items()}
+    return any(
+        (item.at or defaults.get(item.direction or "")) in ("entity", "entity_onward", "prompt_end")
+        for item in items
+        if item.op != "orthogonalize"
+    )
+
+
+def resolve(items: Sequence[Item], catalog: Catalog, layout: Layout) -> list[Action]:
+    """The actions that `items` stand for on this prompt, in order."""
+    actions = []
+    for index, item in enumerate(items):
+        param = f"steering[{index}]"
+        for source, size, layers in _placed(item, catalog, param):
+            actions += [
+                Action(source.name, item.op, source.vector, size, layers, start, end, source.gate)
+                for start, end in _spans(item, source, layout, param)
+            ]
+    return actions
+
+
+def strength_of(items: Sequence[Item], catalog: Catalog) -> float:
+    """The most that the items can add to one token, in doses.
+
+    A source with no dose is measured by the catalog's smallest. A removal adds nothing.
+    """
+    doses = [abs(a.dose) for each in catalog.directions.values() for a in each.arrows if a.dose]
+    total = 0.0
+    for index, item in enumerate(items):
+        param, pushes = f"steering[{index}]", [0.0]
+        for source, size, layers in _placed(item, catalog, param):
+            if size and not doses:
+                raise RequestError(param, "this server caps strength, and has no dose to go by.")
+            if size:
+                length = abs(size) * float(np.linalg.norm(source.vector))
+                pushes.append(length * len(layers) / abs(source.dose or min(doses)))
+        total += max(pushes)  # A control vector's dose already spans its layers.
+    return total
+
+
+def _placed(
+    item: Item, catalog: Catalog, param: str
+) -> list[tuple[_Source, float, tuple[int, ...]]]:
+    """Each vector that the item applies, with its size and its layers."""
+    if item.direction is None:
+        sources = [_source(item, catalog, param)]
+    else:
+        sources = _arrows(item.direction, catalog, f"{param}.direction")
+    if len(sources) == 1:
+        size = _size(item, sources[0], param)
+        return [(sources[0], size, _layers(item, sources[0], catalog.shape.n_layers, param))]
+    by_layer = {source.layer or 0: source for source in sources}
+    layers = set(item.layers if isinstance(item.layers, list) else by_layer)
+    if missing := layers - by_layer.keys():
+        raise RequestError(
+            f"{param}.layers",
+            f"{item.direction!r} has no vector at layer {min(missing)}. "
+            f"Valid layers: {', '.join(map(str, by_layer))}.",
+        )
+    return [(by_layer[at], _size(item, by_layer[at], param), (at,)) for at in sorted(layers)]
+
+
+def _arrows(name: str, catalog: Catalog, param: str) -> list[_Source]:
+    if not (found := catalog.directions.get(name)):
+        hint = "" if catalog.profile.manifest.directions else f" {catalog.how_to_calibrate()}"
+        valid = listing(catalog.directions)
+        raise RequestError(
+            param, f"no direction is named {name!r}. Valid directions: {valid}.{hint}"
+        )
+    return [
+        _Source({"direction": name}, _unit(arrow.vector, param), arrow.layer, found.at, arrow.dose)
+        for arrow in found.arrows
+    ]
+
+
+def _source(item: Item, catalog: Catalog, param: str) -> _Source:
+    d_model = catalog.shape.d_model
+    if item.vector is not None:
+        if len(item.vector) != d_model:
+            raise RequestError(
+                f"{param}.vector", f"needs {d_model} numbers; got {len(item.vector)}."
+            )
+        return _Source({"vector": True}, _unit(np.array(item.vector), f"{param}.vector"))
+    if item.random is not None:
+        return _Source({"random": item.random}, random_direction(item.random, d_model))
+    assert item.sae is not None
+    assert item.latent is not None
+    key = "latent" if item.sae in catalog.saes else "sae"
+    sae = catalog.sae(item.sae, item.latent, f"{param}.{key}")
+    latent = sae.row(item.latent)
+    name, row = {"sae": item.sae, "latent": item.latent}, sae.decoder[latent].double().numpy()
+    if item.op != "clamp":
+        return _Source(name, _unit(row, f"{param}.latent"), sae.layer)
+    if not sae.separable:
+        kind = "is TopK" if sae.k is not None else "normalises each token"
+        raise RequestError(
+            f"{param}.op",
+            f"SAE {item.sae!r} {kind}, so one latent cannot be clamped. Use add or ablate.",
+        )
+    encoder_row = sae.encoder[latent].double().numpy()
+    gate = Gate(encoder_row, float(sae.bias[latent]), float(sae.threshold[latent]))
+    return _Source(name, row, sae.layer, gate=gate)
+
+
+def _unit(vector: np.ndarray, param: str) -> np.ndarray:
+    largest = np.abs(vector).max()
+    if largest == 0:
+        raise RequestError(param, "is all zeros, so it has no direction.")
+    scaled = vector.astype(np.float64) / largest  # Or the norm could overflow.
+    return np.asarray(scaled / np.linalg.norm(scaled))
+
+
+def _size(item: Item, source: _Source, param: str) -> float:
+    if item.op != "add":
+        return item.value or 0.0
+    if item.alpha is not None:
+        return item.alpha
+    if source.dose is None:
+        raise RequestError(
+            f"{param}.alpha",
+            "this source has no calibrated dose, so give alpha, in residual units.",
+        )
+    alpha = source.dose * (1 if item.strength is None else item.strength)
+    if abs(alpha) > MAX_SIZE:
+        raise RequestError(
+            f"{param}.strength", f"gives alpha {alpha:g}; the limit is {MAX_SIZE:g}."
+        )
+    return alpha
+
+
+def _layers(item: Item, source: _Source, n_layers: int, param: str) -> tuple[int, ...]:
+    param, valid = f"{param}.layers", f'Valid layers: 0 to {n_layers - 1}, or "all".'
+    if isinstance(item.layers, list):
+        for layer in item.layers:
+            if not 0 <= layer < n_layers:
+                raise RequestError(param, f"there is no layer {layer}. {valid}")
+        if len(set(item.layers)) < len(item.layers):
+            raise RequestError(param, "names a layer twice.")
+        return tuple(sorted(item.layers))
+    if item.layers == "all" or item.op == "orthogonalize":
+        return tuple(range(n_layers))
+    if source.layer is None:
+        raise RequestError(param, f"this source has no home layer, so give layers. {valid}")
+    return (source.layer,)
+
+
+def _spans(
+    item: Item, source: _Source, layout: Layout, param: str
+) -> Sequence[tuple[int, int | None]]:
+    at = "all" if item.op == "orthogonalize" else item.at or source.at
+    n_prompt, entity_tokens = layout.n_tokens, sorted({token for _, token in layout.entities})
+    if at in ("entity", "entity_onward") and not entity_tokens:
+        if item.at is not None:
+            raise RequestError(f"{param}.at", f"{at!r} needs entities; none were given or found.")
+        at = "prompt_end"
+    match at:
+        case Span(start=start, end=end):
+            return [(start, end)]
+        case "entity":
+            return [(token, token + 1) for token in entity_tokens]
+        case "entity_onward":
+            return [(entity_tokens[0], n_prompt)]
+        case "prompt_end":
+            return [(layout.prompt_end, n_prompt)]
+        case "prompt":
+            return [(0, n_prompt)]
+        case "generated":
+            return [(n_prompt, None)]
+        case _:
+            return [(0, None)]

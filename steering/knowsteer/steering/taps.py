@@ -1,0 +1,106 @@
+"""Forward hooks that steer and read a model, and the per-step buffers behind them.
+
+Both engines and the notebook use this class. Before a forward pass, `begin` says which request
+each token belongs to. After it, `sensors.read` collects the score rows.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.models.architecture import Anatomy, anatomy_of
+from knowsteer.scoring.sensors import Run, Sensors
+from knowsteer.steering import ops
+from knowsteer.steering.bank import CAPACITY, Bank, BankSize, to_device
+
+Hook = Callable[[Any, Any, Any], Any]
+
+
+class Taps:
+    def __init__(
+        self,
+        model: Any,
+        catalog: Catalog | None = None,
+        *,
+        max_tokens: int,
+        room: BankSize = CAPACITY,
+    ) -> None:
+        """`catalog` holds what can be read. Steering alone needs none."""
+        anatomy, self.max_tokens = anatomy_of(model), max_tokens
+        shape = anatomy.shape
+        self.device = device = next(model.parameters()).device
+        self.bank = Bank(shape.d_model, room, device)
+        self.sensors = Sensors(catalog, max_tokens, device)
+        self.ids = torch.zeros(max_tokens, shape.n_taps, dtype=torch.int32, device=device)
+        self._untouched, self._written = bytes(4 * shape.n_taps), b""
+        # For each tap, one byte: whether this step steers there, and whether it steers or reads.
+        self._steers = self.needed = bytes(shape.n_taps)
+        self._senses = bytes(tap in self.sensors.by_layer for tap in range(shape.n_taps))
+        self.reading = False
+
+        self._handles = [m.register_forward_hook(hook) for m, hook in self._hooks(anatomy)]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def begin(self, runs: Sequence[Run]) -> None:
+        """Point each token of the coming forward pass at its programs."""
+        self.bank.write()
+        untouched, ids = self._untouched, b""
+        if any(run.plan for run in runs):
+            ids = b"".join([p.ids(at, n) if p else untouched * n for at, n, p, _ in runs])
+        reading = any(run.reading for run in runs)
+        if ids == self._written and reading == self.reading:  # As in most decoding steps.
+            return
+        table = np.frombuffer(ids, np.int32).reshape(-1, len(self.needed))
+        if ids:
+            self.ids[: len(table)] = to_device(table, self.device)
+        elif self._written:
+            self.ids.zero_()
+        self._written, self.reading = ids, reading
+        self._steers = self.needed = table.any(axis=0).tobytes()
+        if reading:
+            self.needed = bytes(map(max, self._steers, self._senses))
+
+    def steered(self, layer: int, stream: Tensor) -> Tensor | None:
+        """Read a block's output [tokens, d_model], and return what to add to it, if anything."""
+        if self.reading and (sensor := self.sensors.by_layer.get(layer)):
+            sensor.record(stream)
+        if not self._steers[layer]:
+            return None
+        return ops.steer(stream, self.ids[: len(stream), layer], *self.bank.buffers)
+
+    def projected(self, tap: int, gain: Tensor | None, written: Tensor) -> Tensor:
+        """What to add to a module's output [tokens, d_model] to orthogonalize it."""
+        ids = self.ids[: len(written), tap]
+        return ops.project(written, ids, self.bank.vectors, self.bank.rows, gain)
+
+    def _hooks(self, anatomy: Anatomy) -> list[tuple[nn.Module, Hook]]:
+        shape = anatomy.shape
+        writers: list[tuple[nn.Module, int, Tensor | None]]
+        writers = [(module, shape.embedding_tap, None) for module in anatomy.embeddings]
+        for layer, sublayers in enumerate(anatomy.sublayers):
+            taps = zip(shape.sublayer_taps(layer), sublayers, strict=True)
+            writers += [(sublayer.module, tap, sublayer.gain()) for tap, sublayer in taps]
+        return [
+            *((m, self._hook(tap, partial(self.projected, tap, gain))) for m, tap, gain in writers),
+            *((m, self._hook(i, partial(self.steered, i))) for i, m in enumerate(anatomy.blocks)),
+        ]
+
+    def _hook(self, tap: int, change_of: Callable[[Tensor], Tensor | None]) -> Hook:
+        """It makes a new tensor, so that gradients can flow through a steered model."""
+
+        def hook(_module: Any, _inputs: Any, output: Any) -> Any:
+            x = output[0] if isinstance(output, tuple) else output
+            if not self.needed[tap] or (change := change_of(x.float().flatten(0, -2))) is None:
+                return None
+            x = (x + change.view(x.shape)).to(x.dtype)
+            return (x, *output[1:]) if isinstance(output, tuple) else x
+
+        return hook
