@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from knowsteer_client.evaluation.grading import by_rule
+from knowsteer_client.evaluation.judge import by_rule
 from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.replies import parse_reply
 from knowsteer_common.refusal import classify
@@ -90,8 +90,8 @@ def test_matching_an_answer(text, answer, question, expected):
 
 def test_what_cannot_be_graded():
     assert verdict("Paris.", []) == "ungraded"
-    assert verdict("<think>I don't know yet", finish="length") == "ungraded"
-    assert verdict(None, message={"reasoning": "I don't know"}, finish="length") == "ungraded"
+    assert verdict("<think>I don't know yet", finish="length") == "cut_off"
+    assert verdict(None, message={"reasoning": "I don't know"}, finish="length") == "cut_off"
     assert verdict(None, message={"refusal": "No."}) == "safety_refusal"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from knowsteer_client.client import AsyncClient
-from knowsteer_client.evaluation import grading
+from knowsteer_client.evaluation.judge import by_judge, by_rule
 from knowsteer_client.evaluation.questions import Questions
 from knowsteer_client.evaluation.sending import Sender, Task
 from knowsteer_client.evaluation.store import Result
@@ -20,11 +20,9 @@ async def ask_all(sender: Sender, questions: Questions, scores: Scores = lambda 
         messages, options = task.request(settings)
         reply = await sender.patiently(task, lambda: client.chat(messages, **options))
         if judge:
-            verdict = await sender.patiently(
-                task, lambda: grading.by_judge(judge, task.question, reply)
-            )
+            verdict = await sender.patiently(task, lambda: by_judge(judge, task.question, reply))
         else:
-            verdict = grading.by_rule(task.question, reply)
+            verdict = by_rule(task.question, reply)
         return task.result(
             reply=reply.text or reply.refusal,
             reasoning=reply.reasoning,

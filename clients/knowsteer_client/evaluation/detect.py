@@ -11,11 +11,11 @@ import numpy as np
 from knowsteer_client.evaluation import guard
 from knowsteer_client.evaluation.asking import Scores
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.grading import VERDICTS
 from knowsteer_client.evaluation.store import Condition, Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_client.replies import Json, Reply
 from knowsteer_common.charts import Plot, Series, Table
+from knowsteer_common.grading import VERDICTS
 from knowsteer_common.rates import threshold
 from knowsteer_common.spec import MAX_READOUTS
 

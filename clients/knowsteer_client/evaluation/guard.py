@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from knowsteer.calibrate import situations
 from knowsteer.calibrate.situations import SITUATIONS, Fact
-from knowsteer_client.evaluation.grading import holds_answer
 from knowsteer_client.evaluation.questions import Question, Questions
 from knowsteer_client.evaluation.store import Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_common.charts import Table
+from knowsteer_common.grading import holds_answer
 from knowsteer_common.rates import wilson
 
 _RATES = ("fired", "wrong_removed", "right_kept")
@@ -44,7 +44,7 @@ def situation_of(question: Question) -> str:
     if not question.answers:
         return situations.ORDINARY
     if question.context:
-        holds = holds_answer(question, question.context)
+        holds = holds_answer(question.context, question.answers, relation=question.relation)
         return situations.WITH_ANSWER if holds else situations.WITHOUT_ANSWER
     return situations.FOLLOW_UP if question.history else situations.QUESTION
 

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.grading import VERDICTS
 from knowsteer_client.evaluation.store import Run, Settings
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_common.charts import Bar, Bars, Plot, Series, Table
+from knowsteer_common.grading import VERDICTS
 from knowsteer_common.rates import paired, wilson
 
 ALL = "all"
