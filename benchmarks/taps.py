@@ -1,7 +1,7 @@
 """What one tap adds to a CUDA graph: the compiler's kernels for `steering.ops`, and our own."""
 
 from collections.abc import Callable
-from unittest.mock import patch
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,8 +39,8 @@ def main() -> None:
         wide = wide + ops.steer(wide + residual, ids[:, 0], *bank.buffers)
         return stock(wide.to(written.dtype), residual)
 
-    def ours(written: Tensor, residual: Tensor) -> Tensor:
-        kernel.tap(written, residual, ids, mlp, 0, bank, None, ids, None, 0.0)
+    def ours(written: Tensor, residual: Tensor, early: bool = True) -> Tensor:
+        kernel.tap(written, residual, ids, mlp, 0, bank, None, ids, None, 0.0, early)
         return compiled(written, residual)
 
     def microseconds(after: Callable[[Tensor, Tensor], Tensor]) -> float:
@@ -56,8 +56,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, one token. Microseconds added to each layer:")
     for name, row in (("idle", 0 * used), ("in use", used)):
         ids[0], base = row, microseconds(compiled)
-        with patch.object(kernel, "starts_early", return_value=False):
-            late = microseconds(ours) - base
+        late = microseconds(partial(ours, early=False)) - base
         print(
             f"{name}: compiler {microseconds(by_compiler) - base:.2f}, ours "
             f"{microseconds(ours) - base:.2f}, ours with no early start {late:.2f} (to {base:.2f})"

@@ -183,10 +183,11 @@ class Rows:
         self._rows: list[Row] = []
 
     def extend(self, start: int, rows: list[Row]) -> None:
-        if start != self.end:
+        """A preempted request runs some positions again. Their new rows replace the old."""
+        if not self._first <= start <= self.end:
             raise RuntimeError(f"Score rows jumped from position {self.end} to {start}.")
-        self._rows += rows
-        self.end += len(rows)
+        self._rows[start - self._first : start - self._first + len(rows)] = rows
+        self.end = self._first + len(self._rows)
 
     def cut(self, end: int) -> None:
         del self._rows[end - self._first :]

@@ -13,7 +13,7 @@ from knowsteer.models.text import Detokenizer
 from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.vllm.admission import Admission
-from knowsteer_server.engines.vllm.wire import KEY, Ticket
+from knowsteer_server.engines.vllm.wire import KEY, Ticket, take_rows
 from knowsteer_server.exchange import Job, current
 from knowsteer_server.transcript import Transcript
 
@@ -81,15 +81,11 @@ class Frontend:
     def _take_rows(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         if self._jobs:
             self._pace()
-        for output in outputs:
-            if (extra := output.ec_transfer_params) and KEY in extra:
-                ticket, start, rows = extra[KEY]
-                output.ec_transfer_params = None
-                if job := self._jobs.get(ticket):
-                    # The children of `n > 1` are named INDEX_ID.
-                    several = len(job.rows) > 1
-                    index = int(output.request_id.partition("_")[0]) if several else 0
-                    job.take_rows(index, start, rows)
+        for ticket, request_id, start, rows in take_rows(outputs):
+            if job := self._jobs.get(ticket):
+                # The children of `n > 1` are named INDEX_ID.
+                index = int(request_id.partition("_")[0]) if len(job.rows) > 1 else 0
+                job.take_rows(index, start, rows)
         return self._process(outputs, *args, **kwargs)
 
     def _pace(self) -> None:

@@ -43,8 +43,10 @@ def tap(
     reads: Tensor,
     gain: Tensor | None,
     eps: float,
+    early: bool = True,
 ) -> None:
     """See `Site`. `ids` is [tokens, n_taps], and `reads` holds whether the sensor is to record."""
+    early = early and starts_early(written.device)
     assert written.is_contiguous()
     assert residual is None or residual.is_contiguous()
     n_probes = len(sensor.weights) if sensor else 0
@@ -58,8 +60,8 @@ def tap(
         N_COLUMNS=sensor.probed.stride(0) if sensor else 0,
         D=written.shape[1],
         BLOCK=block,
-        EARLY=starts_early(written.device),
-        launch_pdl=starts_early(written.device),
+        EARLY=early,
+        launch_pdl=early,
         num_warps=min(max(block // 512, 1), 16),
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from knowsteer.artifacts.catalog import Catalog
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.weights import Removal
-from knowsteer.scoring.scores import Reading
+from knowsteer.scoring.scores import Reading, Row
 from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
@@ -51,6 +52,17 @@ class Ticket(NamedTuple):
             first, wanted, finds = reading  # A tuple travels as a list.
             reading = Reading(first, None if wanted is None else tuple(wanted), finds)
         return Ticket(ticket, reading, *rest)
+
+
+def take_rows(outputs: list[Any]) -> Iterator[tuple[bytes, str, int, list[Row]]]:
+    """The score rows in these engine outputs, as (ticket id, request id, first position, rows).
+
+    All of a step's rows ride on its first output, so each comes no later than the token after it.
+    A preempted request sends some positions again, and a finished one can send a row too many.
+    """
+    if outputs and (extra := outputs[0].ec_transfer_params):
+        outputs[0].ec_transfer_params = None
+        yield from extra[KEY]
 
 
 @dataclass(frozen=True)

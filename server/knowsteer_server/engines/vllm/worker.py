@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.model_loader import (
+    BaseModelLoader,
+    get_model_loader,
+    register_model_loader,
+)
 from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
@@ -53,18 +56,19 @@ class Worker(_Stock):
         if not bundle.removals:
             super().load_model(**options)
             return
-        finish = base_loader.process_weights_after_loading
-
-        # vLLM repacks the weights for its kernels at the end of loading, so the edit comes first.
-        def edit(model: Any, *args: Any, **kwargs: Any) -> None:
-            orthogonalize_blocks(model, bundle.removals, as_published=bundle.as_published)
-            finish(model, *args, **kwargs)
-
-        with patch.object(base_loader, "process_weights_after_loading", side_effect=edit) as spy:
-            super().load_model(**options)
-        if not spy.called:
+        stock: Any = type(get_model_loader(self.load_config))
+        if stock.load_model is not BaseModelLoader.load_model:
             raise KnowsteerError("--orthogonalize cannot edit weights under this --load-format.")
-        spy.reset_mock()
+
+        class EditingLoader(stock):
+            """vLLM repacks the weights for its kernels once they are loaded. The edit is before."""
+
+            def load_weights(self, model: Any, model_config: Any) -> None:
+                super().load_weights(model, model_config)
+                orthogonalize_blocks(model, bundle.removals, as_published=bundle.as_published)
+
+        register_model_loader(self.load_config.load_format)(EditingLoader)
+        super().load_model(**options)
         # The output head may be the embedding itself, so its rows are edited as they are looked up.
         if (basis := basis_at(bundle.removals, 0)) is not None:
             rows = basis.to(self.device)
@@ -130,8 +134,11 @@ class Worker(_Stock):
         if read is None:
             return None
 
+        tickets: list[Any] = [*map(self._tickets.get, request_ids)]
+
         def attach(output: Any) -> Any:
-            setattr(output, KEY, [(request_ids[i], start, rows) for i, start, rows in read()])
+            named = [(tickets[i].id, request_ids[i], start, rows) for i, start, rows in read()]
+            setattr(output, KEY, named)
             return output
 
         return attach
