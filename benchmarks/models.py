@@ -24,6 +24,7 @@ _KEYS = (
 )
 SHAPES = {
     "tiny": ("llama", 4, 64, 128, 2, 1, 32, 1024, True),  # To try the benchmark itself.
+    "narrow": ("llama", 32, 32, 32, 1, 1, 32, 1024, True),  # As many taps as a real model.
     "gemma-2-2b": ("gemma2", 26, 2304, 9216, 8, 4, 256, 256_000, True),
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128_256, False),
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49_152, True),
