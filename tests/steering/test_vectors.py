@@ -28,6 +28,8 @@ def write(path, arrays, **metadata):
         writer = gguf.GGUFWriter(path, "controlvector")
         writer.add_string("controlvector.model_hint", "llama")
         writer.add_uint32("controlvector.layer_count", len(arrays))
+        for key, value in metadata.items():
+            writer.add_key_value(f"glp.{key}", value, gguf.GGUFValueType.get_type(value))
         for name, array in arrays.items():
             writer.add_tensor(name, array)
         writer.write_header_to_file()
@@ -68,6 +70,44 @@ def test_direction_n_is_added_after_block_n(tmp_path, suffix, item, shifts):
     with knowsteer.steer(LLAMA, {"direction": "calm", **item}, directions=tmp_path):
         steered = LLAMA(IDS).logits
     torch.testing.assert_close(steered, logits_with(shifts), atol=1e-4, rtol=0)
+
+
+GLP = {"spec_version": 1, "hook_point": "residual_stream_post_layer", "alpha_default": 1.0}
+
+
+@pytest.mark.parametrize("size", [{}, {"strength": -1}, {"op": "add", "alpha": 2}])
+def test_a_vector_made_to_be_projected_out_is_never_added(tmp_path, size):
+    write(tmp_path / "a.gguf", {"direction.1": A}, mode="project", **GLP)
+    with pytest.raises(KnowsteerError, match=r'project it out.*"op": "ablate"'):
+        knowsteer.steer(LLAMA, {"direction": "a", **size}, directions=tmp_path).__enter__()
+
+
+def test_a_glp_file_is_applied_as_its_mode_says(tmp_path, caplog):
+    arrays = {"direction.0": A, "direction.1": B}
+    write(tmp_path / "out.gguf", arrays, mode="project", **GLP)
+    write(tmp_path / "in.gguf", arrays, mode="add", **GLP)
+    with knowsteer.steer(LLAMA, {"direction": "in"}, directions=tmp_path):
+        added = LLAMA(IDS).logits
+    torch.testing.assert_close(added, logits_with({0: A, 1: B}), atol=1e-4, rtol=0)
+    with knowsteer.steer(LLAMA, {"direction": "out", "op": "ablate"}, directions=tmp_path):
+        _, first, second, _ = LLAMA(IDS, output_hidden_states=True).hidden_states
+    assert (first @ torch.tensor(A)).abs().max() < 1e-4 < (first @ torch.tensor(B)).abs().min()
+    assert (second @ torch.tensor(B)).abs().max() < 1e-4
+    assert not caplog.text
+
+    write(tmp_path / "out.gguf", arrays, mode="project", alpha_default=4.0)
+    load_vectors(tmp_path, SHAPE)
+    assert "alpha_default of 4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("mode", "multiply"), ("hook_point", "ffn_out_pre_residual"), ("spec_version", 2)],
+)
+def test_a_glp_file_that_means_something_else_is_refused(tmp_path, key, value):
+    write(tmp_path / "a.gguf", {"direction.1": A}, **GLP | {"mode": "project", key: value})
+    with pytest.raises(KnowsteerError, match=f"its glp.{key} is '{value}'. Supported"):
+        load_vectors(tmp_path, SHAPE)
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".json"])

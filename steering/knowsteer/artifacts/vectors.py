@@ -1,10 +1,11 @@
 """Users' own directions and presets, read from a folder."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
@@ -14,10 +15,18 @@ from knowsteer.models.shape import ModelShape
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.spec import MAX_ITEMS, MAX_SIZE, Closed, Item, Position
 
+log = logging.getLogger(__name__)
+
 PRESETS = "presets.json"
 _NAME = re.compile(r"[\w.-]+")
 _LAYER = re.compile(r"(?:direction\.)?([0-9]+)", re.IGNORECASE)
 _PRESETS = TypeAdapter(dict[str, Annotated[list[Item], Field(max_length=MAX_ITEMS)]])
+# The keys of GLP (GGUF Layer Projection) that change what a file means, and the values we apply.
+_GLP = {
+    "glp.mode": ("add", "project"),
+    "glp.hook_point": ("residual_stream_post_layer",),
+    "glp.spec_version": ("1",),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Named:
 
     arrows: tuple[Arrow, ...]
     at: Position = "all"
+    can_add: bool = True  # False if its file says that it is to be projected out.
 
     def describe(self) -> dict[str, Any]:
         layers, doses = [a.layer for a in self.arrows], [a.dose for a in self.arrows]
@@ -49,33 +59,45 @@ class _Settings(Closed):
     dose: Annotated[float, Field(gt=0)] | None = None
 
 
-Contents = tuple[dict[str, Any], _Settings]  # The arrays by name, and what is said of them.
+class _Contents(NamedTuple):
+    arrays: dict[str, Any]
+    settings: _Settings = _Settings()
+    can_add: bool = True
 
 
-def _json(path: Path) -> Contents:
+def _json(path: Path) -> _Contents:
     data = json.loads(path.read_bytes())
     if not isinstance(data, dict):
-        return {"": data}, _Settings()
+        return _Contents({"": data})
     data = {key.lower(): value for key, value in data.items()}
     arrays = {key: data.pop(key) for key in list(data) if _LAYER.fullmatch(key)}
     settings = _Settings.model_validate(data)
-    return arrays | ({} if settings.vector is None else {"vector": settings.vector}), settings
+    if settings.vector is not None:
+        arrays["vector"] = settings.vector
+    return _Contents(arrays, settings)
 
 
-def _safetensors(path: Path) -> Contents:
+def _safetensors(path: Path) -> _Contents:
     with safe_open(path, "pt") as file:  # NumPy has no bfloat16.
         arrays = {key: file.get_tensor(key).double().numpy() for key in file.keys()}  # noqa: SIM118
         said = {k: v for k, v in (file.metadata() or {}).items() if k in ("layer", "at", "dose")}
-    return arrays, _Settings.model_validate(said, strict=False)
+    return _Contents(arrays, _Settings.model_validate(said, strict=False))
 
 
-def _gguf(path: Path) -> Contents:
+def _gguf(path: Path) -> _Contents:
     import gguf
 
-    tensors = gguf.GGUFReader(path).tensors
-    if not all(_LAYER.fullmatch(tensor.name) for tensor in tensors):
+    file = gguf.GGUFReader(path)
+    glp = {key: str(each.contents()) for key, each in file.fields.items() if key.startswith("glp.")}
+    for key, supported in _GLP.items():
+        if key in glp and glp[key] not in supported:
+            raise ValueError(f"its {key} is {glp[key]!r}. Supported: {listing(supported)}")
+    if (alpha := float(glp.get("glp.alpha_default", 1))) != 1:
+        log.warning("%s has a glp.alpha_default of %g, but `ablate` always uses 1.", path, alpha)
+    if not all(_LAYER.fullmatch(tensor.name) for tensor in file.tensors):
         raise ValueError("it is not a control vector, whose tensors are all named direction.N")
-    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}, _Settings()
+    arrays = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in file.tensors}
+    return _Contents(arrays, can_add=glp.get("glp.mode") != "project")
 
 
 _READERS = {".json": _json, ".safetensors": _safetensors, ".gguf": _gguf}
@@ -98,7 +120,7 @@ def load_vectors(folder: Path, shape: ModelShape) -> tuple[dict[str, Named], dic
                 _check_names(path.stem)
                 if path.stem in directions:
                     raise ValueError("another file has the same name")
-                directions[path.stem] = _named(*_READERS[suffix](path), shape)
+                directions[path.stem] = _named(_READERS[suffix](path), shape)
         except ValidationError as error:
             cause = ": ".join(filter(None, first_problem(error))).rstrip(".")
             raise KnowsteerError(f"Cannot load {path}: {cause}.") from None
@@ -115,7 +137,8 @@ def _check_names(*names: str) -> None:
             raise ValueError(f"a name takes letters, digits, _, . and -; got {name!r}")
 
 
-def _named(arrays: dict[str, Any], settings: _Settings, shape: ModelShape) -> Named:
+def _named(contents: _Contents, shape: ModelShape) -> Named:
+    arrays, settings, can_add = contents
     layers: list[int | None] = [int(m[1]) for key in arrays if (m := _LAYER.fullmatch(key))]
     if not layers and len(arrays) == 1:
         layers = [settings.layer]
@@ -140,4 +163,4 @@ def _named(arrays: dict[str, Any], settings: _Settings, shape: ModelShape) -> Na
             arrows.append(Arrow(vector, layer, settings.dose or length))
     if not arrows:
         raise ValueError("it is all zeros, so it has no direction")
-    return Named(tuple(sorted(arrows, key=lambda arrow: arrow.layer or 0)), settings.at)
+    return Named(tuple(sorted(arrows, key=lambda arrow: arrow.layer or 0)), settings.at, can_add)

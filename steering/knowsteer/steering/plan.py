@@ -111,6 +111,9 @@ def _placed(
         sources = [_source(item, catalog, param)]
     else:
         sources = _arrows(item.direction, catalog, f"{param}.direction")
+        if item.op == "add" and not catalog.directions[item.direction].can_add:
+            why = f"the file of {item.direction!r} says to project it out, and not to add it"
+            raise RequestError(f"{param}.op", f'{why}. Give "op": "ablate".')
     if len(sources) == 1:
         size = _size(item, sources[0], param)
         return [(sources[0], size, _layers(item, sources[0], catalog.shape.n_layers, param))]
