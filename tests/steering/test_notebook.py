@@ -76,6 +76,43 @@ def test_the_model_is_as_it_was_after_the_block(setup):
     assert "generate" not in vars(model)
 
 
+@pytest.mark.parametrize("setup", tiny.FAMILIES, indirect=True)
+def test_hidden_states_and_ones_own_hooks_show_the_steering_on_every_call(setup):
+    model, batch, _, _ = setup
+    ids, push, seen = batch.input_ids[:1], torch.zeros(tiny.D_MODEL), []
+    push[0] = 3
+    blocks = model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+    blocks[0].register_forward_hook(lambda _block, _inputs, output: seen.append(output))
+    # Transformers adds its own hooks in the first call that asks for hidden states.
+    with knowsteer.steer(model, {"vector": push.tolist(), "alpha": 3, "layers": [0]}):
+        steered = [model(ids, output_hidden_states=True).hidden_states[1] for _ in range(2)]
+        output = model.generate(
+            ids, max_new_tokens=1, output_hidden_states=True, return_dict_in_generate=True
+        )
+    plain = model(ids, output_hidden_states=True).hidden_states[1]
+    for each in (*steered, output.hidden_states[0][1], *seen[:3]):
+        torch.testing.assert_close(each, plain + push)
+
+
+def test_nested_blocks_steer_from_the_outside_in(setup):
+    model, batch, _, _ = setup
+    add, ablate = ({"random": 1, "layers": [0]} | op for op in ({"alpha": 9}, {"op": "ablate"}))
+
+    def logits():
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(**batch, **options).logits
+
+    with knowsteer.steer(model, [add, ablate]):
+        both = logits()
+    with knowsteer.steer(model, add):
+        outer = logits()
+        with knowsteer.steer(model, ablate):
+            torch.testing.assert_close(logits(), both, atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits(), outer)
+    assert not torch.allclose(outer[0], both[0], atol=0.1)
+    assert "generate" not in vars(model)
+
+
 def test_a_latent_steers_from_an_sae_folder(setup, folder_of):
     model, batch, _, reference = setup
     item = {"sae": "jump", "latent": 3, "op": "clamp", "value": 5}

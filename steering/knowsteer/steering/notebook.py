@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -64,11 +63,15 @@ def steer(
     follower = _Follower(model, parsed, catalog, tokenizer)
     with ExitStack() as stack:
         stack.callback(follower.detach)
-        stack.enter_context(
-            model.base_model.register_forward_pre_hook(follower.before_forward, with_kwargs=True)
-        )
+        # Taps go ahead of earlier ones. Prepending here too makes an outer block steer first.
+        register = model.base_model.register_forward_pre_hook
+        stack.enter_context(register(follower.before_forward, with_kwargs=True, prepend=True))
         if hasattr(model, "generate"):
-            stack.enter_context(patch.object(model, "generate", follower.around(model.generate)))
+            if "generate" in vars(model):
+                stack.callback(setattr, model, "generate", model.generate)
+            else:
+                stack.callback(delattr, model, "generate")
+            model.generate = follower.around(model.generate)
         yield follower.receipts
 
 
@@ -124,7 +127,8 @@ class _Follower:
             room = sum(
                 (BankSize.needed_by(programs) for _, programs in self._prompts), BankSize(0, 0)
             )
-            self._taps = Taps(self._model, max_tokens=batch * length, room=room)
+            # Transformers records hidden states with hooks, which may be older than ours.
+            self._taps = Taps(self._model, max_tokens=batch * length, room=room, first=True)
             self._plans = [self._taps.bank.load(programs) for _, programs in self._prompts]
         runs = []
         for row in range(batch):

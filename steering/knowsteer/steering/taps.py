@@ -29,8 +29,12 @@ class Taps:
         *,
         max_tokens: int,
         room: BankSize = CAPACITY,
+        first: bool = False,
     ) -> None:
-        """`catalog` holds what can be read. Steering alone needs none."""
+        """`catalog` holds what can be read. Steering alone needs none.
+
+        With `first`, these hooks run ahead of those that the model already has.
+        """
         anatomy, self.max_tokens = anatomy_of(model), max_tokens
         shape = anatomy.shape
         self.device = device = next(model.parameters()).device
@@ -43,7 +47,7 @@ class Taps:
         self._senses = bytes(tap in self.sensors.by_layer for tap in range(shape.n_taps))
         self.reading = False
 
-        self._handles = [m.register_forward_hook(hook) for m, hook in self._hooks(anatomy)]
+        self._handles = [m.register_forward_hook(h, prepend=first) for m, h in self._hooks(anatomy)]
 
     def remove(self) -> None:
         for handle in self._handles:
