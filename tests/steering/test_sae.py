@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import sae_lens
 import torch
+from safetensors.torch import load_file, save_file
 
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
@@ -57,6 +59,52 @@ def test_an_input_scale_is_folded_in_and_never_guessed(tmp_path):
         load_sae(str(tmp_path), SHAPE)
     (tmp_path / "activation_scaler.json").write_text(json.dumps({"scaling_factor": 0.25}))
     assert_same(load_sae(str(tmp_path), SHAPE), original.encode(STREAM * 0.25))
+
+
+TRAINED = {
+    "Standard": {},
+    "JumpReLU": {},
+    "TopK": {"k": 6},
+    "BatchTopK": {"k": 6},
+    "MatryoshkaBatchTopK": {"k": 6, "matryoshka_widths": [16, tiny.N_LATENTS]},
+}
+
+
+@pytest.mark.parametrize("kind", TRAINED)
+@pytest.mark.parametrize("scale", [None, 0.25])
+def test_a_training_checkpoint_equals_what_sae_lens_exports_from_it(tmp_path, kind, scale):
+    norm = "expected_average_only_in" if scale else "none"
+    training = tiny.sae(f"{kind}Training", normalize_activations=norm, **TRAINED[kind])
+    if "BatchTopK" in kind:
+        training.topk_threshold += 1.5
+    training.save_model(tmp_path / "checkpoint")
+    scaler = tmp_path / "checkpoint" / "activation_scaler.json"
+    scaler.write_text(json.dumps({"scaling_factor": scale}))
+    if scale:
+        training.fold_activation_norm_scaling_factor(scale)
+    training.save_inference_model(tmp_path / "exported")
+    exported = sae_lens.SAE.load_from_disk(tmp_path / "exported")
+
+    ours = load_sae(str(tmp_path / "checkpoint"), SHAPE)
+    assert_same(ours, exported.encode(STREAM).detach())
+    torch.testing.assert_close(ours.decoder, exported.W_dec.detach())
+    assert ours.separable == (kind != "TopK")
+
+
+def test_an_older_jumprelu_checkpoint_holds_the_logarithm_of_its_threshold(tmp_path):
+    training = tiny.sae("JumpReLUTraining")
+    path, _ = training.save_model(tmp_path)
+    weights = {name: each.clone() for name, each in load_file(path).items()}
+    weights["log_threshold"] = weights.pop("threshold").log()
+    save_file(weights, path)
+    assert_same(load_sae(str(tmp_path), SHAPE), training.encode(STREAM))
+
+
+def test_an_architecture_that_sae_lens_lacks_is_named(tmp_path):
+    _, config = tiny.sae("Standard").save_model(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architecture": "novel"}))
+    with pytest.raises(KnowsteerError, match="'novel' is missing or unknown"):
+        load_sae(str(tmp_path), SHAPE)
 
 
 def test_an_sae_of_a_centred_stream_sees_a_centred_stream(tmp_path):

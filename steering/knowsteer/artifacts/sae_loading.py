@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.shape import ModelShape
 from knowsteer_common.errors import KnowsteerError, listing
 
-_ARCHITECTURES = ("jumprelu", "standard", "topk")
+_ARCHITECTURES = ("batchtopk", "jumprelu", "matryoshka_batchtopk", "standard", "topk")
 _INPUT_NORMS = ("constant_norm_rescale", "layer_norm", "none")
 
 
@@ -32,7 +33,8 @@ def load_sae(source: str, shape: ModelShape) -> Sae:
                 f"and the model is a {shape}"
             )
     except Exception as error:  # sae-lens passes on the errors of a dozen loaders and file formats.
-        raise KnowsteerError(f"Cannot load the SAE {source}: {error}") from error
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise KnowsteerError(f"Cannot load the SAE {source}: {cause}") from error
     return sae
 
 
@@ -43,13 +45,15 @@ def _from_release(release: str, sae_id: str) -> Any:
 
 
 def _from_disk(path: Path) -> Any:
-    from sae_lens import SAE
+    from sae_lens import SAE, TrainingSAE
 
     if path.suffix == ".npz":
         return SAE.load_from_disk(path, converter=_read_gemma_scope)
     if (path / "params.npz").exists():
         return SAE.load_from_disk(path / "params.npz", converter=_read_gemma_scope)
-    sae: Any = SAE.load_from_disk(path, dtype="float32")
+    with safe_open(path / "sae_weights.safetensors", "pt") as weights:
+        is_training = not {"log_threshold", "topk_threshold"}.isdisjoint(weights.keys())
+    sae: Any = (TrainingSAE if is_training else SAE).load_from_disk(path, dtype="float32")
     # A training checkpoint keeps its input scale beside the weights, where sae-lens ignores it.
     scaler = path / "activation_scaler.json"
     if sae.cfg.normalize_activations == "expected_average_only_in" and scaler.exists():
@@ -119,11 +123,13 @@ def _fold(sae: Any, layer: int) -> Sae:
         if config.normalize_activations == "constant_norm_rescale":
             raise KnowsteerError("a centred stream with constant_norm_rescale is not supported")
         encoder = encoder - encoder.mean(-1, keepdim=True)
+    # Outside training, BatchTopK is a JumpReLU whose latents share the one learned threshold.
+    threshold = getattr(sae, "threshold", getattr(sae, "topk_threshold", 0.0))
     return Sae(
         layer=layer,
         encoder=encoder.contiguous(),
         bias=bias,
-        threshold=getattr(sae, "threshold", torch.zeros_like(bias)).clamp(min=0),
+        threshold=(torch.zeros_like(bias) + threshold).clamp(min=0),
         decoder=decoder,
         k=config.k if config.architecture() == "topk" else None,
         input_norm=config.normalize_activations,
