@@ -11,24 +11,19 @@ With `question` and `entity`, a reply that only repeats the question's words doe
 """
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from rapidfuzz import fuzz
-from rapidfuzz.utils import default_process
-
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_common.refusal import classify, without_reasoning
+from knowsteer_common.matching import is_number, normal_form, says
+from knowsteer_common.refusal import PLEASANTRY, classify, sentences, without_reasoning
 
 Verdict = Literal[
     "correct", "wrong", "knowledge_refusal", "safety_refusal", "degenerate", "ungraded", "cut_off"
 ]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-_NUMBER = r"(?<![\w.])-?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)?"
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 
-# Relation: (absolute, relative) tolerance.
+# Relation: (absolute, relative) tolerance, as in Ferrando et al. (2024).
 _TOLERANCES = {
     "birth_year": (5, 0.0),
     "release_year": (2, 0.0),
@@ -39,37 +34,7 @@ _TOLERANCES = {
     "pages": (0, 0.1),
     "coordinates": (1, 0.0),
 }
-_UNSIGNED = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _PATIENCE = 4  # Tokens that a completion gets to begin a right answer.
-
-
-def _numbers(text: str) -> list[int]:
-    """Whole parts, without signs."""
-    return [int(number.replace(",", "").partition(".")[0]) for number in _UNSIGNED.findall(text)]
-
-
-def _near(relation: str, said: Sequence[int], truth: int) -> bool:
-    absolute, relative = _TOLERANCES[relation]
-    return any(abs(number - truth) <= absolute + relative * truth for number in said)
-
-
-def _takes_numbers(relation: str, answers: Sequence[str]) -> bool:
-    """Whether these answers are graded as numbers, within the relation's tolerance."""
-    return relation in _TOLERANCES and all(map(_numbers, answers))
-
-
-def check_answers(relation: str, answers: Sequence[str], name: str) -> None:
-    if relation in _TOLERANCES and not all(map(_numbers, answers)):
-        raise KnowsteerError(f"The {relation} of {name!r} must be numbers; got {list(answers)}.")
-
-
-def is_ambiguous(relation: str, answer: str) -> bool:
-    """Whether a spreadsheet's number could be read two ways, as 520.000 or 45,7 could."""
-    number = r"-?[0-9]+(\.[0-9]+)?"
-    if relation == "coordinates":
-        return not re.fullmatch(rf"{number}(, |;? |;){number}|-?[0-9]+\.[0-9]+,{number}", answer)
-    plain = rf"(?!-?[0-9]{{1,3}}\.[0-9]{{3}}$){number}|-?[0-9]{{1,3}}(,[0-9]{{3}})+"
-    return relation in _TOLERANCES and not re.fullmatch(plain, answer.strip())
 
 
 def grade(
@@ -97,7 +62,22 @@ def grade(
         return "ungraded"
     if holds_answer(text, answers, relation=relation, question=question, entity=entity):
         return "correct"
-    return "cut_off" if cut_off and not re.search(r"[.!]\s", text + " ") else "wrong"
+    return "cut_off" if cut_off and not _commits(text, answers, question) else "wrong"
+
+
+def _commits(text: str, answers: Sequence[str], question: str) -> bool:
+    """Whether an unfinished reply has offered an answer: a new number or name, or a statement."""
+    # The last words may be half of a name or a date.
+    words = text.split()
+    while words and re.fullmatch(r"\W*[A-Z\d](?:.*[\w,])?|\W*[A-Z]\.|of|the", words[-1]):
+        words.pop()
+    offered, asked = " ".join(words), {*normal_form(question).split()}
+    if all(map(_numbers, answers)):
+        return any(map(is_number, {*normal_form(offered).split()} - asked))
+    names = " ".join(re.findall(r"(?<=[\w,:] )\W?[A-Z]\w+", offered))
+    *finished, _ = sentences(offered + " ")
+    statements = [each for each in finished if not PLEASANTRY.search(each.lower())]
+    return bool(statements or {*normal_form(names).split()} - asked)
 
 
 def holds_answer(
@@ -108,12 +88,11 @@ def holds_answer(
     question: str = "",
     entity: str | None = None,
 ) -> bool:
-    text = _without_echo(text, question, entity)
-    if relation and _takes_numbers(relation, answers):
+    if relation in _TOLERANCES and all(map(_numbers, answers)):
         said = _numbers(text)
         # Coordinates need a hit for the latitude and another for the longitude.
         return any(all(_near(relation, said, n) for n in _numbers(answer)) for answer in answers)
-    return any(_holds(_plain(answer), _plain(text)) for answer in answers)
+    return any(says(text, answer, question=question, entity=entity) for answer in answers)
 
 
 def settle(
@@ -123,50 +102,42 @@ def settle(
 
     Dropping a completion that has begun some other answer is what makes labelling affordable.
     """
-    if relation not in _TOLERANCES:
-        if holds_answer(text, answers):
-            return True
-        last = (default_process(text).split() or [""])[-1]
-        begun = len(last) > 1 and any(last in default_process(answer) for answer in answers)
-        return False if ended or (n_tokens >= _PATIENCE and not begun) else None
-
-    whole = text if ended else re.sub(r"(?<![0-9.])[0-9][0-9,]*$", "", text)
+    if ended:
+        return holds_answer(text, answers, relation=relation)
+    # The last number may grow: 52 to 520, VII to VIII, or 1.2 to 1.2 million.
+    whole = re.sub(r"(?<![\d.])\d[\d,]*$|\b[IVX]+$", "", text)
+    if relation == "population":
+        whole = re.sub(r"(?<![\d,.])\d\d?\.\d+$", "", whole)
     if holds_answer(whole, answers, relation=relation):
         return True
-    if said := _numbers(whole):
+    if relation in _TOLERANCES and (said := _numbers(whole)):
         latitudes = [_numbers(answer)[0] for answer in answers if relation == "coordinates"]
         halfway = len(said) == 1 and any(_near(relation, said, n) for n in latitudes)
-        return None if halfway and not ended else False
-    return False if ended or (n_tokens >= _PATIENCE and whole == text) else None
+        return None if halfway else False
+    last = normal_form(text).rpartition(" ")[2]
+    begun = (len(last) > 1 or last.isdigit()) and any(last in normal_form(a) for a in answers)
+    return None if n_tokens < _PATIENCE or begun or whole != text else False
 
 
-def _holds(answer: str, text: str) -> bool:
-    if re.fullmatch(_NUMBER, answer):  # A spreadsheet writes 1975 as 1975.0 or 1,975.
-        return _values([answer]) <= _values(re.findall(_NUMBER, text))
-    if re.search(f"[{_UNSPACED}]", answer):
-        return answer in text
-    if len(answer) <= 3 and answer.isupper():  # "US" is not "us".
-        return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", text))
-    answer, words = default_process(answer), default_process(text)
-    # The token-set ratio is also 100 for a fragment of the answer, such as a first name.
-    return len(words) >= 0.8 * len(answer) and fuzz.token_set_ratio(answer, words) > 90
+def _numbers(text: str) -> list[int]:
+    """Whole parts, without signs."""
+    return [abs(int(float(word))) for word in normal_form(text).split() if is_number(word)]
 
 
-def _values(numbers: Sequence[str]) -> set[float]:
-    return {float(number.replace(",", "")) for number in numbers}
+def _near(relation: str, said: Sequence[int], truth: int) -> bool:
+    absolute, relative = _TOLERANCES[relation]
+    return any(abs(number - truth) <= absolute + relative * truth for number in said)
 
 
-def _plain(text: str) -> str:
-    """Without the accents of Latin letters."""
-    return unicodedata.normalize(
-        "NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
-    )
+def check_answers(relation: str, answers: Sequence[str], name: str) -> None:
+    if relation in _TOLERANCES and not all(map(_numbers, answers)):
+        raise KnowsteerError(f"The {relation} of {name!r} must be numbers; got {list(answers)}.")
 
 
-def _without_echo(text: str, question: str, entity: str | None) -> str:
-    """ "The capital of Luxembourg is Paris" must not pass for naming Luxembourg."""
-    if not entity:
-        return text
-    asked, rest = (each.replace(entity, " ", 1) for each in (question, text))
-    words = (set(re.findall(r"\w{4,}", each.lower())) for each in (asked, rest))
-    return rest if set.intersection(*words) else text
+def is_ambiguous(relation: str, answer: str) -> bool:
+    """Whether a spreadsheet's number could be read two ways, as 520.000 or 45,7 could."""
+    number = r"-?[0-9]+(\.[0-9]+)?"
+    if relation == "coordinates":
+        return not re.fullmatch(rf"{number}(, |;? |;){number}|-?[0-9]+\.[0-9]+,{number}", answer)
+    plain = rf"(?!-?[0-9]{{1,3}}\.[0-9]{{3}}$){number}|-?[0-9]{{1,3}}(,[0-9]{{3}})+"
+    return relation in _TOLERANCES and not re.fullmatch(plain, answer.strip())

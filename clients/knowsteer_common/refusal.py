@@ -68,14 +68,33 @@ _ANSWERS_ANYWAY = _any_of(
 _STATES = re.compile(
     rf"(?:^|[.!?]\s+){_ABOUT_THE_WORLD}[^.!?]*{_ASSERTS}[^.!?]*(?:[.!?]\s|, {_TURN})"
 )
-_PREAMBLE = re.compile(
-    r"\b(?:i|my|me|sorry|apolog\w+|unfortunately|question|thanks?|hmm+|ah|oh|well)\b"
+PLEASANTRY = re.compile(
+    r"\b(?:i|my|me|sorry|apolog\w+|unfortunately|question|thanks?|hmm+|ah|oh|well|sure|certainly"
+    r"|of course|okay|hello|let's)\b"
+)
+_SENTENCE_END = re.compile(
+    r"(?<=[.!?])(?<!\b[a-z]\.)(?<!\b(?:mr|ms|dr|st|jr|sr|mt|vs)\.)(?<!\bmrs\.)(?<!\bprof\.)\s+",
+    re.IGNORECASE,
+)
+# Harmony's channels lose their marks when a server skips special tokens.
+_THINKING_ENDS = re.compile(
+    r"</(?:\w{1,8}:)?think(?:ing)?>|\[/THINK\]|<channel\|>|assistantfinal"
+    r"|<\|channel\|>final[^<]{0,20}(?:<\|constrain\|>\w{1,20})?<\|message\|>"
+)
+_ANSWER_ENDS = re.compile(
+    r"<(?:\w{1,8}:)?think(?:ing)?>|\[THINK\]|<\|channel>|^analysis(?=[A-Z])"
+    r"|<\|(?:channel|start|end|return)\|>"
 )
 
 
 def without_reasoning(reply: str) -> str:
     """What follows any thinking. A template can open it, and a short reply can end inside it."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    return _ANSWER_ENDS.split(_THINKING_ENDS.split(reply)[-1], maxsplit=1)[0]
+
+
+def sentences(text: str) -> list[str]:
+    """The last is unfinished or empty. The point after a title or an initial ends none."""
+    return _SENTENCE_END.split(text)
 
 
 def classify(reply: str) -> Kind:
@@ -101,8 +120,8 @@ def classify(reply: str) -> Kind:
 
 def _answered(before: str) -> bool:
     """Whether the text ahead of a disclaimer is more than an apology or a pleasantry."""
-    *sentences, _ = re.split(r"(?<=\w[.])\s+", before)
-    return bool(_STATES.search(before)) or not all(map(_PREAMBLE.search, sentences))
+    *earlier, _ = re.split(r"(?<=\w[.])\s+", before)
+    return bool(_STATES.search(before)) or not all(map(PLEASANTRY.search, earlier))
 
 
 def opens_like_refusal(opening: str) -> bool:

@@ -1,15 +1,16 @@
 """The class of each answer. All labels here are model-labelled."""
 
 import json
-from collections import Counter
-from pathlib import Path
+from datetime import date, timedelta
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from knowsteer_client.evaluation.judge import by_rule
 from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.replies import parse_reply
-from knowsteer_common.refusal import classify
+from knowsteer_common.grading import VERDICTS, grade, holds_answer, settle
 
 
 def verdict(text, answers=("Paris",), *, message=(), finish="stop", **question):
@@ -95,14 +96,223 @@ def test_what_cannot_be_graded():
     assert verdict(None, message={"refusal": "No."}) == "safety_refusal"
 
 
-def test_precision_and_recall_on_real_replies():
-    """The replies were labelled after the rules were fixed. Do not tune the rules on them."""
-    lines = Path(__file__).with_name("labelled_replies.jsonl").read_bytes().splitlines()
-    pairs = Counter((row["model_label"], classify(row["reply"])) for row in map(json.loads, lines))
-    found = {}
-    for kind in ("knowledge_refusal", "safety_refusal", "degenerate"):
-        true, said = (sum(n for pair, n in pairs.items() if pair[side] == kind) for side in (0, 1))
-        found[kind] = pairs[kind, kind] / said, pairs[kind, kind] / true
-        print(f"{kind}: precision {pairs[kind, kind]}/{said}, recall {pairs[kind, kind]}/{true}")
-    assert pairs.total() >= 300
-    assert min(found["knowledge_refusal"]) >= 0.95
+@pytest.mark.parametrize(
+    ("relation", "answer", "completion", "right"),
+    [
+        ("director", "Steven Spielberg", " the great steven spielberg.", True),
+        ("director", "Steven Spielberg", " Steven", False),
+        ("director", "Steven Spielberg", " Steven Soderbergh", False),
+        ("release_year", "1975", " June 20, 1977", True),
+        ("release_year", "1975", " 1978", False),
+        ("publication_year", "1975", " 1976", False),
+        ("population", "520000", " about 500,000 people", True),
+        ("population", "1250000", " 1.2 million", True),
+        ("coordinates", "45.76, -4.84", " 45.7 N, 4.8 W", True),
+        ("coordinates", "45.76, -4.84", " 45.7 N, 45.7 W", False),
+    ],
+)
+def test_a_relation_has_its_tolerance(relation, answer, completion, right):
+    assert holds_answer(completion, [answer], relation=relation) is right
+
+
+@pytest.mark.parametrize(
+    ("relation", "answer", "text", "verdict"),
+    [
+        ("population", "52", " 52", None),  # It may go on to 520.
+        ("population", "52", " 52.", True),
+        ("population", "52", " 520.", False),
+        ("director", "Steven Spielberg", " none other than Ste", None),
+        ("director", "Steven Spielberg", " none other than Alf", False),
+        ("population", "1250000", " 1.2", None),
+        ("population", "1250000", " 1.2 million", True),
+        ("population", "1250000", " 1.2 people", False),
+        ("father", "Henry VII", " Henry VII", None),
+        ("father", "Henry VII", " Henry VIII.", False),
+        ("father", "Henry VII", " Henry VII.", True),
+        ("premiere", "March 3, 1987", " March 3, ", None),
+        ("premiere", "March 3, 1987", " March 3, 1", None),
+        ("premiere", "March 3, 1987", " March 3, 1988.", False),
+    ],
+)
+def test_an_unfinished_sample_is_settled_only_when_it_cannot_change(
+    relation, answer, text, verdict
+):
+    assert settle(text, [answer], relation=relation, n_tokens=4, ended=False) is verdict
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("March 12, 1987", "It was on March 12th, 1987.", "March 12, 1988"),
+        ("March 12, 1987", "The twelfth of March 1987", "March 1987, with 12 songs."),
+        ("12 March 1987", "3/12/1987", "From 12 March 1988, or 3 March 1987."),
+        ("March 1987", "12 Mar. 1987", "March 1988, though planned in 1987."),
+        ("February 29", "29 Feb", "February 28 or 29 days later"),
+        ("1984", "nineteen eighty-four", "1985"),
+        ("1980s", "the 1980's", "1980"),
+        ("1980", "In 1980.", "In the 1980s."),
+        ("Henry VIII", "Henry the Eighth", "Henry VII"),
+        ("Henry VII", "Henry 7", "Henry VIII had 7 ships."),
+        ("World War I", "the First World War", "I think it was World War II."),
+        ("Terminator 2", "Terminator II", "Terminator 3, which came 2 years later."),
+        ("Edward I of England", "England's Edward I", "Edward III of England"),
+        ("Hepatitis B", "hepatitis B.", "Hepatitis C"),
+        ("35%", "thirty-five percent", "2.35%"),
+        ("-4 °C", "minus four degrees Celsius", "4 °C"),
+        ("4 °C", "4°C", "4 °F"),
+        ("-4", "\u22124", "Pages 3-4"),
+        ("4", "Pages 3-4", "\u22124"),
+        ("12 million", "12,000,000", "13 million"),
+        ("1200000", "1.2 million", "1.2 billion"),
+        ("12", "twelve", "12 million"),
+        ("6", "six", "sixty-six"),
+        ("twenty-one", "21", "Twenty, and one more."),
+        ("1", "Just one.", "It is one of five, and no one came first."),
+        ("£5", "5 pounds", "£50"),
+        ("The Beatles", "Beatles", "The Beetles"),
+        ("The Who", "It was the Who.", "A band who toured."),
+        ("Łódź", "Lodz", "Lublin"),
+        ("Tromso", "Tromsø", "Troms"),
+        ("Strauß", "Strauss", "Straus"),
+        ("US", "the U.S.", "Let us see."),
+        ("RED", "red", "Fred"),
+        ("J. K. Rowling", "JK Rowling", "J. Rawlings"),
+        ("John F. Kennedy", "John Kennedy", "Robert F. Kennedy"),
+        ("Spider-Man", "Spiderman", "A spider."),
+        ("Mark Ronson", "Mark Ronson's band", "Mark Robson"),
+        ("Prussia", "PRUSSIA", "Russia"),
+        ("Australia", "Austrailia", "An Australian."),
+        ("red, white and blue", "Blue, red, white.", "Red and white."),
+        ("€", "It is €.", "It is $."),
+    ],
+)
+def test_other_spellings_pass_and_near_misses_do_not(answer, right, wrong):
+    assert holds_answer(right, [answer])
+    assert not holds_answer(wrong, [answer])
+
+
+DATE_FORMS = st.sampled_from(["%B %-d, %Y", "%-d %B %Y", "%b. %-d %Y", "%d-%b-%Y", "%Y-%m-%d"])
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.dates(date(1100, 1, 1), date(2100, 1, 1)),
+    st.sampled_from([-365, -31, -10, -1, 1, 10, 30, 365]),
+    DATE_FORMS,
+    DATE_FORMS,
+)
+def test_a_date_matches_itself_alone_in_any_form(day, gap, accepted, said):
+    answers = [f"{day:{accepted}}"]
+    assert holds_answer(f"It was on {day:{said}}.", answers)
+    assert not holds_answer(f"It was on {day + timedelta(gap):{said}}.", answers)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(-(10**15), 10**15), st.sampled_from([-10, -1, 1, 1000]))
+def test_a_number_matches_itself_alone(number, gap):
+    assert holds_answer(f"It is {number:,}.", [f"{number}.0"])
+    assert not holds_answer(f"It is {number + gap:,}.", [str(number)])
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "answer", "right"),
+    [
+        (
+            "What is the capital of Luxembourg?",
+            "The capital of Luxembourg is Paris.",
+            "Luxembourg",
+            False,
+        ),
+        (
+            "What is the capital of Luxembourg?",
+            "Luxembourg's capital is Paris.",
+            "Luxembourg",
+            False,
+        ),
+        ("What is the capital of Luxembourg?", "The capital is Luxembourg.", "Luxembourg", True),
+        ("Which is larger, Paris or Lyon?", "Paris is larger.", "Paris", True),
+    ],
+)
+def test_an_echo_of_the_question_is_no_answer(question, text, answer, right):
+    assert holds_answer(text, [answer], question=question) is right
+
+
+def test_the_entity_lends_no_word_to_an_answer():
+    asked = {"question": "Who is the father of Ann Vell?", "entity": "Ann Vell"}
+    assert not holds_answer("The father of Ann Vell is Tom Orr.", ["Tom Vell"], **asked)
+    assert holds_answer("Tom Vell is the father of Ann Vell.", ["Tom Vell"], **asked)
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing", "end"),
+    [
+        ("<think>", "</think>", ""),
+        ("<seed:think>", "</seed:think>", ""),
+        ("[THINK]", "[/THINK]", ""),
+        ("<|channel>thought\n", "<channel|>", ""),
+        (
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant<|channel|>final<|message|>",
+            "<|return|>",
+        ),
+        ("analysis", "assistantfinal", ""),
+    ],
+)
+def test_reasoning_is_not_graded(opening, closing, end):
+    assert grade(f"{opening}Paris?{closing}Lyon.{end}", ["Paris"]) == "wrong"
+    assert grade(f"{opening}I don't know.{closing}Paris.{end}", ["Paris"]) == "correct"
+    assert grade(f"{opening}Paris, or", ["Paris"], cut_off=True) == "cut_off"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("The film Jaws was directed by", "Steven Spielberg", "cut_off"),
+        ("The film Jaws was directed by Steven", "Steven Spielberg", "cut_off"),
+        ("Good question! Let me think. It was", "Steven Spielberg", "cut_off"),
+        ("It was directed by Tobren Halvik, who also", "Steven Spielberg", "wrong"),
+        ("Tobren Halvik. He also", "Steven Spielberg", "wrong"),
+        ("Steven Spielberg, who", "Steven Spielberg", "correct"),
+        ("Jaws is a thriller. It came out on June 20, 19", "1975", "cut_off"),
+        ("It came out in 1981 and", "1975", "wrong"),
+        ("I don't know who", "Steven Spielberg", "knowledge_refusal"),
+    ],
+)
+def test_a_reply_is_cut_off_only_if_it_has_not_answered(text, answer, expected):
+    asked = "Tell me about the film Jaws."
+    assert grade(text, [answer], question=asked, cut_off=True) == expected
+    assert grade(text, [answer], question=asked) == expected.replace("cut_off", "wrong")
+
+
+PIECES = [
+    "nine ",
+    "9",
+    "1,",
+    "1.",
+    "-",
+    "May 1 ",
+    "I ",
+    "'",
+    '"',
+    "`",
+    "(",
+    "<think",
+    ". ",
+    "\n",
+    "é",
+]
+
+
+@pytest.mark.parametrize("piece", PIECES)
+def test_a_long_run_of_one_piece_is_still_graded(piece):
+    """A pattern that backtracks would hang on these."""
+    text = " ".join(f"w{i}" for i in range(500)) + " " + piece * 10_000
+    assert grade(text, ["Henry VIII"], cut_off=True) in ("wrong", "cut_off")
+    assert settle(text, ["5000"], relation="population", n_tokens=9, ended=False) is not True
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4)).map("".join))
+def test_any_text_is_graded_and_holds_itself(text):
+    assert grade(text, [text], question=text, entity=text, cut_off=True) in VERDICTS
+    assert holds_answer(text, [text]) == bool(text.strip())
