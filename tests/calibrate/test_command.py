@@ -16,10 +16,12 @@ import torch
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import grading, pipeline, quiz, sae_training
+from knowsteer.calibrate import grading, pipeline
+from knowsteer.calibrate.collect import quiz
+from knowsteer.calibrate.collect.engine import Passage
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.fit import sae_training
 from knowsteer.calibrate.questions import any_system_prompt
-from knowsteer.calibrate.reading import Passage
-from knowsteer.calibrate.subject import Subject
 from knowsteer.models.packed import PackedModel
 from knowsteer_server.cli import main
 from support import servers, tiny
@@ -58,19 +60,19 @@ def calibrate(folder_of, tmp_path_factory):
         for name in ("FULL", "QUICK"):
             patch.setattr(pipeline, name, replace(getattr(pipeline, name), **SMALL))
         for name, value in {
-            "stages.epistemic.UNSURE": 5.15,
-            "stages.epistemic.SURE": 5.15,
-            "band.BAND": (5.0, 6.0),
-            "band.GAP_SURE": 5.1,
-            "band.NO_GAP_SURE": 5.15,
-            "band._ICLT_PROMPTS": 4,
-            "iclt.HINT_TOKENS": 3,
-            "statistics._RESAMPLES": 20,
-            "quiz.REPLY_TOKENS": 2,
-            "observe.ANSWER_TOKENS": 4,
-            "refusals.REPLY_TOKENS": 4,
+            "calibrate.stages.epistemic.UNSURE": 5.15,
+            "calibrate.stages.epistemic.SURE": 5.15,
+            "studies.band.BAND": (5.0, 6.0),
+            "studies.band.GAP_SURE": 5.1,
+            "studies.band.NO_GAP_SURE": 5.15,
+            "studies.band._ICLT_PROMPTS": 4,
+            "studies.hints.HINT_TOKENS": 3,
+            "calibrate.statistics._RESAMPLES": 20,
+            "calibrate.collect.quiz.REPLY_TOKENS": 2,
+            "calibrate.collect.activations.ANSWER_TOKENS": 4,
+            "calibrate.collect.refusals.REPLY_TOKENS": 4,
         }.items():
-            patch.setattr(f"knowsteer.calibrate.{name}", value)
+            patch.setattr(f"knowsteer.{name}", value)
         yield run
 
 

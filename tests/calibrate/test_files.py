@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.calibrate.data import Entity, read_documents, read_entities, read_questions
+from knowsteer.calibrate.data.files import Entity, read_documents, read_entities, read_questions
 from knowsteer_common.errors import KnowsteerError
 
 ROW = {

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from knowsteer.calibrate.quiz import read_layers
+from knowsteer.calibrate.collect.quiz import read_layers
+from knowsteer.calibrate.data.traffic import Case, Seen
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.calibrate.stages.names import fit_finder
-from knowsteer.calibrate.traffic import Case, Seen
 from knowsteer.scoring.finder import Region, find_names
 
 LAYERS = read_layers(32)

@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate import grading, iclt, label, reading
-from knowsteer.calibrate.answering import answer, respond
-from knowsteer.calibrate.cache import Cache
-from knowsteer.calibrate.dashboards import promoted
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.reading import Passage
-from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate import grading
+from knowsteer.calibrate.collect import engine as reading
+from knowsteer.calibrate.collect import labels as label
+from knowsteer.calibrate.collect.answering import answer, respond
+from knowsteer.calibrate.collect.cache import Cache
+from knowsteer.calibrate.collect.engine import Passage
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.data.files import Entity
+from knowsteer.calibrate.report.dashboards import promoted
 from knowsteer.scoring.sensors import entropy
 from knowsteer.steering.plan import Action, random_direction
+from knowsteer.studies import hints as iclt
 from support import tiny
 from support.reference import Reference
 

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.artifacts.profile import BUNDLED, load_profile
-from knowsteer.calibrate.observe import candidate_layers
-from knowsteer.calibrate.saes import published
+from knowsteer.calibrate.collect.activations import candidate_layers
+from knowsteer.calibrate.fit.saes import published
 from knowsteer.scoring.scores import Scorer
 from knowsteer_common.errors import KnowsteerError
 from support import tiny

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 import rdflib
 
-from knowsteer.calibrate import sources
-from knowsteer.calibrate.data import read_documents, read_entities, read_questions
+from knowsteer.calibrate.data import sources
+from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
 from knowsteer_common.errors import KnowsteerError
 
 PREFIXES = """

@@ -7,12 +7,16 @@ import pytest
 import torch
 
 from knowsteer.artifacts.profile import Manifest, Profile, SaeRows
-from knowsteer.calibrate import band, label, observe, questions, quiz
-from knowsteer.calibrate.data import Entity, Question
+from knowsteer.calibrate import questions
+from knowsteer.calibrate.collect import activations as observe
+from knowsteer.calibrate.collect import labels as label
+from knowsteer.calibrate.collect import quiz
+from knowsteer.calibrate.collect.engine import Passage
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.data.files import Entity, Question
 from knowsteer.calibrate.parts import Part, pruned
-from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.stages.recognition import fit_recognition
-from knowsteer.calibrate.subject import Subject
+from knowsteer.studies import band
 from support import tiny
 
 

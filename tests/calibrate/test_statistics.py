@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
-from knowsteer.calibrate import probes, separation
-from knowsteer.calibrate.probes import Examples
+from knowsteer.calibrate.fit import probes, separation
+from knowsteer.calibrate.fit.probes import Examples
 from knowsteer.calibrate.stages import keen
 from knowsteer.calibrate.stages.uncertainty import t_statistics
 from knowsteer.calibrate.statistics import (
@@ -18,7 +18,7 @@ from knowsteer.calibrate.statistics import (
     calibration_error,
     correlation,
 )
-from knowsteer.calibrate.tuned_head import cross_entropy
+from knowsteer.studies.bet_ft import cross_entropy
 
 SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
 

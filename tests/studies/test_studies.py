@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.label import Labelled
+from knowsteer.calibrate.collect.labels import Labelled
+from knowsteer.calibrate.data.files import Entity
 from knowsteer.studies import patching
 from knowsteer.studies.lab import Lab, name_at
 from knowsteer.studies.pushes import Trial, pushes_of

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from knowsteer.artifacts.profile import Direction, Latent, Manifest, Profile, SaeRows
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.label import Labelled, save_labels
+from knowsteer.calibrate.collect.labels import Labelled, save_labels
+from knowsteer.calibrate.data.files import Entity
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.models.architecture import shape_of
 

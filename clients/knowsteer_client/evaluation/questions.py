@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from knowsteer.calibrate.data import Entity, attributes_of
+from knowsteer.calibrate.data.files import Entity, attributes_of
 from knowsteer.calibrate.questions import ask, wording
 from knowsteer.steering.prompt import find_mentions
 from knowsteer_common import tables

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from knowsteer.calibrate.settings import FULL, QUICK, STAGES
+from knowsteer.calibrate.config import FULL, QUICK, STAGES
 from knowsteer_server.cli.arguments import positive
 
 
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from knowsteer.calibrate.pipeline import calibrate
-    from knowsteer.calibrate.report import headlines
+    from knowsteer.calibrate.report.page import headlines
 
     profile = calibrate(
         args.model,

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from knowsteer.calibrate.settings import FULL
+from knowsteer.calibrate.config import FULL
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.cli.arguments import above_zero, positive
 

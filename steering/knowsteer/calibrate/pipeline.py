@@ -13,12 +13,12 @@ from knowsteer.artifacts.profile import (
     find_profile,
     profile_folder,
 )
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.collect.reference import consult
+from knowsteer.calibrate.config import FULL, QUICK, STAGES, Settings
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit.saes import has_saes
 from knowsteer.calibrate.parts import Part, pruned
-from knowsteer.calibrate.reference import consult
-from knowsteer.calibrate.report import Charts, load_charts, write_report
-from knowsteer.calibrate.saes import has_saes
-from knowsteer.calibrate.settings import FULL, QUICK, STAGES, Settings
+from knowsteer.calibrate.report.page import Charts, load_charts, write_report
 from knowsteer.calibrate.stages.dose import dose
 from knowsteer.calibrate.stages.epistemic import fit_epistemic
 from knowsteer.calibrate.stages.guard import fit_guard

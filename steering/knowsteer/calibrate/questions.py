@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from knowsteer.calibrate.data import Entity
+from knowsteer.calibrate.data.files import Entity
 
 
 @dataclass(frozen=True)

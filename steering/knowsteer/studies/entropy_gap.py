@@ -1,6 +1,6 @@
 """Where a larger model is surer of the next token than this one (Ahdritz et al., 2024)."""
 
-from knowsteer.calibrate.reading import Passage, guesses
+from knowsteer.calibrate.collect.engine import Passage, guesses
 from knowsteer.models.text import pieces_of
 from knowsteer.studies.lab import Lab, Result, rounded
 from knowsteer_common.charts import Prose

@@ -1,7 +1,7 @@
 """The In-Context Learning Test on one prompt (Ahdritz et al., 2024)."""
 
-from knowsteer.calibrate.iclt import HINT_TOKENS, as_document, hinted
 from knowsteer.scoring.sensors import entropy
+from knowsteer.studies.hints import HINT_TOKENS, as_document, hinted
 from knowsteer.studies.lab import Lab, Result, rounded
 from knowsteer_common.charts import Bar, Bars
 

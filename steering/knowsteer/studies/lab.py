@@ -12,10 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import open_catalog
-from knowsteer.calibrate import data, questions, sources, statistics
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.label import LABELS, Labelled, label, load_labels
-from knowsteer.calibrate.subject import Prompt, Subject
+from knowsteer.calibrate import questions, statistics
+from knowsteer.calibrate.collect.labels import LABELS, Labelled, label, load_labels
+from knowsteer.calibrate.collect.model import Prompt, Subject
+from knowsteer.calibrate.data import files as data
+from knowsteer.calibrate.data import sources
+from knowsteer.calibrate.data.files import Entity
 from knowsteer.models.attention import Watch
 from knowsteer.models.loading import load_config
 from knowsteer.models.packed import Context

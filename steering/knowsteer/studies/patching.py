@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.dashboards import promoted
-from knowsteer.calibrate.reading import Site, captured, hooked
+from knowsteer.calibrate.collect.engine import Site, captured, hooked
+from knowsteer.calibrate.report.dashboards import promoted
 from knowsteer.calibrate.statistics import estimate
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.studies.lab import Lab, Result, mean_of, name_at, rounded

@@ -11,7 +11,7 @@ from scipy.stats import ttest_ind
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.subject import Prompt
+from knowsteer.calibrate.collect.model import Prompt
 from knowsteer.models.attention import Watch
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import resolve

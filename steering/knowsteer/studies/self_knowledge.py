@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.subject import Prompt
+from knowsteer.calibrate.collect.model import Prompt
+from knowsteer.calibrate.data.files import Entity
 from knowsteer.studies.lab import KINDS, Lab, Result, mean_of
 from knowsteer.studies.pushes import OPPOSITE, Trial, pushes_of
 from knowsteer_common.charts import Bars

@@ -9,10 +9,10 @@ import numpy as np
 
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import Direction, Profile
-from knowsteer.calibrate import directions
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.collect.refusals import Bench, Condition, Push, orthogonalized, plain
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import directions
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.refusals import Bench, Condition, Push, orthogonalized, plain
 from knowsteer.calibrate.statistics import mean, rate
 from knowsteer_common.charts import Plot, Series
 from knowsteer_common.refusal import classify

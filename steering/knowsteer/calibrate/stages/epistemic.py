@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate import probes
-from knowsteer.calibrate.band import band_study
+from knowsteer.calibrate.collect.reference import consult
+from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.probes import Examples, Features
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.probes import Examples, Features
-from knowsteer.calibrate.reference import consult
 from knowsteer.calibrate.statistics import auroc, best_threshold, calibration_error, mean
-from knowsteer.calibrate.tokens import Tokens
+from knowsteer.studies.band import band_study
 from knowsteer_common.charts import Heatmap
 
 # Next-token entropies, in nats. The paper's narrow band would leave most natural text unscored.

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate import probes
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.collect.quiz import OWN_QUESTIONS, Quiz
+from knowsteer.calibrate.data.traffic import Case
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.probes import Examples, Factor, Features
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.probes import Examples, Factor, Features
-from knowsteer.calibrate.quiz import OWN_QUESTIONS, Quiz
 from knowsteer.calibrate.situations import ORDINARY, WITH_ANSWER, WITHOUT_ANSWER
 from knowsteer.calibrate.statistics import mean, rate
-from knowsteer.calibrate.traffic import Case
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.rates import threshold
 

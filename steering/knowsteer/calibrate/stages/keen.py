@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate.descent import descend
-from knowsteer.calibrate.label import Labelled
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.observe import name_length
+from knowsteer.calibrate.collect.activations import name_length
+from knowsteer.calibrate.collect.engine import Passage, Site, outputs
+from knowsteer.calibrate.collect.labels import Labelled
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.quiz import Quiz, keen_layers
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit.descent import descend
+from knowsteer.calibrate.fit.probes import Examples, linear_factor
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.probes import Examples, linear_factor
-from knowsteer.calibrate.quiz import Quiz, keen_layers
-from knowsteer.calibrate.reading import Passage, Site, outputs
 from knowsteer.calibrate.statistics import Figure, correlation, estimate
-from knowsteer.calibrate.subject import Subject
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError
 

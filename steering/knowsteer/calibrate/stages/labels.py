@@ -4,10 +4,10 @@ import json
 from collections import Counter
 
 from knowsteer.artifacts.profile import Profile
-from knowsteer.calibrate.label import save_labels
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.collect.labels import save_labels
+from knowsteer.calibrate.collect.quiz import pose
+from knowsteer.calibrate.datasets import Materials
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.quiz import pose
 from knowsteer_common.charts import Table
 
 

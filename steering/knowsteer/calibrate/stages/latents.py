@@ -10,17 +10,18 @@ import torch
 from knowsteer.artifacts.profile import Direction, Latent, Profile, Readout, SaeRows
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import questions, separation
-from knowsteer.calibrate.dashboards import dashboard
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.observe import opening
+from knowsteer.calibrate import questions
+from knowsteer.calibrate.collect.activations import opening
+from knowsteer.calibrate.collect.engine import Passage, outputs
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import separation
+from knowsteer.calibrate.fit.saes import sae_sources
+from knowsteer.calibrate.fit.separation import SIGNS, Groups
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.reading import Passage, outputs
-from knowsteer.calibrate.saes import sae_sources
-from knowsteer.calibrate.separation import SIGNS, Groups
+from knowsteer.calibrate.report.dashboards import dashboard
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer.calibrate.statistics import Figure, auroc
-from knowsteer.calibrate.subject import Subject
 from knowsteer.models.text import pieces_of
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError

@@ -8,12 +8,12 @@ from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
 from knowsteer.artifacts.profile import Finder, Probe, Profile, Term
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.collect.quiz import read_layers
+from knowsteer.calibrate.data.traffic import Seen
+from knowsteer.calibrate.datasets import Materials
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.quiz import read_layers
 from knowsteer.calibrate.situations import ORDINARY, QUESTION
 from knowsteer.calibrate.statistics import rate
-from knowsteer.calibrate.traffic import Seen
 from knowsteer.scoring.finder import find_names
 from knowsteer_common.errors import KnowsteerError
 

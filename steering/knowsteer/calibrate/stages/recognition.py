@@ -16,15 +16,15 @@ import numpy as np
 
 from knowsteer.artifacts.catalog import saes_of
 from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate import probes
+from knowsteer.calibrate.collect.activations import Observed
+from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.names import mean_difference, name_examples
-from knowsteer.calibrate.observe import Observed
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.names import mean_difference, name_examples
+from knowsteer.calibrate.fit.probes import Examples, Factor
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.probes import Examples, Factor
 from knowsteer.calibrate.statistics import auroc, rate
-from knowsteer.calibrate.tokens import Tokens
 from knowsteer_common.charts import Plot
 
 _CAPITALISED = re.compile(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*")

@@ -9,15 +9,15 @@ import torch
 from knowsteer.artifacts.profile import Latent, Profile, Readout, SaeRows
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import probes
+from knowsteer.calibrate.collect.quiz import OWN_QUESTIONS, Quiz
 from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
-from knowsteer.calibrate.dashboards import dashboard
-from knowsteer.calibrate.materials import Materials
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.probes import Examples, Factor
+from knowsteer.calibrate.fit.saes import given_sources
+from knowsteer.calibrate.fit.separation import types_with_both
 from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.probes import Examples, Factor
-from knowsteer.calibrate.quiz import OWN_QUESTIONS, Quiz
-from knowsteer.calibrate.saes import given_sources
-from knowsteer.calibrate.separation import types_with_both
+from knowsteer.calibrate.report.dashboards import dashboard
 from knowsteer.calibrate.statistics import (
     Figure,
     auroc,

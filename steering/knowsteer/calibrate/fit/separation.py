@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from knowsteer.calibrate.label import Labelled
+from knowsteer.calibrate.collect.labels import Labelled
 from knowsteer.calibrate.statistics import Figure, estimate
 from knowsteer_common.errors import KnowsteerError
 

@@ -4,10 +4,10 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from knowsteer.calibrate import questions
-from knowsteer.calibrate.data import Entity
-from knowsteer.calibrate.observe import name_length, opening
-from knowsteer.calibrate.reading import Passage
-from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.collect.activations import name_length, opening
+from knowsteer.calibrate.collect.engine import Passage
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.data.files import Entity
 
 _TEXT_SHARE, _ROUNDS = 0.4, 3
 

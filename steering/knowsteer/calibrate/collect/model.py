@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from knowsteer.calibrate.cache import Cache
+from knowsteer.calibrate.collect.cache import Cache
 from knowsteer.models.architecture import shape_of
 from knowsteer.models.chat import render_chat
 from knowsteer.models.loading import commit_of, end_tokens, load_config, load_model, load_tokenizer

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from knowsteer.calibrate.observe import Observed
+from knowsteer.calibrate.collect.activations import Observed
 
 MAX_ROWS = 60_000  # A fit draws this many at most, so its memory does not grow with the corpus.
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from knowsteer.artifacts.sae import Sae
-from knowsteer.calibrate.reading import Passage, outputs
-from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.collect.engine import Passage, outputs
+from knowsteer.calibrate.collect.model import Subject
 from knowsteer_common.charts import Table
 
 _SHOWN, _CONTEXT_TOKENS = 10, 12

@@ -10,9 +10,9 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from knowsteer.calibrate import grading, questions
-from knowsteer.calibrate.data import Entity
+from knowsteer.calibrate.collect.model import Subject, packed_rows, shareable
+from knowsteer.calibrate.data.files import Entity
 from knowsteer.calibrate.splits import Split, split_of
-from knowsteer.calibrate.subject import Subject, packed_rows, shareable
 from knowsteer.models.packed import Context
 from knowsteer_common.errors import KnowsteerError
 

@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from knowsteer.calibrate.data import read_questions
+from knowsteer.calibrate.data.files import read_questions
 from knowsteer_common.errors import KnowsteerError
 
 WIKIDATA = "https://query.wikidata.org/sparql"

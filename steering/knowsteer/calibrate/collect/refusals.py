@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from knowsteer.artifacts.profile import Latent
-from knowsteer.calibrate.answering import answer
+from knowsteer.calibrate.collect.activations import Asked, ask
+from knowsteer.calibrate.collect.answering import answer
+from knowsteer.calibrate.collect.labels import Labelled
+from knowsteer.calibrate.collect.model import Prompt, Subject
 from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.label import Labelled
-from knowsteer.calibrate.observe import Asked, ask
 from knowsteer.calibrate.questions import SHOTS
 from knowsteer.calibrate.statistics import Figure, rate
-from knowsteer.calibrate.subject import Prompt, Subject
 from knowsteer.steering.plan import Action, random_direction
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.refusal import REPLY_TOKENS, classify, opens_like_refusal

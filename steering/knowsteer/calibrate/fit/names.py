@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from knowsteer.calibrate.observe import Observed
-from knowsteer.calibrate.probes import Examples
+from knowsteer.calibrate.collect.activations import Observed
+from knowsteer.calibrate.fit.probes import Examples
 from knowsteer_common.errors import KnowsteerError
 
 

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import data, observe, quiz, sources
-from knowsteer.calibrate.label import Labelled, label
-from knowsteer.calibrate.observe import Asked, Observed
-from knowsteer.calibrate.settings import Settings
-from knowsteer.calibrate.subject import Subject
-from knowsteer.calibrate.traffic import Seen, cases, see
+from knowsteer.calibrate.collect import activations as observe
+from knowsteer.calibrate.collect import quiz
+from knowsteer.calibrate.collect.activations import Asked, Observed
+from knowsteer.calibrate.collect.labels import Labelled, label
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.config import Settings
+from knowsteer.calibrate.data import files as data
+from knowsteer.calibrate.data import sources
+from knowsteer.calibrate.data.traffic import Seen, cases, see
 from knowsteer_common.errors import KnowsteerError
 
 log = logging.getLogger(__name__)

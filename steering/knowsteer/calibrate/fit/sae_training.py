@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowsteer.calibrate.cache import digest
-from knowsteer.calibrate.reading import Passage, outputs
-from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.collect.cache import digest
+from knowsteer.calibrate.collect.engine import Passage, outputs
+from knowsteer.calibrate.collect.model import Subject
 from knowsteer.models.loading import best_device
 
 log = logging.getLogger(__name__)

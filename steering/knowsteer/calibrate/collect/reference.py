@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from knowsteer.calibrate import data, sources
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.observe import answered, opening
-from knowsteer.calibrate.reading import Passage, guesses, read
+from knowsteer.calibrate.collect.activations import answered, opening
+from knowsteer.calibrate.collect.engine import Passage, guesses, read
+from knowsteer.calibrate.data import files as data
+from knowsteer.calibrate.data import sources
+from knowsteer.calibrate.datasets import Materials
 from knowsteer.calibrate.splits import split_by_turn
 from knowsteer_common.errors import KnowsteerError
 

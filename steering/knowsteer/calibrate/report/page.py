@@ -128,7 +128,7 @@ def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
     directions = manifest.model_dump(exclude_none=True)["directions"]
     sections.append(("The profile", [_table("Directions", directions), _table("Data", made_from)]))
     page = render(
-        "knowsteer.calibrate",
+        "knowsteer.calibrate.report",
         model=manifest.model,
         headlines=headlines(manifest),
         skipped=manifest.provenance.get("skipped", {}),

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from knowsteer.calibrate.answering import greedy
-from knowsteer.calibrate.subject import Subject, packed_rows
+from knowsteer.calibrate.collect.answering import greedy
+from knowsteer.calibrate.collect.model import Subject, packed_rows
 from knowsteer.scoring.sensors import entropy
 
 CANDIDATES, HINT_TOKENS = 10, 100

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.calibrate.names import mean_difference, name_examples
-from knowsteer.calibrate.observe import Observed, middle_layers
-from knowsteer.calibrate.probes import Recipe
-from knowsteer.calibrate.reading import Passage, outputs, read
-from knowsteer.calibrate.refusals import Push
-from knowsteer.calibrate.subject import Subject
+from knowsteer.calibrate.collect.activations import Observed, middle_layers
+from knowsteer.calibrate.collect.engine import Passage, outputs, read
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.refusals import Push
+from knowsteer.calibrate.fit.names import mean_difference, name_examples
+from knowsteer.calibrate.fit.probes import Recipe
 
 _FIRST_WORDS = ("The", "Who", "I", "In", "A", "Q")
 _SINK_RANK, _NORM_PROMPTS = 2, 512

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from knowsteer.calibrate.subject import Subject, packed_rows, shareable
+from knowsteer.calibrate.collect.model import Subject, packed_rows, shareable
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.scoring.sensors import entropy
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from knowsteer.calibrate import questions
-from knowsteer.calibrate.answering import Reply, respond
-from knowsteer.calibrate.data import Question
+from knowsteer.calibrate.collect.activations import candidate_layers
+from knowsteer.calibrate.collect.answering import Reply, respond
+from knowsteer.calibrate.collect.engine import Passage
+from knowsteer.calibrate.collect.labels import Labelled
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.data.files import Question
 from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.label import Labelled
-from knowsteer.calibrate.observe import candidate_layers
-from knowsteer.calibrate.reading import Passage
 from knowsteer.calibrate.splits import Split, split_by_turn
-from knowsteer.calibrate.subject import Subject
 from knowsteer_common.refusal import REPLY_TOKENS, classify
 
 OWN_QUESTIONS = "question files"

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from knowsteer.calibrate import questions, situations
+from knowsteer.calibrate.collect.engine import Passage, outputs
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.quiz import Posed, read_layers
 from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.quiz import Posed, read_layers
-from knowsteer.calibrate.reading import Passage, outputs
 from knowsteer.calibrate.situations import (
     FOLLOW_UP,
     ORDINARY,
@@ -20,7 +21,6 @@ from knowsteer.calibrate.situations import (
     Fact,
 )
 from knowsteer.calibrate.splits import Split
-from knowsteer.calibrate.subject import Subject
 from knowsteer.models.text import pieces_of
 from knowsteer.scoring.finder import Region
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from knowsteer.calibrate import questions
-from knowsteer.calibrate.answering import answer
-from knowsteer.calibrate.label import Labelled
-from knowsteer.calibrate.reading import Passage, read
+from knowsteer.calibrate.collect.answering import answer
+from knowsteer.calibrate.collect.engine import Passage, read
+from knowsteer.calibrate.collect.labels import Labelled
+from knowsteer.calibrate.collect.model import Prompt, Subject
 from knowsteer.calibrate.splits import Split, split_by_turn
-from knowsteer.calibrate.subject import Prompt, Subject
 from knowsteer.models.text import pieces_of
 
 ANSWER_TOKENS, DOCUMENT_TOKENS = 28, 128

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from knowsteer.calibrate import data, probes
-from knowsteer.calibrate.corpus import training_passages
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.names import name_examples
-from knowsteer.calibrate.observe import middle_layers
-from knowsteer.calibrate.sae_training import train_sae
+from knowsteer.calibrate.collect.activations import middle_layers
+from knowsteer.calibrate.data import files as data
+from knowsteer.calibrate.data.corpus import training_passages
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.names import name_examples
+from knowsteer.calibrate.fit.sae_training import train_sae
 from knowsteer.calibrate.splits import split_by_turn
 
 log = logging.getLogger(__name__)

@@ -9,17 +9,17 @@ import torch
 from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 
-from knowsteer.calibrate import probes
+from knowsteer.calibrate.collect.activations import Observed, on_documents
+from knowsteer.calibrate.collect.reference import Doubts
+from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.calibrate.curves import roc_plot
-from knowsteer.calibrate.descent import descend
-from knowsteer.calibrate.iclt import iclt_scores
-from knowsteer.calibrate.materials import Materials
-from knowsteer.calibrate.observe import Observed, on_documents
-from knowsteer.calibrate.probes import Examples, Features
-from knowsteer.calibrate.reference import Doubts
+from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.descent import descend
+from knowsteer.calibrate.fit.probes import Examples, Features
 from knowsteer.calibrate.statistics import auroc, balanced, best_accuracy, ranking
-from knowsteer.calibrate.tokens import Tokens
-from knowsteer.calibrate.tuned_head import tuned_entropy
+from knowsteer.studies.bet_ft import tuned_entropy
+from knowsteer.studies.hints import iclt_scores
 from knowsteer_common.charts import Chart
 
 BAND, GAP_SURE, GAP_SAME, NO_GAP_SURE = (2.0, 3.0), 0.2, 0.1, 0.5  # Entropies, in nats.

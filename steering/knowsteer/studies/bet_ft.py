@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from knowsteer.calibrate.observe import Observed
-from knowsteer.calibrate.reference import Doubts
-from knowsteer.calibrate.subject import Subject
-from knowsteer.calibrate.tokens import Tokens
+from knowsteer.calibrate.collect.activations import Observed
+from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.reference import Doubts
+from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.scoring.sensors import entropy
 
 _BATCH, _LEARNING_RATE, _MOST_TOKENS = 128, 1e-4, 12_000

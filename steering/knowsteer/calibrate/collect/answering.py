@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowsteer.calibrate.cache import digest
-from knowsteer.calibrate.reading import Passage, captured
-from knowsteer.calibrate.subject import Subject, packed_rows, shareable
+from knowsteer.calibrate.collect.cache import digest
+from knowsteer.calibrate.collect.engine import Passage, captured
+from knowsteer.calibrate.collect.model import Subject, packed_rows, shareable
 from knowsteer.models.packed import Context
 from knowsteer.scoring.sensors import Run, entropy
 from knowsteer.steering.plan import Action

@@ -1,0 +1,1 @@
+"""Running the model on that data. Every pass is kept on disk."""

@@ -1,0 +1,1 @@
+"""What a calibration is given or downloads, and the prompts that are made from it."""

@@ -1,0 +1,1 @@
+"""Probes, directions and SAEs, from activations."""
