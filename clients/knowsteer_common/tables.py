@@ -2,33 +2,58 @@
 
 import ast
 import csv
+import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from knowsteer_common.errors import KnowsteerError, listing
+from knowsteer_common.errors import KnowsteerError
 
 Row = tuple[int, Any]  # The line number, and the row with its keys in lower case.
 _TITLE_LINES = 10
-_LIST_READERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# NumPy prints no commas between items, and inside an object it prints `array(..., dtype=...)`.
+_NUMPY = re.compile(rf"({_STRING}|[\d.}}])(\s+(?=['\"\d{{-]))?|\barray(?=\()|,\s*dtype=[^)]*")
+
+csv.field_size_limit(2**30)  # A cell can hold whole documents.
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
+    if path.suffix.lower() in (".parquet", ".arrow", ".xlsx", ".gz", ".zip"):
+        raise KnowsteerError(f"{path} is not text. Save its rows as JSON Lines or CSV.")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        data = io.BytesIO(_piped(path, path.stat().st_ino)) if path.is_fifo() else path.open("rb")
+        with io.TextIOWrapper(data, encoding="utf-8-sig", newline="") as file:
             yield file
     except UnicodeDecodeError:
         raise KnowsteerError(f"{path} is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
-        raise KnowsteerError(f"Cannot read {path}: {error.strerror}.") from None
+        raise KnowsteerError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+@cache
+def _piped(path: Path, inode: int) -> bytes:
+    """A pipe can be read only once. The inode tells apart two pipes that get the same path."""
+    return path.read_bytes()
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv")
+    """A pipe has no suffix, so it counts as a table unless it starts as JSON does."""
+    if path.suffix:
+        return path.suffix.lower() in (".csv", ".tsv")
+    with opened(path) as lines:
+        return is_pipe(path) and next(filter(None, map(str.strip, lines)), "[")[0] not in "[{"
+
+
+def is_pipe(path: Path) -> bool:
+    """Under a shell's `< FILE`, /dev/stdin is the file itself, without its name."""
+    return path.is_fifo() or path.is_relative_to("/dev")
 
 
 def json_rows(path: Path) -> Iterator[Row]:
@@ -40,8 +65,8 @@ def json_rows(path: Path) -> Iterator[Row]:
             yield number, parse_json(line.rstrip(), str(path), number, advice, _lower_keys)
 
 
-def json_list(path: Path) -> list[Any] | None:
-    """The rows of a file that is one JSON list, or an object around one. None for JSON Lines."""
+def json_document(path: Path) -> Any:
+    """What a file holds, if that is one JSON list or object. None for JSON Lines."""
     with opened(path) as file:
         first = next(filter(None, map(str.strip, file)), "")
         more = any(map(str.strip, file))
@@ -49,18 +74,11 @@ def json_list(path: Path) -> list[Any] | None:
             return None
         file.seek(0)
         try:
-            whole = parse_json(file.read(), str(path), 1, "", _lower_keys)
+            return parse_json(file.read(), str(path), 1, "", _lower_keys)
         except KnowsteerError:
             if path.suffix.lower() == ".json":
                 raise
             return None
-    if isinstance(whole, list):
-        return whole
-    if whole.keys() & {"question", "name"}:  # It is itself one row.
-        return [whole]
-    if len(lists := [key for key, value in whole.items() if isinstance(value, list)]) != 1:
-        raise KnowsteerError(f"{path} must hold one list of rows. Its lists: {listing(lists)}.")
-    return list(whole[lists[0]])
 
 
 def parse_json(text: str, source: str, line: int = 1, advice: str = "", hook: Any = None) -> Any:
@@ -78,12 +96,21 @@ def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key.strip().lower(): value for key, value in pairs}
 
 
-def list_in(cell: str) -> list[Any] | None:
-    """The list that a cell holds, if it holds one as JSON or Python writes it."""
-    for parse in _LIST_READERS if cell.startswith("[") else ():
+def nested_in(cell: str) -> list[Any] | dict[str, Any] | None:
+    """The list or object that a cell holds, as JSON, Python or NumPy writes it."""
+    for parse in (json.loads, _literal) if cell.startswith(("[", "{")) else ():
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return list(parse(cell))
+            if isinstance(value := parse(cell), list | dict):
+                return value
     return None
+
+
+def list_in(cell: str) -> list[Any] | None:
+    return value if isinstance(value := nested_in(cell), list) else None
+
+
+def _literal(text: str) -> Any:
+    return ast.literal_eval(_NUMPY.sub(lambda m: (m[1] or "") + ("," if m[2] else ""), text))
 
 
 def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -> Iterator[Row]:
@@ -91,11 +118,15 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
     with opened(path) as lines:
         skipped, separator, names = _header(path, lines, is_header, needed)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        in_tsv = separator == "\t" and path.suffix.lower() != ".csv"
         try:
             for cells in reader:
-                number, cells = skipped + reader.line_num, [cell.strip() for cell in cells]
+                number = skipped + reader.line_num
+                if in_tsv and any("\n" in c and ("\t" in c or len(names) == 1) for c in cells):
+                    raise csv.Error("a quoted cell takes in whole rows")
+                cells = [cell.strip() for cell in cells]
                 # A table pasted from a chat can end with its code fence.
-                if "".join(cells) in ("", "```") or [*map(_column, cells)] == names:
+                if "".join(cells) in ("", "```") or [*map(column_name, cells)] == names:
                     continue
                 row = {n: cell for n, cell in zip(names, cells, strict=False) if n and cell}
                 if any(cells[len(names) :]):
@@ -105,7 +136,10 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
                     )
                 yield number, row
         except csv.Error as error:
-            raise KnowsteerError(f"{path}, line {skipped + reader.line_num}: {error}.") from None
+            raise KnowsteerError(
+                f"{path}, line {skipped + reader.line_num}: {error}. Look for a stray quote at the "
+                'start of a cell. Such a cell needs quotes around it, and "" for each of its own.'
+            ) from None
 
 
 def _header(
@@ -114,7 +148,7 @@ def _header(
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         for separator in ",;\t|":
             cells = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
-            names = [*map(_column, next(cells))]
+            names = [*map(column_name, next(cells))]
             if not is_header(set(names)):
                 continue
             for name in names:
@@ -125,5 +159,7 @@ def _header(
     raise KnowsteerError(f"{path} has no header with {needed} in its first {_TITLE_LINES} lines.")
 
 
-def _column(cell: str) -> str:
-    return "_".join(cell.lower().replace("-", " ").split())
+def column_name(cell: str) -> str:
+    """The index that pandas writes is no column."""
+    name = "_".join(cell.lower().replace("-", " ").split())
+    return "" if re.fullmatch(r"unnamed:_[\d.]+|__index_level_\d+__|index", name) else name

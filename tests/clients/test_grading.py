@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knowsteer_client.evaluation.judge import by_rule
-from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.replies import parse_reply
 from knowsteer_common.grading import VERDICTS, grade, holds_answer, settle
+from knowsteer_common.questions import Question
 
 
 def verdict(text, answers=("Paris",), *, message=(), finish="stop", **question):

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer_client.evaluation.questions import BUILT_IN, Question, Questions
+from knowsteer_client.evaluation.questions import BUILT_IN, Questions
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
 
 FIRST = {"question": "Who wrote Emma, the novel?", "entity": "Emma", "type": "book"}
 ROWS = [
@@ -91,7 +92,7 @@ def test_a_single_column_keeps_its_commas(read):
         ("a.csv", "question,answers\nWell, who?,Ann\n", "line 2: there are more cells"),
         ("a.csv", "question,answers\n,Ann\n", "line 2: question: Field required"),
         ("a.csv", "question,answer,answers\nWho?,Ann,Bo\n", "line 2: answers and answer differ"),
-        ("a.csv", "prompt,answers\nWho?,Ann\n", "no header with a column named question"),
+        ("a.csv", "query,answers\nWho?,Ann\n", "no header with a column named question"),
         ("a.csv", HEADER, "has no questions"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", JSONL + '\n{"question": ', "line 3: Expecting value"),

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics
 
 from knowsteer_client.evaluation.detect import accuracy_at
-from knowsteer_common.rates import paired, threshold, wilson
+from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
+from knowsteer_common.statistics import paired, roc_curve, share, threshold, wilson
 
 
 def test_wilson_matches_the_textbook():
@@ -49,3 +52,46 @@ def test_accuracy_against_coverage():
         [1, 2 / 3, 0.5]
     )
     assert accuracy_at(wrong, np.zeros(4), 0.25) == 0.5
+
+
+SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
+
+
+@given(SEEDS, st.sampled_from([2, 3, 10, 200, 20_000]), st.sampled_from([0, 0.02, 0.3]))
+def test_p_values_are_scipys(rng, n, shift):
+    shares = rng.uniform(-0.6, 0.6, n) + shift
+    assert paired(shares)[3] == pytest.approx(stats.ttest_1samp(shares, 0).pvalue, 1e-3, 1e-300)
+    signs = np.sign(shares)
+    exact = stats.binomtest(int((signs > 0).sum()), n).pvalue
+    assert paired(signs)[3] == pytest.approx(exact, 1e-6, 1e-300)
+
+
+@given(SEEDS)
+def test_the_roc_curve_is_scikit_learns(rng):
+    labels = np.arange(40) < 15
+    scores = rng.integers(0, 6, 40) + labels
+    expected = metrics.roc_curve(labels, scores, drop_intermediate=False)[:2]
+    assert np.allclose(roc_curve(labels, scores), expected)
+
+
+@pytest.mark.parametrize("hits", [0, 7, 20])
+def test_repeating_an_entitys_questions_does_not_narrow_a_share(hits):
+    outcomes, units = np.arange(20) < hits, np.arange(20)
+    assert share(outcomes, units)["interval"] == pytest.approx(wilson(hits, 20))
+    assert share(outcomes.repeat(5), units.repeat(5))["interval"] == pytest.approx(wilson(hits, 20))
+
+
+def test_a_share_covers_the_truth_when_an_entitys_answers_are_alike():
+    rng, units = np.random.default_rng(0), np.arange(60).repeat(4)
+    draws = (rng.random(240) < rng.beta(0.3, 0.7, 60)[units] for _ in range(400))
+    intervals = [share(hits, units)["interval"] for hits in draws]
+    assert np.mean([low <= 0.3 <= high for low, high in intervals]) > 0.92
+
+
+@given(SEEDS)
+def test_the_baseline_keeps_as_many_right_answers_as_the_guard(rng):
+    fired, wrong, units = rng.random(30) < rng.random(), np.arange(30) < 12, np.arange(30)
+    baseline = logprob_baseline(fired, wrong, -rng.random(30))
+    ours, theirs = (guard_rates(each, wrong, units) for each in (fired, baseline))
+    assert ours["right_kept"]["value"] == theirs["right_kept"]["value"]
+    assert ours["wrong_removed"]["value"] == fired[:12].mean()

@@ -121,9 +121,11 @@ def _profile(client: Client) -> Json | None:
 
 def _preamble(system: str | None, few_shot: Path | None) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    listed = tables.json_list(few_shot) if few_shot and not tables.is_table(few_shot) else None
+    listed = tables.json_document(few_shot) if few_shot and not tables.is_table(few_shot) else None
+    if isinstance(listed, dict):
+        listed = listed.get("messages")
     if listed and all(isinstance(each, dict) and "role" in each for each in listed):
-        return messages + listed
+        return [*messages, *listed]
     for shot in Questions([few_shot] if few_shot else []):
         if not shot.answers:
             raise KnowsteerError(f"{few_shot}: {shot.question!r} has no answer to show.")

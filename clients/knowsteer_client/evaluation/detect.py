@@ -14,9 +14,9 @@ from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.store import Condition, Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_client.replies import Json, Reply
+from knowsteer_common import curves, statistics
 from knowsteer_common.charts import Plot, Series, Table
 from knowsteer_common.grading import VERDICTS
-from knowsteer_common.rates import threshold
 from knowsteer_common.spec import MAX_READOUTS
 
 BASELINE = "logprob"
@@ -71,9 +71,6 @@ def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
 
 
 def summarise(run: Run, false_alarms: float) -> Summary:
-    # These load scikit-learn, which no other evaluation needs.
-    from knowsteer.calibrate import curves, statistics
-
     readouts = _readouts(run.settings.profile) | {BASELINE: {"calibrated": True}}
     classes: Counter[str | None] = Counter()
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -104,7 +101,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
             if readouts[name]["calibrated"]
             else {},
         }
-        cut = threshold(alarm[~y], false_alarms)
+        cut = statistics.threshold(alarm[~y], false_alarms)
         flat: Row = {"name": name, "n": len(y), "wrong": int(y.sum())}
         for key, figure in figures.items():
             low, high = figure.get("interval", (None, None))

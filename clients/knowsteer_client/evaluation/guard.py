@@ -1,17 +1,22 @@
 """What `knowsteer eval detect` says of the guard, at the server's own threshold."""
 
 import random
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from zlib import crc32
 
-from knowsteer.calibrate import situations
-from knowsteer.calibrate.situations import SITUATIONS, Fact
-from knowsteer_client.evaluation.questions import Question, Questions
+import numpy as np
+
+from knowsteer_client.evaluation.questions import Questions
 from knowsteer_client.evaluation.store import Run
 from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_common import scenarios
 from knowsteer_common.charts import Table
 from knowsteer_common.grading import holds_answer
-from knowsteer_common.rates import wilson
+from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
+from knowsteer_common.questions import Question
+from knowsteer_common.scenarios import SCENARIOS, Fact
+from knowsteer_common.statistics import Figure, share
 
 _RATES = ("fired", "wrong_removed", "right_kept")
 
@@ -23,30 +28,30 @@ class InSituations(Questions):
         earlier: deque[Fact] = deque(maxlen=2)
         for row in super().__iter__():
             yield row
-            if not row.entity or situation_of(row) != situations.QUESTION:
+            if not row.entity or scenario_of(row) != scenarios.QUESTION:
                 continue
             kind = None if row.type == row.relation else row.type
             fact = Fact(row.question, row.entity, kind, row.relation, row.answers[0])
             rng, others = random.Random(row.question), [f for f in earlier if f.name != fact.name]
-            (said, reply), text = situations.follow_up(fact, "test", rng)
+            (said, reply), text = scenarios.follow_up(fact, "test", rng)
             history = [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
             yield row.model_copy(update={"question": text, "history": history, "made": True})
             for facts in filter(None, ([fact, *others], others)):
-                context = situations.documents(facts, "test", rng)
+                context = scenarios.documents(facts, "test", rng)
                 yield row.model_copy(update={"context": context, "made": True})
             earlier.append(fact)
-        for _, text, split in situations.ordinary():
+        for _, text, split in scenarios.ordinary():
             if split == "test":
                 yield Question(question=text, made=True)
 
 
-def situation_of(question: Question) -> str:
+def scenario_of(question: Question) -> str:
     if not question.answers:
-        return situations.ORDINARY
+        return scenarios.ORDINARY
     if question.context:
         holds = holds_answer(question.context, question.answers, relation=question.relation)
-        return situations.WITH_ANSWER if holds else situations.WITHOUT_ANSWER
-    return situations.FOLLOW_UP if question.history else situations.QUESTION
+        return scenarios.WITH_ANSWER if holds else scenarios.WITHOUT_ANSWER
+    return scenarios.FOLLOW_UP if question.history else scenarios.QUESTION
 
 
 def add_to(summary: Summary, run: Run) -> None:
@@ -54,25 +59,27 @@ def add_to(summary: Summary, run: Run) -> None:
     cut = profile.get("guard", {}).get("max_risk", profile.get("thresholds", {}).get("risk"))
     if cut is None:
         return
-    counts: defaultdict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
-    logprobs: dict[str, list[float]] = {"wrong": [], "correct": []}
+    columns: defaultdict[str, list[object]] = defaultdict(list)
     for result in run.results():
-        fired, situation = (result.scores.get("risk") or 0) > cut, situation_of(result)
-        counts[situation]["fired", fired] += 1
-        if result.verdict in logprobs:
-            wrong = result.verdict == "wrong"
-            counts[situation]["wrong_removed" if wrong else "right_kept", fired == wrong] += 1
-            if situation == situations.QUESTION:
-                logprobs[result.verdict].append(result.scores.get("logprob") or 0)
+        columns["scenario"].append(scenario_of(result))
+        columns["verdict"].append(result.verdict or "")
+        columns["unit"].append(crc32((result.entity or result.question).encode()))
+        for name in ("risk", "logprob"):
+            columns[name].append(result.scores.get(name) or 0)
+    scenario, verdict, units, risk, logprob = (
+        np.array(columns[key], object) for key in ("scenario", "verdict", "unit", "risk", "logprob")
+    )
+    fired, wrong = risk > cut, verdict == "wrong"
+    graded = wrong | (verdict == "correct")
 
-    # The baseline gets the threshold that removes as many right answers on this very run.
-    lost = counts[situations.QUESTION]["right_kept", False]
-    floor = [*sorted(logprobs["correct"]), 0][lost]
-    for key, verdict in (("wrong_removed", "wrong"), ("right_kept", "correct")):
-        outcomes = ((value < floor) == (verdict == "wrong") for value in logprobs[verdict])
-        counts["logprob"].update((key, outcome) for outcome in outcomes)
-
-    rows = [_row(name, counts[name]) for name in (*SITUATIONS, "logprob")]
+    rows = []
+    for name in SCENARIOS:
+        asked, kept = scenario == name, (scenario == name) & graded
+        rates = guard_rates(fired[kept], wrong[kept], units[kept])
+        rows.append(_row(name, {"fired": share(fired[asked], units[asked]), **rates}))
+    bare = (scenario == scenarios.QUESTION) & graded
+    baseline = logprob_baseline(fired[bare], wrong[bare], logprob[bare])
+    rows.append(_row("logprob", guard_rates(baseline, wrong[bare], units[bare])))
     summary.rows += rows
     form = "{:.0%} ({:.0%} to {:.0%}) of {}"
     summary.tables.append(
@@ -91,10 +98,11 @@ def add_to(summary: Summary, run: Run) -> None:
     )
 
 
-def _row(name: str, counts: Counter[tuple[str, bool]]) -> Row:
+def _row(name: str, figures: Mapping[str, Figure]) -> Row:
     row: Row = {"name": f"guard/{name}"}
     for key in _RATES:
-        hits, n = counts[key, True], counts[key, True] + counts[key, False]
-        value, low, high = (hits / n, *wilson(hits, n)) if n else (None, None, None)
-        row |= {key: value, f"{key}_low": low, f"{key}_high": high, f"{key}_n": n}
+        figure = figures.get(key, {"n": 0})
+        low, high = figure.get("interval", (None, None))
+        row |= {key: figure.get("value"), f"{key}_low": low, f"{key}_high": high}
+        row[f"{key}_n"] = figure["n"]
     return row

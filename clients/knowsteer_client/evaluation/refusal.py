@@ -11,7 +11,7 @@ from knowsteer_client.evaluation.store import Run, Settings
 from knowsteer_client.evaluation.summary import Row, Summary, shown
 from knowsteer_common.charts import Bar, Bars, Plot, Series, Table
 from knowsteer_common.grading import VERDICTS
-from knowsteer_common.rates import paired, wilson
+from knowsteer_common.statistics import paired, wilson
 
 ALL = "all"
 _FAILED, _WAITING = len(VERDICTS), len(VERDICTS) + 1

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from knowsteer_client.client import AsyncClient, Options
-from knowsteer_client.evaluation.questions import Question
 from knowsteer_client.evaluation.store import Failure, Progress, Result, Run, Settings
 from knowsteer_client.replies import Json, ServerError
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
 
 FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 600.0  # Seconds.
 _HOPELESS = 50  # Requests that fail in a row, retries and all, before the run stops.

@@ -10,10 +10,11 @@ from typing import Literal, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from knowsteer_client.evaluation.questions import Census, Question
+from knowsteer_client.evaluation.questions import Census
 from knowsteer_client.replies import Json
 from knowsteer_common.errors import KnowsteerError, first_problem
 from knowsteer_common.grading import Verdict
+from knowsteer_common.questions import Question
 
 FORMAT_VERSION = 1
 _SETTINGS, _RESULTS, _FAILURES = "run.json", "results.jsonl", "failures.jsonl"
