@@ -31,6 +31,7 @@ from knowsteer.steering.program import lower
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.spec import Item
 from knowsteer_server.engines.vllm import scheduler, worker
+from knowsteer_server.engines.vllm.roster import Roster
 from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _BLOCK = 8, 128, 32
@@ -50,10 +51,11 @@ def _timed(function: Callable[..., Any], part: str, sign: int = 1) -> Callable[.
 
 def _add_timers() -> None:
     ours: Any = worker.Worker
-    stock, read, update = ours.__base__, ours._read, scheduler._Scheduler.update_from_output
+    roster: Any = Roster
+    stock, read, update = ours.__base__, roster.read, scheduler._Scheduler.update_from_output
 
     def read_and_time_the_rows(*args: Any) -> Any:
-        return (attach := read(*args)) and _timed(attach, "rows")
+        return (rows := read(*args)) and _timed(rows, "rows")
 
     def update_and_encode(*args: Any) -> Any:
         clients = _timed(update, "scheduler")(*args)
@@ -61,8 +63,8 @@ def _add_timers() -> None:
         _timed(msgspec.msgpack.encode, "encoding")([*filter(None, fields)])
         return clients
 
-    ours._begin = _timed(ours._begin, "before the pass")
-    ours._read = _timed(_timed(read_and_time_the_rows, "after the pass"), "before the pass", -1)
+    roster.begin = _timed(roster.begin, "before the pass")
+    roster.read = _timed(_timed(read_and_time_the_rows, "after the pass"), "before the pass", -1)
     ours.execute_model = _timed(ours.execute_model, "before the pass")
     stock.execute_model = _timed(stock.execute_model, "before the pass", -1)
     scheduler._Scheduler.update_from_output = update_and_encode  # type: ignore[method-assign, assignment]

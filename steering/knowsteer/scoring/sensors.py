@@ -1,16 +1,16 @@
 """What the taps record during a forward pass, and the score rows that are made of it afterwards."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.scoring.scores import Reading, Row, Scorer, Wanted, scorer_for
+from knowsteer.scoring.scores import Reading, Row, Scorer, scorer_for
 from knowsteer.steering.bank import Loaded, to_device
 
 _CHUNK = 256  # Tokens whose whole vocabulary or SAE width is in memory at once.
@@ -19,6 +19,8 @@ _CHUNK = 256  # Tokens whose whole vocabulary or SAE width is in memory at once.
 LogitsAt = Callable[[Tensor], Tensor | None]
 # For each run that reads: its index, its first position with a row, and its rows.
 StepRows = Iterator[tuple[int, int, list[Row]]]
+# Runs that read alike: their indices, first positions with a row, counts of rows, and all the rows.
+Group = tuple[list[int], list[int], list[int], list[Row]]
 
 
 class Run(NamedTuple):
@@ -28,6 +30,28 @@ class Run(NamedTuple):
     length: int
     plan: Loaded | None = None
     reading: Reading | None = None
+
+
+class Columns(NamedTuple):
+    """A step's runs as arrays [runs]. The last two are from `first_and_kind`."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    firsts: np.ndarray
+    kinds: np.ndarray
+
+
+def first_and_kind(reading: Reading | None) -> tuple[int, int]:
+    """The first position to read, and a number that the readings of the same scores share."""
+    return (reading.first, hash(reading[1:])) if reading else (2**31 - 1, 0)
+
+
+def by_run(groups: Sequence[Group]) -> StepRows:
+    for indices, starts, counts, rows in groups:
+        for index, start, count, end in zip(
+            indices, starts, counts, accumulate(counts), strict=True
+        ):
+            yield index, start, rows[end - count : end]
 
 
 @dataclass(frozen=True)
@@ -67,47 +91,51 @@ class Sensors:
 
     def read(self, runs: Sequence[Run], logits_at: LogitsAt) -> Callable[[], StepRows] | None:
         """Start the last pass's rows on their way to the host. The result waits for them."""
-        # Requests that read alike are read together: for each, their tokens and their places.
-        groups: defaultdict[tuple[Wanted, bool], tuple[list[int], list[tuple[int, int, slice]]]]
-        groups, at = defaultdict(lambda: ([], [])), 0
-        for index, (start, length, _, reading) in enumerate(runs):
-            at += length
-            if reading and (count := min(length, start + length - reading.first)) > 0:
-                tokens, places = groups[reading[1:]]
-                places.append(
-                    (index, start + length - count, slice(len(tokens), len(tokens) + count))
-                )
-                tokens += range(at - count, at)
-        if not groups:
+        if not any(run.reading for run in runs):
             return None
+        columns = np.array([(at, n, *first_and_kind(reading)) for at, n, _, reading in runs]).T
+        groups = self.start(Columns(*columns), lambda index: runs[index].reading, logits_at)
+        return lambda: by_run(groups())
 
-        on_gpu = self._device.type == "cuda"
-        probed = self._probed[:at].to("cpu", non_blocking=on_gpu, copy=True)
-        scorers = {kind: scorer_for(kind[0], self._catalog, kind[1]) for kind in groups}
-        extras = {
-            kind: self._extras(scorer, groups[kind][0], logits_at).to("cpu", non_blocking=on_gpu)
-            for kind, scorer in scorers.items()
-            if scorer.entropy or scorer.latents or scorer.tops
-        }
+    def start(
+        self, runs: Columns, reading_of: Callable[[int], Any], logits_at: LogitsAt
+    ) -> Callable[[], list[Group]]:
+        """`read`, with no Python for each run. Those that read alike are read together."""
+        on_gpu, ends = self._device.type == "cuda", runs.lengths.cumsum()
+        probed = self._probed[: ends[-1]].to("cpu", non_blocking=on_gpu, copy=True)
+        starts = np.maximum(runs.starts, runs.firsts)
+        counts = runs.starts + runs.lengths - starts
+        pending, unread = [], np.flatnonzero(counts > 0)
+        while len(unread):
+            alike = runs.kinds[unread] == runs.kinds[unread[0]]
+            own, unread = unread[alike], unread[~alike]
+            _, wanted, finds = reading_of(own[0])
+            scorer, sizes = scorer_for(wanted, self._catalog, finds), counts[own]
+            stops = sizes.cumsum()
+            tokens = (ends[own] - stops).repeat(sizes) + np.arange(stops[-1])
+            extras = None
+            if scorer.entropy or scorer.latents or scorer.tops:
+                extras = self._extras(scorer, tokens, logits_at).to("cpu", non_blocking=on_gpu)
+            pending.append((own, scorer, tokens, extras, (stops - sizes)[starts[own] == 0]))
         copied = torch.cuda.current_stream().record_event() if on_gpu else None
 
-        def collect() -> StepRows:
+        def collect() -> list[Group]:
             if copied:
                 copied.synchronize()
-            for kind, (tokens, places) in groups.items():
+            groups = []
+            for own, scorer, tokens, extras, opening in pending:
                 raw = probed.numpy()[tokens]
-                if kind in extras:
-                    raw = np.hstack([raw, extras[kind].numpy()])
-                rows = scorers[kind].rows(raw, [own.start for _, start, own in places if not start])
-                for index, start, own in places:
-                    yield index, start, rows[own]
+                raw = raw if extras is None else np.hstack([raw, extras.numpy()])
+                rows = scorer.rows(raw, opening.tolist())
+                groups.append((own.tolist(), starts[own].tolist(), counts[own].tolist(), rows))
+            return groups
 
         return collect
 
-    def _extras(self, scorer: Scorer, tokens: list[int], logits_at: LogitsAt) -> Tensor:
+    def _extras(self, scorer: Scorer, tokens: np.ndarray, logits_at: LogitsAt) -> Tensor:
         """The columns that cost too much to compute for every token inside the forward pass."""
         chunks = []
-        for chunk in to_device(np.array(tokens), self._device).split(_CHUNK):
+        for chunk in to_device(tokens, self._device).split(_CHUNK):
             columns = []
             if scorer.entropy:
                 logits = logits_at(chunk)

@@ -1,7 +1,7 @@
-"""The two tensor ops. Each returns what programs `ids` [tokens] add to `x` [tokens, d_model].
+"""The tensor ops. `steer` and `project` return what programs `ids` [tokens] add to `x`.
 
-`vectors`, `rows` and `numbers` are the bank's buffers. All arithmetic is in float32. Under vLLM on
-a GPU, a Triton kernel does the same in place.
+`x` is [tokens, d_model], and `vectors`, `rows` and `numbers` are the bank's buffers. All arithmetic
+is in float32. Under vLLM on a GPU, a Triton kernel does the same in place.
 """
 
 import torch
@@ -14,32 +14,40 @@ NOTHING = 1e-10  # A squared length below which a direction is only rounding err
 
 def steer(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, numbers: Tensor) -> Tensor:
     """Add, ablate and clamp, on the stream after a block."""
-    rows, numbers = rows[ids], numbers[ids]
+    rows = rows.index_select(0, ids)
+    shift = vectors.index_select(0, rows[:, SHIFT])
+    if rows.is_cpu and not rows.numpy()[:, WRITE].any():  # A GPU would have to stop to say so.
+        return shift
+    numbers = numbers[ids]
     coupling, threshold = numbers[:, COUPLING], numbers[:, THRESHOLD]
     alone = (vectors[rows[:, READ]] * x[:, None]).sum(-1) + numbers[:, BIAS]
     active = torch.where(alone > threshold, alone, 0)
     for _ in range(LANES - 1):  # Each round settles one more lane.
         coupled = alone + (active[:, :, None] * coupling).sum(1)
         active = torch.where(coupled > threshold, coupled, 0)
-    return vectors[rows[:, SHIFT]] - (active[:, :, None] * vectors[rows[:, WRITE]]).sum(1)
+    return shift - (active[:, :, None] * vectors[rows[:, WRITE]]).sum(1)
 
 
 def project(x: Tensor, ids: Tensor, vectors: Tensor, rows: Tensor, gain: Tensor | None) -> Tensor:
     """Make a module's output what its orthogonalized weights would have written."""
-    lanes = rows[ids][:, READ]
-    change, basis = torch.zeros_like(x), list[Tensor]()
-    # A GPU would have to stop to say which lanes are in use.
+    return -along(x, basis(ids, vectors, rows, gain))
+
+
+def basis(ids: Tensor, vectors: Tensor, rows: Tensor, gain: Tensor | None) -> list[Tensor]:
+    """The directions that `project` removes: [tokens, d_model] for each lane, unit or zero."""
+    lanes, units = rows[ids][:, READ], list[Tensor]()
     for lane in lanes.T[lanes.any(0)] if lanes.is_cpu else lanes.T:
-        direction = vectors[lane]
-        if gain is not None:  # A gain skews the basis, so it is made orthogonal again.
+        direction = vectors.index_select(0, lane)
+        if gain is not None:  # A gain skews the basis, so it is made orthonormal again.
             direction = direction * gain
-            for earlier in basis:
-                direction = direction - _part(direction, earlier)
-            basis.append(direction)
-        change = change - _part(x, direction)
-    return change
+            for unit in units:
+                direction = direction - along(direction, [unit])
+            square = direction.square().sum(-1, keepdim=True)
+            direction = direction * square.where(square > NOTHING, torch.inf).rsqrt()
+        units.append(direction)
+    return units
 
 
-def _part(x: Tensor, along: Tensor) -> Tensor:
-    square = along.square().sum(-1, keepdim=True)
-    return (x * along).sum(-1, keepdim=True) / square.where(square > NOTHING, torch.inf) * along
+def along(x: Tensor, units: list[Tensor]) -> Tensor:
+    """The part of `x` in the span of a basis."""
+    return sum(((x * unit).sum(-1, keepdim=True) * unit for unit in units), torch.zeros_like(x))

@@ -41,11 +41,12 @@ class Taps:
         self.bank = Bank(shape.d_model, room, device)
         self.sensors = Sensors(catalog, max_tokens, device)
         self.ids = torch.zeros(max_tokens, shape.n_taps, dtype=torch.int32, device=device)
-        self._untouched, self._written = bytes(4 * shape.n_taps), b""
+        self.untouched, self._written = bytes(4 * shape.n_taps), b""
         # For each tap, one byte: whether this step steers there, and whether it steers or reads.
         self._steers = self.needed = bytes(shape.n_taps)
         self._senses = bytes(tap in self.sensors.by_layer for tap in range(shape.n_taps))
         self.reading = False
+        self._basis: tuple[Any, list[Tensor]] = None, []  # The last one, and what it is for.
 
         self._handles = [m.register_forward_hook(h, prepend=first) for m, h in self._hooks(anatomy)]
 
@@ -55,11 +56,13 @@ class Taps:
 
     def begin(self, runs: Sequence[Run]) -> None:
         """Point each token of the coming forward pass at its programs."""
+        ids = b"".join([p.ids(at, n) if p else self.untouched * n for at, n, p, _ in runs])
+        self.write(ids, reading=any(run.reading for run in runs))
+
+    def write(self, ids: bytes, *, reading: bool) -> None:
+        """`ids` is [tokens, n_taps] in int32, or empty if no token is steered."""
         self.bank.write()
-        untouched, ids = self._untouched, b""
-        if any(run.plan for run in runs):
-            ids = b"".join([p.ids(at, n) if p else untouched * n for at, n, p, _ in runs])
-        reading = any(run.reading for run in runs)
+        self._basis = None, []
         if ids == self._written and reading == self.reading:  # As in most decoding steps.
             return
         table = np.frombuffer(ids, np.int32).reshape(-1, len(self.needed))
@@ -68,7 +71,7 @@ class Taps:
         elif self._written:
             self.ids.zero_()
         self._written, self.reading = ids, reading
-        self._steers = self.needed = table.any(axis=0).tobytes()
+        self._steers = self.needed = (table.max(axis=0, initial=0) > 0).tobytes()
         if reading:
             self.needed = bytes(map(max, self._steers, self._senses))
 
@@ -80,10 +83,17 @@ class Taps:
             return None
         return ops.steer(stream, self.ids[: len(stream), layer], *self.bank.buffers)
 
+    def basis(self, tap: int, gain: Tensor | None, n_tokens: int) -> list[Tensor]:
+        """What to remove from a module's output. Most often it is the same as at the last tap."""
+        programs = np.frombuffer(self._written, np.int32)[tap :: len(self.needed)].tobytes()
+        if (key := (programs, id(gain), n_tokens)) != self._basis[0]:
+            vectors, rows, _ = self.bank.buffers
+            self._basis = key, ops.basis(self.ids[:n_tokens, tap], vectors, rows, gain)
+        return self._basis[1]
+
     def projected(self, tap: int, gain: Tensor | None, written: Tensor) -> Tensor:
         """What to add to a module's output [tokens, d_model] to orthogonalize it."""
-        ids = self.ids[: len(written), tap]
-        return ops.project(written, ids, self.bank.vectors, self.bank.rows, gain)
+        return -ops.along(written, self.basis(tap, gain, len(written)))
 
     def _hooks(self, anatomy: Anatomy) -> list[tuple[nn.Module, Hook]]:
         shape = anatomy.shape

@@ -1,12 +1,10 @@
 """The taps on a CUDA device, where each is one Triton kernel."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from knowsteer.scoring.sensors import Run
 from knowsteer_server.engines.vllm import kernel
 from knowsteer_server.engines.vllm.taps import CompiledTaps, Site
 
@@ -17,11 +15,10 @@ class GpuTaps(CompiledTaps):
         self._reads = self.ids.new_zeros(1)  # `reading`, where a CUDA graph can see it.
         self._compiled: set[int] = set()
 
-    def begin(self, runs: Sequence[Run]) -> None:
-        before = self.reading
-        super().begin(runs)
-        if self.reading != before:
-            self._reads.fill_(self.reading)
+    def write(self, ids: bytes, *, reading: bool) -> None:
+        if reading != self.reading:
+            self._reads.fill_(reading)
+        super().write(ids, reading=reading)
 
     def _work(self, site: Site, written: Tensor, residual: Tensor | None) -> None:
         """A graph holds every tap. Outside one, a tap that the step does not need is skipped."""

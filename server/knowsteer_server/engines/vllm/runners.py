@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from knowsteer_common.errors import KnowsteerError
 
 # Request ids in packed order, each one's first position, and each one's count of tokens.
-OnStep = Callable[[Sequence[str], Sequence[int], Sequence[int]], None]
+OnStep = Callable[[Sequence[str], np.ndarray, np.ndarray], None]
 
 
 def watch(runner: Any, on_step: OnStep) -> None:
@@ -26,11 +28,7 @@ def _watch_new(runner: Any, on_step: OnStep) -> None:
 
     def prepare_inputs(*args: Any, **kwargs: Any) -> Any:
         batch = prepare(*args, **kwargs)
-        on_step(
-            batch.req_ids,
-            batch.num_computed_tokens_np.tolist(),
-            batch.num_scheduled_tokens.tolist(),
-        )
+        on_step(batch.req_ids, batch.num_computed_tokens_np, batch.num_scheduled_tokens)
         return batch
 
     runner.prepare_inputs = prepare_inputs
@@ -41,9 +39,7 @@ def _watch_old(runner: Any, on_step: OnStep) -> None:
 
     def prepare_inputs(scheduler_output: Any, counts: Any) -> Any:
         prepared, batch = prepare(scheduler_output, counts), runner.input_batch
-        on_step(
-            batch.req_ids, batch.num_computed_tokens_cpu[: len(counts)].tolist(), counts.tolist()
-        )
+        on_step(batch.req_ids, batch.num_computed_tokens_cpu[: len(counts)].copy(), counts)
         return prepared
 
     runner._prepare_inputs = prepare_inputs

@@ -47,7 +47,8 @@ class _Scheduler(Scheduler):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._unsent += getattr(model_runner_output, KEY, ())
+        if rows := getattr(model_runner_output, KEY, None):
+            self._unsent.append(rows)
         for client in outputs.values():
             if self._unsent and client.outputs:
                 # The one free-form field. Its own feature is refused at start.
@@ -71,9 +72,10 @@ def _steered(hasher: Hasher, first_block: int, digest: bytes) -> Hasher:
     """Blocks from `first_block` on belong to this plan. Those before it are anyone's."""
 
     def hash_new_blocks(request: Any) -> list[bytes]:
-        return [
-            plain if index < first_block else hashlib.sha256(plain + digest).digest()
-            for index, plain in enumerate(hasher(request), len(request.block_hashes))
-        ]
+        hashes, plain = hasher(request), first_block - len(request.block_hashes)
+        if len(hashes) <= plain:
+            return hashes
+        request._block_hasher = hasher  # Each later hash covers the one before it.
+        return hashes[:plain] + [hashlib.sha256(each + digest).digest() for each in hashes[plain:]]
 
     return hash_new_blocks

@@ -77,7 +77,8 @@ class CompiledTaps(Taps):
 
     def _work(self, site: Site, written: Tensor, residual: Tensor | None) -> None:
         if site.projected is not None and self.needed[site.projected]:
-            written.add_(self.projected(site.projected, site.gain, written.float()))
+            for unit in self.basis(site.projected, site.gain, written.shape[0]):
+                written.addcmul_((written * unit).sum(-1, keepdim=True), unit, value=-1)
         if site.layer is None or not self.needed[site.layer]:
             return
         stream = written.float()

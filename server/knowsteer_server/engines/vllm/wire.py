@@ -15,6 +15,7 @@ from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.weights import Removal
 from knowsteer.scoring.scores import Reading, Row
+from knowsteer.scoring.sensors import by_run
 from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
@@ -62,7 +63,9 @@ def take_rows(outputs: list[Any]) -> Iterator[tuple[bytes, str, int, list[Row]]]
     """
     if outputs and (extra := outputs[0].ec_transfer_params):
         outputs[0].ec_transfer_params = None
-        yield from extra[KEY]
+        for tickets, request_ids, groups in extra[KEY]:
+            for index, start, rows in by_run(groups):
+                yield tickets[16 * index : 16 * index + 16], request_ids[index], start, rows
 
 
 @dataclass(frozen=True)

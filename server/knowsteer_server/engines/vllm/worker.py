@@ -1,7 +1,6 @@
 """vLLM's worker, with taps on the model. They are added before torch.compile traces it."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +14,10 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
-from knowsteer.scoring.sensors import Run
-from knowsteer.steering.bank import CAPACITY, BankSize, Loaded
+from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.engines.vllm import runners
+from knowsteer_server.engines.vllm.roster import Roster
 from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
 
 if current_platform.is_cpu():
@@ -44,13 +43,9 @@ class Worker(_Stock):
             self.scheduler_config.max_num_batched_tokens,
             self.compilation_config.max_cudagraph_capture_size or 0,
         )
-        self._taps = _Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM)
-        self._tickets: dict[str, Ticket] = {}  # By request id.
-        self._users: Counter[bytes] = Counter()  # By ticket id.
-        self._plans: dict[bytes, Loaded] = {}
-        self._step: tuple[list[str], list[Run]] | None = None
-        self._attach: Callable[[Any], Any] | None = None
-        runners.watch(self.model_runner, self._begin)
+        self._roster = Roster(_Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM))
+        self._rows: Callable[[], Any] | None = None
+        runners.watch(self.model_runner, self._roster.begin)
 
     def _load_edited(self, bundle: Bundle, options: dict[str, Any]) -> None:
         if not bundle.removals:
@@ -78,77 +73,36 @@ class Worker(_Stock):
     @torch.inference_mode()
     def execute_model(self, scheduler_output: Any) -> Any:
         for request_id in scheduler_output.finished_req_ids:
-            self._forget(request_id)
+            self._roster.remove(request_id)
         for request in scheduler_output.scheduled_new_reqs:
-            if request.req_id not in self._tickets and (
-                ticket := Ticket.of(request.sampling_params)
-            ):
-                self._admit(request.req_id, ticket)
-        self._step = None
+            if ticket := Ticket.of(request.sampling_params):
+                self._roster.add(request.req_id, ticket)
         output = super().execute_model(scheduler_output)
-        if self._step:
-            self._attach = self._read(*self._step)
+        self._rows = self._roster.read(self._logits_at)
         return output
+
+    def _logits_at(self, tokens: torch.Tensor) -> Any:
+        hidden = self.model_runner.execute_model_state.hidden_states
+        return self._model.compute_logits(hidden[tokens])
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         output = super().sample_tokens(grammar_output)
-        attach, self._attach = self._attach, None
-        if attach is None or output is None:
+        rows, self._rows = self._rows, None
+        if rows is None or output is None:
             return output
-        return (
-            _Later(output, attach) if isinstance(output, AsyncModelRunnerOutput) else attach(output)
-        )
-
-    def _admit(self, request_id: str, ticket: Ticket) -> None:
-        self._tickets[request_id] = ticket
-        self._users[ticket.id] += 1
-        if ticket.id not in self._plans and (programs := ticket.programs()):
-            self._plans[ticket.id] = self._taps.bank.load(programs)
-
-    def _forget(self, request_id: str) -> None:
-        if ticket := self._tickets.pop(request_id, None):
-            self._users[ticket.id] -= 1
-            if not self._users[ticket.id]:
-                del self._users[ticket.id]
-                if plan := self._plans.pop(ticket.id, None):
-                    self._taps.bank.unload(plan)
-
-    def _begin(
-        self, request_ids: Sequence[str], starts: Sequence[int], counts: Sequence[int]
-    ) -> None:
-        if not self._tickets:
-            return self._taps.begin([])
-        runs = [
-            Run(start, count, self._plans.get(ticket.id), ticket.reading)
-            if (ticket := self._tickets.get(request_id))
-            else Run(start, count)
-            for request_id, start, count in zip(request_ids, starts, counts, strict=True)
-        ]
-        self._taps.begin(runs)
-        self._step = list(request_ids), runs
-
-    def _read(self, request_ids: list[str], runs: list[Run]) -> Callable[[Any], Any] | None:
-        """Start this step's rows on their way to the host. The result adds them to its output."""
-        hidden = self.model_runner.execute_model_state.hidden_states
-        read = self._taps.sensors.read(runs, lambda at: self._model.compute_logits(hidden[at]))
-        if read is None:
-            return None
-
-        tickets: list[Any] = [*map(self._tickets.get, request_ids)]
-
-        def attach(output: Any) -> Any:
-            named = [(tickets[i].id, request_ids[i], start, rows) for i, start, rows in read()]
-            setattr(output, KEY, named)
-            return output
-
-        return attach
+        if isinstance(output, AsyncModelRunnerOutput):
+            return _Later(output, rows)
+        setattr(output, KEY, rows())
+        return output
 
 
 class _Later(AsyncModelRunnerOutput):
     """Under async scheduling, a step's output is collected while the next step runs."""
 
-    def __init__(self, output: Any, attach: Callable[[Any], Any]) -> None:
-        self._output, self._attach = output, attach
+    def __init__(self, output: Any, rows: Callable[[], Any]) -> None:
+        self._output, self._rows = output, rows
 
     def get_output(self) -> Any:
-        return self._attach(self._output.get_output())
+        output = self._output.get_output()
+        setattr(output, KEY, self._rows())
+        return output
