@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -43,25 +44,24 @@ class KvPool:
 class _Group:
     """Sequences of similar length, padded so that they attend in one call."""
 
-    def __init__(self, members: list[tuple[int, int, list[int]]], device: torch.device) -> None:
+    def __init__(self, members: list[tuple[int, int, Sequence[int]]], device: torch.device) -> None:
         """Each member is its first packed token, its count of new tokens, and all its slots."""
-        width = max(len(slots) for *_, slots in members)
-        first, count, length = torch.tensor(
-            [(first, count, len(slots)) for first, count, slots in members], device=device
-        ).T[..., None]
-        steps = torch.arange(int(count.max()), device=device)
-        steps = torch.minimum(steps, count - 1)  # Padding repeats the last query.
-        self.queries = first + steps  # [sequences, queries]
-        self.slots = torch.tensor([s + [0] * (width - len(s)) for *_, s in members], device=device)
-        positions = length - count + steps
-        self._back = (positions[..., None] - torch.arange(width, device=device))[:, None]
+        first, count, length = np.array([(at, n, len(own)) for at, n, own in members]).T[..., None]
+        slots = np.zeros((len(members), length.max()), np.int64)
+        for padded, (*_, own) in zip(slots, members, strict=True):
+            padded[: len(own)] = own
+        steps = np.minimum(np.arange(count.max()), count - 1)  # Padding repeats the last query.
+        self.queries = torch.tensor(first + steps, device=device)  # [sequences, queries]
+        self.slots = torch.tensor(slots.flatten(), device=device)  # [sequences * keys]
+        positions = torch.tensor(length - count + steps, device=device)
+        self._back = positions[:, None, :, None] - torch.arange(slots.shape[1], device=device)
         self._masks: dict[int | None, Tensor] = {}
 
-    def mask(self, window: int | None) -> Tensor:
-        """[sequences, 1, queries, keys] True where a query may look."""
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """[sequences, 1, queries, keys] 0 where a query may look, and minus infinity elsewhere."""
         if window not in self._masks:
-            causal = self._back >= 0
-            self._masks[window] = causal & (self._back < window) if window else causal
+            hidden = (self._back < 0) | (self._back >= (window or self._back.shape[-1]))
+            self._masks[window] = torch.where(hidden, -torch.inf, 0).to(dtype)
         return self._masks[window]
 
 
@@ -79,7 +79,7 @@ class PackedBatch:
     def __init__(
         self,
         pool: KvPool,
-        sequences: Sequence[tuple[int, list[int]]],
+        sequences: Sequence[tuple[int, Sequence[int]]],
         device: torch.device,
         watch: Watch | None,
     ) -> None:
@@ -108,9 +108,9 @@ class PackedBatch:
         if watch:
             watch.paid.append(query.new_empty(query.shape[:2], dtype=torch.float32))
         for group in self._groups:
-            found = pool.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
+            found = pool.index_select(0, group.slots).view(len(group.queries), -1, *pool.shape[1:])
             keys, values = found.permute(2, 0, 3, 1, 4)
-            queries, mask = query[group.queries].transpose(1, 2), group.mask(window)
+            queries, mask = query[group.queries].transpose(1, 2), group.mask(window, query.dtype)
             if softcap is None and not watch:
                 mixed = scaled_dot_product_attention(
                     queries, keys, values, mask, scale=scale, enable_gqa=True
@@ -131,7 +131,7 @@ def _weights(
     logits: Tensor = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * scale
     if cap:
         logits = cap * torch.tanh(logits / cap)
-    return logits.masked_fill(~mask[:, None], -torch.inf).softmax(-1, dtype=torch.float32)
+    return (logits + mask[:, None]).softmax(-1, dtype=torch.float32)
 
 
 def _attention(

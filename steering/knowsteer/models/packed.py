@@ -1,6 +1,7 @@
 """A Transformers model that advances many sequences by one packed forward pass."""
 
 import os
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from knowsteer.models import attention
 class Context:
     """The tokens that a sequence has fed so far, as slots in the key-value pool."""
 
-    slots: list[int] = field(default_factory=list)
+    slots: "array[int]" = field(default_factory=lambda: array("q"))  # Each step copies it whole.
     borrowed: int = 0
 
     def fork(self, length: int | None = None) -> "Context":
@@ -49,7 +50,7 @@ class PackedModel:
         for context, new in feeds:
             tokens += new
             positions += range(len(context.slots), len(context.slots) + len(new))
-            context.slots += self._pool.take(len(new))
+            context.slots.extend(self._pool.take(len(new)))
             sequences.append((len(new), context.slots))
         hidden: Tensor = self.model.base_model(
             input_ids=torch.tensor([tokens], device=self.device),
