@@ -137,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--engine", choices=("transformers", "vllm"), default="transformers")
     parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--growth", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         _write(Path(folder))
@@ -148,7 +149,8 @@ def main() -> None:
         with started("knowsteer_server", command, log, environment) as server:
             server.ready()
             sound = asyncio.run(_soak(server, args.requests))
-            _growth(server)
+            if args.growth:
+                _growth(server)
         if not sound:
             lines = [line for line in log.read_text().splitlines() if "HTTP/1.1" not in line]
             raise SystemExit("\n".join(lines[-80:]))

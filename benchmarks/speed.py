@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from benchmarks import models, waves
 from benchmarks.cases import BASELINE, CASES, Case, Workload
 from benchmarks.embedded import Generate
 from benchmarks.processes import started
-from benchmarks.table import table
+from benchmarks.table import HEADER, rows
 from benchmarks.waves import Body, Wave
 
 Driver = Callable[[Sequence[Body]], Coroutine[None, None, Wave]]
@@ -45,32 +45,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     for engine, name in runs:
         with tempfile.TemporaryDirectory(prefix="knowsteer-benchmark-") as folder:
             model = models.write(name, Path(folder))
-            report = _vllm(model, args, gpu=gpu) if engine == "vllm" else _embedded(model, args)
-        print(f"\n## {name}, {engine}\n\n{report}", flush=True)
+            print(f"\n## {name}, {engine}\n\n{HEADER}")
+            lines = _vllm(model, args, gpu=gpu) if engine == "vllm" else _embedded(model, args)
+            for each in lines:  # As they come, in case the run is cut short.
+                print(each, flush=True)
 
 
-def _vllm(model: models.Model, args: argparse.Namespace, *, gpu: bool) -> str:
+def _vllm(model: models.Model, args: argparse.Namespace, *, gpu: bool) -> Iterator[str]:
     from benchmarks.vllm_servers import device_megabytes, serving
 
     cases = {name: CASES[name] for name in [BASELINE, *args.cases]}
     names, length = [c.server for c in cases.values()], args.prompt_tokens + args.output_tokens
     with serving(names, model, max(args.requests), length, gpu=gpu) as servers:
-        results = {}
         for level in args.levels:
             drivers = {
                 name: (case, partial(_LEVELS[level], servers[case.server].url))
                 for name, case in cases.items()
             }
             for count in args.requests:
-                results[level, count] = _alternate(drivers, model, count, args)
-        if not gpu:
-            return table(results)
-        used = {name: device_megabytes(server) for name, server in servers.items()}
-        extra = ", ".join(f"{name} {size - used['stock']:+.0f}" for name, size in used.items())
-        return f"{table(results)}\n\nDevice memory in MB, against {used['stock']:,.0f}: {extra}."
+                yield rows(level, count, _alternate(drivers, model, count, args))
+        if gpu:
+            used = {name: device_megabytes(server) for name, server in servers.items()}
+            extra = ", ".join(f"{name} {size - used['stock']:+.0f}" for name, size in used.items())
+            yield f"\nDevice memory in MB, against {used['stock']:,.0f}: {extra}."
 
 
-def _embedded(model: models.Model, args: argparse.Namespace) -> str:
+def _embedded(model: models.Model, args: argparse.Namespace) -> Iterator[str]:
     generate = Generate(model)
     flags = ["serve", model.folder, "--engine=transformers", f"--profile={model.folder}/profile"]
     with started("knowsteer_server", flags, model.folder / "server.log", {}) as server:
@@ -78,7 +78,8 @@ def _embedded(model: models.Model, args: argparse.Namespace) -> str:
             "generate": (CASES[BASELINE], generate),
             "steered": (CASES["steered"], partial(waves.over_http, server.ready())),
         }
-        return table({("http", n): _alternate(drivers, model, n, args) for n in args.requests})
+        for count in args.requests:
+            yield rows("http", count, _alternate(drivers, model, count, args))
 
 
 def _alternate(

@@ -6,25 +6,22 @@ from statistics import median
 
 from benchmarks.waves import Wave
 
-Results = Mapping[tuple[str, int], Mapping[str, Sequence[Wave]]]  # By level and count, then case.
+HEADER = """\
+| Measured | Requests | Case | Tokens/s | Time to first token | Time per token |
+|---|---|---|---|---|---|"""
 
 
-def table(results: Results) -> str:
+def rows(level: str, count: int, by_case: Mapping[str, Sequence[Wave]]) -> str:
     """The first case is the baseline. Others show the median ratio, then the least and most."""
-    lines = [
-        "| Measured | Requests | Case | Tokens/s | Time to first token | Time per token |",
-        "|---|---|---|---|---|---|",
-    ]
-    for (level, count), by_case in results.items():
-        baseline = next(iter(by_case.values()))
-        stock = list(zip(*map(astuple, baseline), strict=True))
-        for case, waves in by_case.items():
-            if waves is baseline:
-                rate, first, each = map(median, stock)
-                cells = [f"{rate:,.1f}", f"{first:,.1f} ms", f"{each:,.2f} ms"]
-            else:
-                cells = [*map(_ratio, zip(*map(astuple, waves), strict=True), stock)]
-            lines.append("| " + " | ".join([level, str(count), case, *cells]) + " |")
+    lines, baseline = [], next(iter(by_case.values()))
+    stock = list(zip(*map(astuple, baseline), strict=True))
+    for case, waves in by_case.items():
+        if waves is baseline:
+            rate, first, each = map(median, stock)
+            cells = [f"{rate:,.1f}", f"{first:,.1f} ms", f"{each:,.2f} ms"]
+        else:
+            cells = [*map(_ratio, zip(*map(astuple, waves), strict=True), stock)]
+        lines.append("| " + " | ".join([level, str(count), case, *cells]) + " |")
     return "\n".join(lines)
 
 
