@@ -32,6 +32,8 @@ _ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 _NUMERALS = {"x" * (n // 10) + _ROMAN_UNITS[n % 10]: str(n) for n in range(1, 40)}
 _NUMERALS |= {"1st": "1", "2nd": "2"}
 _SIGNS = {"%": " percent ", "°c": " celsius ", "°f": " fahrenheit ", "&": " and "}
+# "US" is not "us".
+_NEEDS_CAPITALS = re.compile(r"(?:[A-Z]\.?){1,3}|The Who|A[mst]|[BHMW]e|I[nst]|U[ps]")
 # A reply may leave these out.
 _FILLERS = {"a", "an", "and", "at", "by", "in", "of", "on", "sir", "to"}
 _UNITS = {"degrees", "percent"}
@@ -87,7 +89,7 @@ def says(text: str, answer: str, *, question: str = "", entity: str | None = Non
     wanted = normal_form(answer)
     if not wanted or _UNSPACED.search(answer):  # Symbols, or a script with no spaces.
         return bool(answer.strip()) and answer.strip() in text
-    if re.fullmatch(r"(?:The )?[A-Z][a-z]|(?:[A-Z]\.?){1,3}|The Who", answer):  # "US" is not "us".
+    if _NEEDS_CAPITALS.fullmatch(answer):
         letters = r"\.?".join(answer.removeprefix("The ").replace(".", ""))
         if not re.search(rf"\b{letters}\b", anyascii(text)):
             return wanted == normal_form(text)

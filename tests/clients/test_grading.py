@@ -175,6 +175,8 @@ def test_an_unfinished_sample_is_settled_only_when_it_cannot_change(
         ("Tromso", "Tromsø", "Troms"),
         ("Strauß", "Strauss", "Straus"),
         ("US", "the U.S.", "Let us see."),
+        ("No", "The answer is no.", "Yes, now."),
+        ("Up", "Pixar's Up.", "I looked it up."),
         ("RED", "red", "Fred"),
         ("J. K. Rowling", "JK Rowling", "J. Rawlings"),
         ("John F. Kennedy", "John Kennedy", "Robert F. Kennedy"),
