@@ -48,24 +48,26 @@ def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
             "server",
             f"tests/server --ignore={_KERNEL_TESTS}",
             real="-n 6",
-            small="-m vllm -k test_every_choice_of_every_prompt",
+            small="-m vllm -k test_a_mixed_batch_equals_the_solo_runs[vllm-llama]",
         ),
         agreement,
         step("soak", "benchmarks.soak", "--engine vllm --no-growth", small="--requests 100"),
     ]
     host = step("host", "benchmarks.host", "", small="--cases steered --requests 8 --steps 8")
     ours = "steered orthogonalized idle steered-latents"
-    # Only two servers of Llama's shape fit in 80 GB.
-    return [
-        *([Stage([one], 60) for one in correctness] if rehearsal else [Stage(correctness, 360)]),
+    later = [
         speed("speed-gemma", "gemma-2-2b", ours, 330),
         speed("speed-llama", "llama-3.1-8b", ours, 400),
         Stage([host], 90),
         speed("baselines-gemma", "gemma-2-2b", "eager edited stock-again", 330),
+        # Only two servers of Llama's shape fit in 80 GB.
         speed("eager-llama", "llama-3.1-8b", "eager", 240),
         speed("edited-llama", "llama-3.1-8b", "edited", 240),
-        *([] if rehearsal else [Stage([_module("taps", "benchmarks.taps")], 60)]),
     ]
+    if rehearsal:  # A few cores take one step at a time, and the last step needs CUDA graphs.
+        steps = [*correctness, *(one for stage in later for one in stage.steps)]
+        return [Stage([one], 150) for one in steps]
+    return [Stage(correctness, 360), *later, Stage([_module("taps", "benchmarks.taps")], 60)]
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,15 +32,6 @@ class Run(NamedTuple):
     reading: Reading | None = None
 
 
-class Columns(NamedTuple):
-    """A step's runs as arrays [runs]. The last two are from `first_and_kind`."""
-
-    starts: np.ndarray
-    lengths: np.ndarray
-    firsts: np.ndarray
-    kinds: np.ndarray
-
-
 def first_and_kind(reading: Reading | None) -> tuple[int, int]:
     """The first position to read, and a number that the readings of the same scores share."""
     return (reading.first, hash(reading[1:])) if reading else (2**31 - 1, 0)
@@ -48,10 +39,8 @@ def first_and_kind(reading: Reading | None) -> tuple[int, int]:
 
 def by_run(groups: Sequence[Group]) -> StepRows:
     for indices, starts, counts, rows in groups:
-        for index, start, count, end in zip(
-            indices, starts, counts, accumulate(counts), strict=True
-        ):
-            yield index, start, rows[end - count : end]
+        own = (rows[start:end] for start, end in pairwise(accumulate(counts, initial=0)))
+        yield from zip(indices, starts, own, strict=True)
 
 
 @dataclass(frozen=True)
@@ -94,20 +83,23 @@ class Sensors:
         if not any(run.reading for run in runs):
             return None
         columns = np.array([(at, n, *first_and_kind(reading)) for at, n, _, reading in runs]).T
-        groups = self.start(Columns(*columns), lambda index: runs[index].reading, logits_at)
+        groups = self.start(tuple(columns), lambda index: runs[index].reading, logits_at)
         return lambda: by_run(groups())
 
     def start(
-        self, runs: Columns, reading_of: Callable[[int], Any], logits_at: LogitsAt
+        self, runs: Sequence[np.ndarray], reading_of: Callable[[int], Any], logits_at: LogitsAt
     ) -> Callable[[], list[Group]]:
-        """`read`, with no Python for each run. Those that read alike are read together."""
-        on_gpu, ends = self._device.type == "cuda", runs.lengths.cumsum()
+        """`read`, with no Python for each run. Those that read alike are read together.
+
+        `runs` is four arrays [runs]: their starts, their lengths, and `first_and_kind`.
+        """
+        (starts, lengths, firsts, kinds), on_gpu = runs, self._device.type == "cuda"
+        ends, skipped = lengths.cumsum(), np.maximum(firsts - starts, 0)
+        starts, counts = starts + skipped, lengths - skipped
         probed = self._probed[: ends[-1]].to("cpu", non_blocking=on_gpu, copy=True)
-        starts = np.maximum(runs.starts, runs.firsts)
-        counts = runs.starts + runs.lengths - starts
         pending, unread = [], np.flatnonzero(counts > 0)
         while len(unread):
-            alike = runs.kinds[unread] == runs.kinds[unread[0]]
+            alike = kinds[unread] == kinds[unread[0]]
             own, unread = unread[alike], unread[~alike]
             _, wanted, finds = reading_of(own[0])
             scorer, sizes = scorer_for(wanted, self._catalog, finds), counts[own]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.scoring.sensors import Columns, LogitsAt, first_and_kind
+from knowsteer.scoring.sensors import LogitsAt, first_and_kind
 from knowsteer.steering.bank import Loaded
 from knowsteer.steering.taps import Taps
 from knowsteer_server.engines.vllm.wire import Ticket
@@ -74,6 +74,6 @@ class Roster:
         if self._step is None:
             return None
         (names, starts, lengths, step), self._step = self._step, None
-        runs = Columns(starts, lengths, step["first"], step["kind"])
+        runs = starts, lengths, step["first"], step["kind"]
         read = self._taps.sensors.start(runs, lambda i: self._tickets[names[i]].reading, logits_at)
         return lambda: (step["ticket"].tobytes(), names, read())

@@ -13,36 +13,25 @@ OnStep = Callable[[Sequence[str], np.ndarray, np.ndarray], None]
 
 def watch(runner: Any, on_step: OnStep) -> None:
     """Call `on_step` before each real forward pass. Warm-up passes do not prepare inputs."""
-    if hasattr(runner, "prepare_inputs"):
-        _watch_new(runner, on_step)
-    elif hasattr(runner, "_prepare_inputs"):
-        _watch_old(runner, on_step)
-        if runner.device.type == "cpu":
-            _mend_seeded_chunks(runner)
-    else:
-        raise KnowsteerError(f"Cannot attach to vLLM's {type(runner).__name__}.")
 
-
-def _watch_new(runner: Any, on_step: OnStep) -> None:
-    prepare = runner.prepare_inputs
-
-    def prepare_inputs(*args: Any, **kwargs: Any) -> Any:
+    def new(*args: Any, **kwargs: Any) -> Any:
         batch = prepare(*args, **kwargs)
         on_step(batch.req_ids, batch.num_computed_tokens_np, batch.num_scheduled_tokens)
         return batch
 
-    runner.prepare_inputs = prepare_inputs
-
-
-def _watch_old(runner: Any, on_step: OnStep) -> None:
-    prepare = runner._prepare_inputs
-
-    def prepare_inputs(scheduler_output: Any, counts: Any) -> Any:
+    def old(scheduler_output: Any, counts: Any) -> Any:
         prepared, batch = prepare(scheduler_output, counts), runner.input_batch
         on_step(batch.req_ids, batch.num_computed_tokens_cpu[: len(counts)].copy(), counts)
         return prepared
 
-    runner._prepare_inputs = prepare_inputs
+    if hasattr(runner, "prepare_inputs"):
+        prepare, runner.prepare_inputs = runner.prepare_inputs, new
+    elif hasattr(runner, "_prepare_inputs"):
+        prepare, runner._prepare_inputs = runner._prepare_inputs, old
+        if runner.device.type == "cpu":
+            _mend_seeded_chunks(runner)
+    else:
+        raise KnowsteerError(f"Cannot attach to vLLM's {type(runner).__name__}.")
 
 
 def _mend_seeded_chunks(runner: Any) -> None:

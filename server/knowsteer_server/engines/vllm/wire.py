@@ -101,6 +101,4 @@ class Bundle:
 
     def graph_key(self) -> dict[str, Any]:
         """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""
-        return {
-            "embedding_edits": sum(0 in layers for _, layers in self.removals),
-        }
+        return {"embedding_edits": sum(0 in layers for _, layers in self.removals)}
