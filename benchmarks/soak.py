@@ -22,9 +22,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import models
 from benchmarks.processes import Server, started
-from knowsteer_server.asgi import STREAM_ERROR, Json
-from knowsteer_server.knowledge import PATH
-from knowsteer_server.passes import CHAT
+from knowsteer_server.generation.events import Json
+from knowsteer_server.http.paths import CHAT, KNOWLEDGE
+from knowsteer_server.http.responses import STREAM_ERROR
 
 _CLIENTS = 16
 
@@ -46,7 +46,7 @@ def _request(rng: random.Random) -> tuple[str, Json]:
         {"steering": [{"direction": f"missing-{rng.random()}"}]},
     ]
     if rng.random() < 1 / 8:
-        return PATH, _chat(rng.randint(2, 40))
+        return KNOWLEDGE, _chat(rng.randint(2, 40))
     sizes = {"max_tokens": rng.randint(1, 16), "stream": rng.random() < 0.5}
     return CHAT, _chat(rng.randint(2, 40), **rng.choice(kinds), **sizes)
 

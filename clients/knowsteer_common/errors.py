@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+TOO_LONG = "context_length_exceeded"  # OpenAI's error code, on which clients shorten a prompt.
+
 
 class KnowsteerError(Exception):
     """A fault that the user can mend."""
@@ -12,11 +14,14 @@ class KnowsteerError(Exception):
 class RequestError(KnowsteerError):
     """A request that cannot be served as written. `param` is the field at fault."""
 
-    def __init__(self, param: str | None, cause: str, *, status: int = 400) -> None:
+    def __init__(
+        self, param: str | None, cause: str, *, status: int = 400, code: str | None = None
+    ) -> None:
         super().__init__(f"{param}: {cause}" if param else cause)
         self.param = param
         self.cause = cause
         self.status = status
+        self.code = code
 
 
 def listing(names: Iterable[str]) -> str:

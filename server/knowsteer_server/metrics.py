@@ -1,6 +1,6 @@
 """Prometheus metrics. Every label's values are fixed when the server starts."""
 
-from collections.abc import Iterable
+from contextlib import aclosing
 from itertools import product
 from typing import Any, get_args
 
@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from knowsteer.scoring.scores import PER_ENTITY
 from knowsteer.steering.bank import CAPACITY
-from knowsteer_common.spec import Guard, Item, Op
+from knowsteer_common.spec import Guard, Op
+from knowsteer_server.generation.events import Events, Start
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _TENTHS = [tenth / 10 for tenth in range(1, 11)]
@@ -43,19 +44,27 @@ class Metrics:
         for labels in product(get_args(Op), ("sae", "vector", "random")):
             self._steering.labels(*labels)
 
-    def steered(self, items: Iterable[Item]) -> None:
-        """The items must have been resolved, so that each direction is one of the catalog's."""
-        for item in items:
-            source = item.direction or (
-                "sae" if item.sae else "vector" if item.vector else "random"
-            )
-            self._steering.labels(item.op, source).inc()
+    async def counted(self, events: Events) -> Events:
+        """The same stream, with its steering and its scores counted."""
+        note_epistemic = self.scores["epistemic"].observe
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Start):
+                    self.count(event)
+                else:
+                    for entry in event.scores or ():
+                        if (epistemic := entry.get("epistemic")) is not None:
+                            note_epistemic(epistemic)
+                yield event
 
-    def found(self, findings: dict[str, Any]) -> None:
-        knowledge = findings["knowledge"]
-        values = [(name, each[name]) for each in knowledge["entities"] for name in PER_ENTITY]
-        for name, value in [("risk", knowledge["risk"]), *values]:
-            if value is not None:
-                self.scores[name].observe(value)
-        if guard := findings.get("guard"):
+    def count(self, start: Start) -> None:
+        for item in start.items:  # They have been resolved, so each direction is the catalog's.
+            source = "sae" if item.sae else "vector" if item.vector else "random"
+            self._steering.labels(item.op, item.direction or source).inc()
+        if knowledge := start.knowledge:
+            values = [(name, each[name]) for each in knowledge["entities"] for name in PER_ENTITY]
+            for name, value in [("risk", knowledge["risk"]), *values]:
+                if value is not None:
+                    self.scores[name].observe(value)
+        if guard := start.guard:
             self._guard.labels(guard["action"], str(guard["triggered"]).lower()).inc()

@@ -1,55 +1,42 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
 import logging
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
-from knowsteer.artifacts.catalog import Catalog, open_catalog
+from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.models.weights import resolve_edits
-from knowsteer.steering.plan import Action, resolve
+from knowsteer.steering.plan import resolve
 from knowsteer.steering.program import LANES
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import KnowsteerError, RequestError, listing
 from knowsteer_common.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
-from knowsteer_server import asgi, guard
+from knowsteer_server.config import MAX_BODY, ServerConfig
+from knowsteer_server.guard.defaults import with_defaults
 from knowsteer_server.metrics import Metrics
-from knowsteer_server.settings import Policy, Settings
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
 class Service:
-    names: list[str]
-    catalog: Catalog
-    tokenizer: Any
-    edits: list[Action]
-    as_published: bool
-    policy: Policy
-    metrics: Metrics = field(default_factory=Metrics)
-    # The engine sets these once it has settled them.
-    context: int = 0
-    float16: bool = False
-
-    @staticmethod
-    def open(settings: Settings, names: list[str], config: Any, tokenizer: Any) -> "Service":
-        if settings.as_published and not settings.orthogonalize:
-            raise KnowsteerError("--as-published changes --orthogonalize, which is not given.")
-        sources = settings.profile, settings.saes, settings.directions
-        catalog = open_catalog(settings.model, config, *sources)
+    def __init__(
+        self, model: str, config: ServerConfig, names: list[str], model_config: Any, tokenizer: Any
+    ) -> None:
+        self.config, self.names, self.tokenizer = config, names, tokenizer
+        sources = config.profile, dict(config.sae), config.directions
+        self.catalog = catalog = open_catalog(model, model_config, *sources)
         for name, items in catalog.own_presets.items():
             try:
                 resolve(items, catalog, Layout(1, 0, (("", 0),)))
             except RequestError as error:
                 raise KnowsteerError(f"The preset {name!r} cannot be used. {error}") from None
-        edits = resolve_edits(settings.orthogonalize, catalog)
-        if (policy := settings.policy).guard:
-            try:
-                policy = replace(policy, guard=guard.settled(policy.guard, None, catalog))
-            except RequestError as error:
-                raise KnowsteerError(f"--guard cannot be used. {error}") from None
-        return Service(names, catalog, tokenizer, edits, settings.as_published, policy)
+        self.edits = resolve_edits(config.orthogonalize, catalog)
+        guard = config.default_guard()
+        try:
+            self.guard = guard and with_defaults(guard, None, catalog)
+        except RequestError as error:
+            raise KnowsteerError(f"--guard cannot be used. {error}") from None
+        self.metrics = Metrics()
+        self.float16 = False  # The engine sets this once it has settled on a dtype.
 
     def warn_of_drift(
         self, revision: str | None, quantization: str | None, *, adapters: bool
@@ -72,15 +59,6 @@ class Service:
                     difference,
                 )
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
-
-    def check_characters(self, param: str, count: int) -> None:
-        """Refuse a text that cannot fit, before seconds are spent on searching or tokenizing it."""
-        if count > self.context * self._longest_token:
-            raise RequestError(param, f"is longer than the context of {self.context} tokens.")
-
     def preset_names(self) -> list[str]:
         return [f"{self.names[0]}:{preset}" for preset in self.catalog.presets]
 
@@ -100,7 +78,7 @@ class Service:
         return RequestError("model", f"{model!r} is not served. Valid models: {valid}.", status=404)
 
     def edit_receipts(self) -> list[dict[str, Any]]:
-        extra = {"at_load": True} | ({"as_published": True} if self.as_published else {})
+        extra = {"at_load": True} | ({"as_published": True} if self.config.as_published else {})
         return [edit.receipt() | extra for edit in self.edits]
 
     def describe(self) -> dict[str, Any]:
@@ -117,7 +95,7 @@ class Service:
             }
             for name, readout in manifest.readouts.items()
         }
-        body, policy = manifest.model_dump(exclude_none=True), self.policy
+        body, config = manifest.model_dump(exclude_none=True), self.config
         body["directions"] |= {name: each.describe() for name, each in self.catalog.own.items()}
         return body | {
             "presets": {
@@ -131,16 +109,17 @@ class Service:
                 for name, sae in self.catalog.saes.items()
             },
             "edits": self.edit_receipts(),
-            "guard": policy.guard and policy.guard.model_dump() | {"locked": policy.locked},
+            "guard": self.guard and self.guard.model_dump() | {"locked": config.lock_guard},
             "limits": {
                 "steering": MAX_ITEMS,
                 "removals_per_layer": LANES,
                 "scores": MAX_READOUTS,
                 "entities": MAX_ENTITIES,
-                "body_bytes": asgi.MAX_BODY,
-                "queue": policy.max_queue,
-                "strength": policy.max_strength,
-                "no_vectors": policy.no_vectors,
-                "presets_only": policy.presets_only,
+                "body_bytes": MAX_BODY,
+                "queue": config.max_queue,
+                "strength": config.max_strength,
+                "no_removals": config.no_removals,
+                "no_vectors": config.no_vectors,
+                "presets_only": config.presets_only,
             },
         }

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from knowsteer_server import cli
-from knowsteer_server.settings import DRAIN
+from knowsteer_server.config import DRAIN
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

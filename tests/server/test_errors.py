@@ -87,9 +87,35 @@ def test_a_malformed_body_is_a_400(server, body):
     assert response.json()["error"]["message"]
 
 
-def test_a_prompt_past_the_context_is_a_400(server):
-    with pytest.raises(openai.BadRequestError, match=str(tiny.CONTEXT)):
-        server.complete([5] * (tiny.CONTEXT + 1), stream=True, extra={"scores": True})
+@pytest.mark.parametrize("extra", [None, {"scores": True}], ids=["plain", "scored"])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens"),
+    [
+        ([5] * (tiny.CONTEXT + 1), 1),
+        ([5] * tiny.CONTEXT, 1),
+        ([5], tiny.CONTEXT + 1),
+        ("a b " * 10_000, 1),
+    ],
+    ids=["over", "full", "the answer alone", "a long text"],
+)
+def test_a_prompt_past_the_context_has_openais_code(server, prompt, max_tokens, stream, extra):
+    with pytest.raises(openai.BadRequestError, match=str(tiny.CONTEXT)) as caught:
+        server.complete(prompt, max_tokens=max_tokens, stream=stream, extra=extra)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_so_has_an_answer_that_cannot_fit_which_vllm_would_shorten(embedded):
+    response = embedded.post("/v1/completions", prompt=[5] * 20, max_tokens=tiny.CONTEXT - 10)
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_only_that_error_has_the_code(server):
+    long = [{"role": "user", "content": "a b " * tiny.CONTEXT}]
+    for path in (CHAT, "/v1/knowledge"):
+        assert server.post(path, messages=long).json()["error"]["code"] == "context_length_exceeded"
+    error = server.post(CHAT, messages=QUESTION, temperature=-1).json()["error"]
+    assert error["code"] != "context_length_exceeded"
 
 
 def test_an_unknown_model_is_a_404(server):

@@ -2,15 +2,19 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 import schemathesis
+import torch
 from hypothesis import HealthCheck, Phase, given, settings
 
-from knowsteer_server import asgi
-from knowsteer_server.engines.transformers.engine import Engine
+from knowsteer.models.attention import KvPool
+from knowsteer_server.engines.transformers.engine import StepLoop
+from knowsteer_server.http.body import MAX_BODY, MAX_BRACKETS, MAX_DEPTH
+from knowsteer_server.http.responses import STREAM_ERROR
 from support import servers
 from support.served import MODEL, QUESTION, Served, push
 from support.servers import eventually
@@ -28,9 +32,10 @@ LONG = {"steering": push(0), "scores": True, "ignore_eos": True}
         ('"stop": "\\ud800"', "stop", "lone surrogate"),
         ('"steering": [{"vector": [NaN], "alpha": 1}]', "steering[0].vector[0]", "finite"),
         ('"guard": {"action": "flag", "max_risk": Infinity}', "guard.max_risk", "finite"),
-        ('"user": ' + "[" * 300 + "]" * 300, None, f"more than {asgi.MAX_DEPTH} deep"),
+        ('"user": ' + "[" * 300 + "]" * 300, None, f"more than {MAX_DEPTH} deep"),
         (f'"top_k": {2**65}', "top_k", "64 bits"),
         ('"temperature": NaN', "temperature", "finite"),
+        ('"messages": [' + ",".join(["{}"] * 10_001) + "]", "messages", "at most 10000"),
         ('"n": 5000', "n", "at most 4096"),
     ],
     ids=lambda value: str(value)[:20],
@@ -45,10 +50,11 @@ def test_what_json_should_not_hold_is_named(served, text, param, words):
 
 @both
 def test_a_large_body_is_refused_before_it_is_sent(served):
-    with served.connect(CHAT, b"", length=asgi.MAX_BODY + 1) as connection:
+    with served.connect(CHAT, b"", length=MAX_BODY + 1) as connection:
         assert b" 413 " in connection.recv(1000)
     unsized = (b" " * 2**20 for _ in range(33))
     assert httpx.post(served.url + CHAT, content=unsized, timeout=60).status_code == 413
+    assert served.post(CHAT, messages=[[]] * MAX_BRACKETS).status_code == 413
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -116,7 +122,7 @@ def test_schemathesis_finds_no_server_error(served, embedded, path):
             responses.append(http.post(served.url + path, content=body))
         for response in responses:
             assert response.status_code < 500, (response.text, case.body)
-            assert asgi.STREAM_ERROR not in response.content
+            assert STREAM_ERROR not in response.content
             statuses.add(response.status_code)
 
     with httpx.Client(timeout=300, headers={"content-type": "application/json"}) as http:
@@ -142,8 +148,48 @@ def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch
     assert healthy.result()["choices"][0]["text"] == alone["choices"][0]["text"]
 
 
+def test_the_embedded_engine_outlives_running_out_of_memory(folder_of, monkeypatch):
+    """Memory runs out whenever the key-value pool is large, and then whatever its size."""
+    store, most = KvPool.store, 400
+
+    def scarce(pool, *args):
+        if len(stored := store(pool, *args)) > most:
+            raise torch.OutOfMemoryError("out of memory")
+        return stored
+
+    monkeypatch.setattr(KvPool, "store", scarce)
+    with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
+        served = Served(url, "transformers", "llama", [])
+        before = served.complete([5, 6], extra={"steering": push(0)}).choices
+        failed = served.post("/v1/completions", prompt=[5] * 300, n=8, steering=push(0))
+        assert (failed.status_code, "out of memory" in failed.text) == (500, True)
+        assert served.complete([5, 6], extra={"steering": push(0)}).choices == before
+        eventually(served.is_idle)
+
+        most = 0
+        assert served.post("/v1/completions", prompt=[5]).status_code == 500
+        eventually(lambda: httpx.get(f"{url}/health").status_code == 503)
+        most = 400
+        eventually(lambda: httpx.get(f"{url}/health").status_code == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_cut_off_at_shutdown_gets_openais_error(folder_of, monkeypatch, stream):
+    step, body = StepLoop._step, {"prompt": [5], "max_tokens": 300, "ignore_eos": True}
+    monkeypatch.setattr(StepLoop, "_step", lambda loop: (time.sleep(0.1), step(loop)))
+    flags = [f"--served-model-name={MODEL}", "--shutdown-timeout=1"]
+    with ThreadPoolExecutor() as pool, servers.in_thread(folder_of("llama"), flags=flags) as url:
+        served = Served(url, "transformers", "llama", [])
+        cut = pool.submit(served.post, "/v1/completions", stream=stream, **body)
+        eventually(lambda: served.metric("knowsteer_in_flight"))
+    response = cut.result()
+    text = response.text.split("data: ")[-2] if response.is_success else response.text
+    assert json.loads(text)["error"]["message"] == "The server is shutting down."
+    assert stream or response.status_code == 503
+
+
 def test_a_dead_embedded_engine_fails_health_and_ends_its_streams(folder_of, monkeypatch):
     with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
         served = Served(url, "transformers", "llama", [])
-        served.check_death(lambda: monkeypatch.setattr(Engine, "_retire", None))
+        served.check_death(lambda: monkeypatch.setattr(StepLoop, "_retire", None))
         assert served.post(CHAT, messages=QUESTION).status_code == 503

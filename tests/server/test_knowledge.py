@@ -2,9 +2,10 @@
 
 import pytest
 
+from knowsteer.artifacts.profile import Profile
 from knowsteer.models.text import pieces_of
 from knowsteer.scoring.finder import Region, find_names
-from support import servers
+from support import servers, tiny
 from support.served import MODEL, QUESTION, Served, close
 
 PATH, TEXT = "/v1/knowledge", " Tell me about the city, the song and the movie Jaws? "
@@ -99,3 +100,19 @@ def test_a_profile_from_before_the_guard_says_what_it_lacks(folder_of):
         guarded = served.post("/v1/chat/completions", messages=QUESTION, guard={"action": "flag"})
         assert "--stages guard" in guarded.text
         assert served.chat(extra={"guard": {"action": "flag", "max_risk": 0}}).guard["triggered"]
+
+
+@pytest.mark.parametrize(("kept", "given"), [(["gated"], "gated"), ([], "entropy")])
+def test_scores_true_always_gives_some(folder_of, tmp_path, kept, given):
+    profile = tiny.profile(tiny.model("llama").config, str(folder_of("llama")))
+    readouts = {name: profile.manifest.readouts[name] for name in kept}
+    manifest = profile.manifest.model_copy(update={"readouts": readouts, "thresholds": {}})
+    Profile(manifest, profile.tensors).save(tmp_path)
+    flags = [f"--served-model-name={MODEL}"]
+    with servers.in_thread(folder_of("llama"), profile=tmp_path, flags=flags) as url:
+        served = Served(url, "transformers", "llama", [])
+        entries = served.complete([5, 6], extra={"scores": True}).choices[0].token_scores
+    assert entries[0].keys() == {"index", "token", "offset", given}
+    served.check_scores(
+        entries, served.reference.run([5, 6, *served.reference.greedy([5, 6], [], 5)]), 2
+    )

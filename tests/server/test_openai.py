@@ -1,10 +1,11 @@
 """The unmodified `openai` package against both engines."""
 
 import numpy as np
+import openai
 import pytest
 
 from support import tiny
-from support.served import MODEL, QUESTION, close
+from support.served import MODEL, QUESTION, close, prompt_of, push
 
 SCORED = {"scores": True, "steering": [{"direction": "unknown"}], "entities": ["Jaws"]}
 SAMPLED = {"temperature": 1, "max_tokens": 40}
@@ -31,6 +32,14 @@ def whole(choice):
     }
 
 
+def ending(server, start):
+    """From this position on, the last layer is pushed onto the end token's own row."""
+    head = server.reference.model.lm_head.weight[server.tokenizer.eos_token_id]
+    vector = (head / server.reference.model.model.norm.weight).tolist()
+    place = {"layers": [tiny.N_LAYERS - 1], "at": {"start": start, "end": 300}}
+    return {"steering": [{"vector": vector, "alpha": 1e4, **place}]}
+
+
 def assert_aligned(entries, text):
     assert "".join(entry["token"] for entry in entries) == text
     assert [entry["index"] for entry in entries] == list(range(len(entries)))
@@ -52,6 +61,52 @@ def test_a_plain_chat_is_an_ordinary_response(server):
 
 def test_max_completion_tokens_wins_over_max_tokens(server):
     assert server.chat(max_tokens=9, max_completion_tokens=2).usage.completion_tokens == 2
+
+
+def test_an_assistant_turn_may_have_no_content(server):
+    def chat(**said):
+        return server.chat([*QUESTION, {"role": "assistant", **said}, *QUESTION], extra=SCORED)
+
+    expected = whole(chat(content="").choices[0])
+    assert close(whole(chat(content=None, refusal="No.").choices[0]), expected)
+
+
+def test_each_listed_model_can_be_retrieved(server):
+    listed = [model.id for model in server.client.models.list()]
+    assert {MODEL, f"{MODEL}:cautious"} <= set(listed)
+    assert [server.client.models.retrieve(name).id for name in listed] == listed
+    with pytest.raises(openai.NotFoundError, match="a/b"):
+        server.client.models.retrieve("a/b")
+
+
+@pytest.mark.parametrize("steering", [None, push(0)], ids=["plain", "steered"])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_gives_the_prompts_logprobs(server, steering, max_tokens):
+    prompts = [prompt_of(length, length) for length in (1, 17, 70)]
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    reply = server.complete(prompts, extra={"steering": steering}, **options)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        run = server.reference.run(prompt, getattr(choice, "steering", [])).logprobs
+        expected = [None, *(float(run[at, token]) for at, token in enumerate(prompt[1:]))]
+        assert close(choice.logprobs.token_logprobs, expected + [float(run[-1].max())] * max_tokens)
+        best = [max(top.values()) for top in choice.logprobs.top_logprobs[1 : len(prompt)]]
+        assert close(best, run[:-1].max(-1).values.tolist())
+
+
+def test_echo_begins_the_text_and_its_offsets_with_the_prompt(embedded):
+    options = {"echo": True, "logprobs": 0, "extra": {"guard": {"action": "flag"}}}
+    (choice,) = embedded.complete("Who directed", **options).choices
+    assert choice.text == "Who directed" + embedded.complete("Who directed").choices[0].text
+    spelled = zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
+    assert all(choice.text.startswith(token, at) for token, at in spelled if token.isascii())
+    chunks = embedded.complete("Who directed", stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+
+
+def test_echo_lists_an_end_token_since_harnesses_cut_the_last_entry_off(server):
+    reply = server.complete([5, 6], echo=True, logprobs=1, max_tokens=1, extra=ending(server, 1))
+    assert reply.choices[0].finish_reason == "stop"
+    assert len(reply.choices[0].logprobs.token_logprobs) == 3
 
 
 def test_a_seed_repeats_and_choices_differ(server):
@@ -191,17 +246,7 @@ def test_a_stop_string_cuts_text_and_scores_alike(server, stream):
 
 
 def test_the_end_token_finishes_a_choice_and_has_no_scores(server):
-    # From the third generated token on, the last layer is pushed onto the end token's own row.
-    head = server.reference.model.lm_head.weight[server.tokenizer.eos_token_id]
-    vector = (head / server.reference.model.model.norm.weight).tolist()
-    start = len(server.chat_tokens()) + 1
-    item = {
-        "vector": vector,
-        "alpha": 1e4,
-        "layers": [tiny.N_LAYERS - 1],
-        "at": {"start": start, "end": 300},
-    }
-    reply = server.chat(extra={"steering": [item], "scores": True})
+    reply = server.chat(extra=ending(server, len(server.chat_tokens()) + 1) | {"scores": True})
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 3)
     entries = reply.choices[0].message.token_scores
     assert all(None not in entry.values() for entry in entries)

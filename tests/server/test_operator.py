@@ -50,6 +50,7 @@ class TestCaps:
     @classmethod
     def capped(cls, request, folder_of, tmp_path_factory):
         flags = ["--max-strength=2", "--no-vectors", "--max-queue=128", "--client-timeout=2"]
+        flags.append("--no-removals")
         scratch = tmp_path_factory.mktemp("capped")
         with command(request.param, folder_of("llama"), scratch, *flags, "--guard=flag") as served:
             yield served
@@ -63,6 +64,9 @@ class TestCaps:
             ([{"direction": "unknown"}] * 3, False),
             ([{"direction": "unknown", "layers": "all"}], False),
             ([{"direction": "unknown", "op": "clamp", "value": 13}], False),
+            ([{"direction": "unknown", "op": "clamp", "value": 0}], False),
+            ([{"direction": "unknown", "op": "ablate"}], False),
+            ([{"direction": "unknown", "op": "orthogonalize"}], False),
             ([{"direction": "mine", "strength": 2}], True),
             ([{"random": 0, "alpha": 8, "layers": [0]}], True),  # The smallest dose is 4.
             ([{"random": 0, "alpha": 9, "layers": [0]}], False),
@@ -138,6 +142,8 @@ class TestLock:
     def locked(cls, request, folder_of, tmp_path_factory):
         flags = ["--guard=abstain", "--max-risk=1", "--guard-message=Pass.", "--lock-guard"]
         flags.append("--orthogonalize=mine")
+        if request.param != "transformers":
+            flags.append("--sse-keep-alive-interval=0.001")
         scratch = tmp_path_factory.mktemp("locked")
         with command(request.param, folder_of("llama"), scratch, *flags) as served:
             yield served
@@ -162,6 +168,17 @@ class TestLock:
     def test_nothing_may_hide_the_risk(self, locked, fields):
         error = locked.post(CHAT, messages=QUESTION, **fields).json()["error"]
         assert ([error["param"]], "locked" in error["message"]) == (list(fields), True)
+
+    def test_it_abstains_in_a_stream_that_is_kept_alive(self, locked):
+        body = {"prompt": [5], "stream": True, "n": 2}
+        lines = locked.post("/v1/completions", **body).text.splitlines()
+        chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        assert [choice["text"] for c in chunks for choice in c["choices"]] == ["Pass."] * 2
+        assert (": keep-alive" in lines) == (locked.engine != "transformers")
+        passed = list(locked.chat(stream=True))
+        assert passed[0].guard["triggered"] is False
+        text = "".join(chunk.choices[0].delta.content for chunk in passed)
+        assert text == locked.chat().choices[0].message.content
 
     def test_no_other_route_gets_round_it(self, locked):
         assert "has a guard" in locked.post("/v1/responses", input="Hi").text

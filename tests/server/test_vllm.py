@@ -169,6 +169,14 @@ def test_other_routes_work_without_the_fields(served, path, body):
 
 
 @served_by("gpt2")
+def test_edited_weights_cannot_be_loaded_again_without_the_edit(served):
+    for path in ("/collective_rpc", "/start_weight_update", "/sleep?level=2"):
+        response = served.post(path, method="reload_weights")
+        assert (response.status_code, "--orthogonalize" in response.text) == (400, True), path
+    served.check([5, 6], served.run([5, 6])["choices"][0])
+
+
+@served_by("gpt2")
 def test_beam_search_on_edited_weights_has_a_receipt(served):
     reply = served.chat(n=2, max_tokens=3, extra={"use_beam_search": True})
     assert (len(reply.choices), reply.steering) == (2, served.edits)

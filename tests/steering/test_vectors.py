@@ -13,7 +13,6 @@ from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.artifacts.vectors import load_vectors
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server import cli
-from knowsteer_server.settings import Policy
 from support import servers, tiny
 from support.served import MODEL, QUESTION, Served
 
@@ -161,7 +160,7 @@ def test_a_control_vector_serves_as_a_preset_and_as_a_weight_edit(folder_of, tmp
         cli.main(["serve", folder, "--engine=transformers", "--port=0", flag])
 
     (tmp_path / "presets.json").write_text('{"soft": [{"direction": "calm"}]}')
-    settings = {"directions": tmp_path, "policy": Policy(presets_only=True)}
+    settings = {"directions": tmp_path, "presets_only": True}
     with servers.in_thread(folder, flags=[f"--served-model-name={MODEL}"], **settings) as url:
         served = Served(url, "transformers", "llama", [])
         assert [each["layers"] for each in served.chat(model="tiny:soft").steering] == [[1], [2]]

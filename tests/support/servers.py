@@ -8,8 +8,9 @@ import httpx
 import uvicorn
 
 from benchmarks.processes import free_port, started, wait_for
+from knowsteer_server.cli.serve import embedded_config
+from knowsteer_server.config import ServerConfig
 from knowsteer_server.engines.transformers.launch import load_app
-from knowsteer_server.settings import Settings
 
 
 def eventually(holds):
@@ -23,19 +24,16 @@ def eventually(holds):
 
 
 @contextmanager
-def in_thread(model, *, flags=(), **settings):
-    defaults = {
-        "profile": None,
-        "saes": {},
-        "orthogonalize": [],
-        "as_published": False,
-        "api_keys": [],
-    }
-    port = free_port()
-    settings = Settings(
-        str(model), host="127.0.0.1", port=port, engine_flags=list(flags), **defaults | settings
+def in_thread(model, *, flags=(), profile=None, saes=None, api_keys=(None,), **settings):
+    config = ServerConfig(
+        profile=profile and str(profile),
+        sae=list((saes or {}).items()),
+        api_key=api_keys[0],
+        **settings,
     )
-    server = uvicorn.Server(uvicorn.Config(load_app(settings), port=port, log_level="warning"))
+    own, port = embedded_config(list(flags)), free_port()
+    options = {"log_level": "warning", "timeout_graceful_shutdown": own.shutdown_timeout}
+    server = uvicorn.Server(uvicorn.Config(load_app(str(model), config, own), port=port, **options))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -95,6 +95,8 @@ def served(setup, folder, scratch):
         # On a CPU, vLLM 0.32 gives the base model's tokens the last slot, so that must stay empty.
         flags += ["--enable-lora", "--max-loras=2", f"--lora-modules=adapter={scratch / 'adapter'}"]
     (module, environment), log = launcher(engine), scratch / "server.log"
+    if edit:  # It has the routes that load weights again.
+        environment["VLLM_SERVER_DEV_MODE"] = "1"
     environment["VLLM_CACHE_ROOT"] = str(scratch.parent / "vllm")
     with servers.as_command([folder, *flags], log, environment, module) as url:
         yield Served(url, "vllm", family, edits, log)

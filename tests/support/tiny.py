@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from knowsteer.artifacts.profile import (
     Direction,
@@ -222,6 +222,10 @@ def save(family, folder):
     """Write the model, with `profile/` and each SAE inside its folder."""
     built = model(family)
     built.save_pretrained(folder)
+    # Neither an engine nor calibration may apply these, or greedy would not be the reference's.
+    own = GenerationConfig.from_pretrained(folder)
+    own.update(do_sample=True, repetition_penalty=5.0, temperature=0.1, top_k=2)
+    own.save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
     profile(built.config, str(folder)).save(folder / "profile")
     for name, each in saes().items():

@@ -42,12 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     server = commands.add_parser(
-        "serve",
-        help="run the OpenAI-compatible server",
-        epilog="Other flags go to the engine. vLLM takes all of `vllm serve`'s. The embedded one "
-        "takes --dtype, --revision, --served-model-name, --max-model-len, --max-num-seqs, "
-        "--max-num-batched-tokens and --shutdown-timeout.",
-        allow_abbrev=False,
+        "serve", help="run the OpenAI-compatible server", allow_abbrev=False
     )
     server.set_defaults(run=serve.run)
     _add_model(server)

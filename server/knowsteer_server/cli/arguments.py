@@ -2,14 +2,8 @@
 
 import math
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
+from argparse import ArgumentParser, ArgumentTypeError
 
-from knowsteer_common.errors import KnowsteerError
-
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-DIRECTION = "DIRECTION[@FIRST-LAST]"
-DIRECTION_HELP = "a direction or SAE/INDEX, optionally with a range of layers"
 ACTIONS = ("flag", "abstain", "steer")
 
 
@@ -76,41 +70,3 @@ def add_max_risk(parser: ArgumentParser) -> None:
         metavar="X",
         help="the guard's threshold (default: the profile's)",
     )
-
-
-def named_sae(text: str) -> tuple[str, str]:
-    name, _, source = text.partition("=")
-    if not name or not source:
-        raise ArgumentTypeError(f"write NAME=RELEASE:ID or NAME=PATH[@LAYER]; got {text!r}")
-    return name, source
-
-
-def add_sources(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--as-published",
-        action="store_true",
-        help="make the paper's approximate weight edit, which ignores Gemma 2's post-norms",
-    )
-    parser.add_argument(
-        "--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model, if any"
-    )
-    parser.add_argument(
-        "--directions",
-        type=Path,
-        metavar="DIR",
-        help="load your own vectors: a .safetensors, .json or .gguf file for each",
-    )
-    parser.add_argument(
-        "--sae",
-        metavar="NAME=SOURCE",
-        type=named_sae,
-        action="append",
-        default=[],
-        help="load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable",
-    )
-
-
-def saes_of(args: Namespace) -> dict[str, str]:
-    if len(saes := dict(args.sae)) < len(args.sae):
-        raise KnowsteerError("Two --sae flags have the same NAME.")
-    return saes

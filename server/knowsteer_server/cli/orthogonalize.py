@@ -3,38 +3,40 @@
 import argparse
 from pathlib import Path
 
-from knowsteer_server.cli.arguments import DIRECTION, DIRECTION_HELP, DTYPES, add_sources, saes_of
+from knowsteer_server.cli.flags import add_flags, config_of
+from knowsteer_server.config import SourceConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--direction",
-        metavar=DIRECTION,
+        metavar="DIRECTION[@FIRST-LAST]",
         action="append",
         required=True,
-        help=f"{DIRECTION_HELP}; repeatable",
+        help="a direction or SAE/INDEX, optionally with a range of layers; repeatable",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
         "--dtype",
-        choices=DTYPES[1:],
+        choices=("float32", "bfloat16", "float16"),
         default="float32",
         help="default: %(default)s, which is exact",
     )
-    add_sources(parser)
+    add_flags(parser, SourceConfig)
 
 
 def run(args: argparse.Namespace) -> None:
     from knowsteer.models.checkpoint import write_orthogonalized
 
+    sources = config_of(SourceConfig, args)
     write_orthogonalized(
         args.model,
         args.direction,
         args.out,
-        profile=args.profile,
-        saes=saes_of(args),
-        folder=args.directions,
+        profile=sources.profile,
+        saes=dict(sources.sae),
+        folder=sources.directions,
         dtype=args.dtype,
-        as_published=args.as_published,
+        as_published=sources.as_published,
     )
     print(args.out)

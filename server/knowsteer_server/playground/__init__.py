@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 
 FILES = {"/": "index.html"} | {
@@ -13,5 +14,5 @@ _HEADERS = {
 }
 
 
-def file_at(path: str) -> Response:
-    return FileResponse(Path(__file__).with_name(FILES[path]), headers=_HEADERS)
+async def serve(name: str, _http: Request) -> Response:
+    return FileResponse(Path(__file__).with_name(name), headers=_HEADERS)

@@ -5,17 +5,14 @@ continuing one, and of following one. The names are the spans whose log-odds sum
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from knowsteer.steering.prompt import WORD
+from knowsteer.steering.prompt import MID_WORD
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import MAX_ENTITIES, EntitySpan
-
-_MID_WORD = re.compile(f"(?<={WORD})(?={WORD})")
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class Region:
     def can_cut(self, index: int, side: int) -> bool:
         """Whether a name can start (side 0) or end (side 1) with this token."""
         start, end = edges = self.edges[index]
-        return start < end and not _MID_WORD.match(self.text, edges[side])
+        return start < end and not MID_WORD.match(self.text, edges[side])
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from knowsteer_common.errors import RequestError, listing
 STANDARD = ("known", "unknown", "epistemic")
 PER_ENTITY = ("known", "unknown", "keen")
 MAX_TOP = 64
+_ON_TOKENS = ("token", "previous")
 Row = list[Any]  # None is a score that could not be read.
-Wanted = tuple[str, ...] | None  # None stands for the standard scores.
+Wanted = tuple[str, ...] | None  # None: the standard scores, or else the profile's own.
 
 
 class Reading(NamedTuple):
@@ -55,7 +56,8 @@ class Scorer:
         self.wanted, finder = wanted, catalog.profile.manifest.finder
         self._finding = [*map(self._factor, finder.probes())] if finds and finder else []
         if wanted is None:
-            wanted = tuple(name for name in STANDARD if name in readouts)
+            own = (name for name, each in readouts.items() if each.read_at in _ON_TOKENS)
+            wanted = tuple(name for name in STANDARD if name in readouts) or tuple(own)
         self.entropy = "entropy" in wanted
         self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
         self._scores = {
@@ -98,10 +100,13 @@ class Scorer:
         self._per_token = [
             (name, self._place[name], at == "previous")
             for name, at in read_at.items()
-            if at in ("token", "previous")
+            if at in _ON_TOKENS
         ]
         on_itself = [name for name, at in read_at.items() if at == "token"]
         self._per_entity = list(dict.fromkeys([*PER_ENTITY, *on_itself]))
+
+    def is_empty(self) -> bool:
+        return not self._scores
 
     def _column(self, of: Latent) -> int:
         if (key := (of.sae, of.latent)) not in self.latents:
@@ -181,15 +186,20 @@ class Rows:
     def __init__(self, first: int) -> None:
         self._first = self.end = first
         self._rows: list[Row] = []
+        self._closed = False
 
     def extend(self, start: int, rows: list[Row]) -> None:
         """A preempted request runs some positions again. Their new rows replace the old."""
+        if self._closed:  # An engine can run on past a stop string.
+            return
         if not self._first <= start <= self.end:
             raise RuntimeError(f"Score rows jumped from position {self.end} to {start}.")
         self._rows[start - self._first : start - self._first + len(rows)] = rows
         self.end = self._first + len(self._rows)
 
-    def cut(self, end: int) -> None:
+    def close(self, end: int) -> None:
+        """Keep only the rows before this position, and take no more."""
+        self._closed = True
         del self._rows[end - self._first :]
         self.end = self._first + len(self._rows)
 

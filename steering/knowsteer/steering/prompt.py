@@ -20,6 +20,7 @@ Message = dict[str, Any]
 # Scripts written without spaces have no word boundary that a pattern could test.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 WORD = rf"[^\W_{UNSPACED}]"
+MID_WORD = re.compile(f"(?<={WORD})(?={WORD})")
 _MARK = f"~{uuid.uuid4().hex[:6]}"
 
 
@@ -59,12 +60,13 @@ def _find(texts: Sequence[str], entity: str | EntitySpan, param: str) -> Mention
 
     if not (name := entity.strip()):
         raise RequestError(param, "the name holds only white space.")
-    before = f"(?<!{WORD})" if re.match(WORD, name[0]) else ""
-    after = f"(?!{WORD})" if re.match(WORD, name[-1]) else ""
-    last = re.compile(f".*{before}{re.escape(name)}{after}", re.DOTALL)
     for message in reversed(range(len(texts))):
-        if found := last.match(texts[message]):
-            return Mention(entity, message, found.end())
+        text, end = texts[message], len(texts[message])
+        while (start := text.rfind(name, 0, end)) >= 0:
+            end = start + len(name)
+            if not (MID_WORD.match(text, start) or MID_WORD.match(text, end)):
+                return Mention(entity, message, end)
+            end -= 1
     raise RequestError(
         param, f"{entity!r} is not in the prompt's own text as whole words, in this letter case."
     )

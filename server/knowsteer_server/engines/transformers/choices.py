@@ -1,148 +1,84 @@
-"""From the engine's events to each choice's text: detokenizing, stop strings and holding back."""
+"""From the step loop's tokens to a choice's deltas: detokenizing, stop strings and holding back."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
-import torch
-
-from knowsteer.models.sampling import Sampler
-from knowsteer.models.text import Detokenizer
-from knowsteer_common.errors import RequestError
-from knowsteer_server.engines.transformers import engine as loop
-from knowsteer_server.engines.transformers.protocol import Common
-from knowsteer_server.exchange import Job
-from knowsteer_server.transcript import Transcript, n_shown
+from knowsteer.models.text import Detokenizer, pieces_of
+from knowsteer.scoring.scores import Rows
+from knowsteer_server.engines.transformers.engine import Token
+from knowsteer_server.generation.events import Delta
+from knowsteer_server.generation.transcript import n_shown
+from knowsteer_server.http.encoding import Logprob
 
 
-@dataclass(frozen=True)
-class Order:
-    """One prompt of a request."""
-
-    tokens: list[int]
-    max_tokens: int
-    detokenizer: Callable[[], Detokenizer]
-    job: Job | None
-
-
-@dataclass(frozen=True)
-class Delta:
-    index: int
-    text: str
-    tokens: list[tuple[loop.Token, int]]  # Each token of the text, with its character offset.
-    n_generated: int  # Also counts an end token, and the tokens of a stop string.
-    finish_reason: str | None
-
-
-class _Choice:
+class Choice:
     def __init__(
-        self, index: int, detokenizer: Detokenizer, stop: list[str], transcript: Transcript | None
+        self,
+        index: int,
+        detokenizer: Detokenizer,
+        stop: Sequence[str],
+        rows: Rows | None,
+        speller: Any | None,
     ) -> None:
+        """`speller` is the tokenizer, if log-probabilities are wanted."""
         self._index, self._detokenizer, self._stop = index, detokenizer, stop
-        self.transcript = transcript
+        self.rows, self._speller = rows, speller
         self.finished = False
         self._text = ""
         self._sent = 0
-        self._held: list[tuple[loop.Token, int]] = []
+        self._held: list[tuple[Token, int]] = []  # Each with the offset of its text.
+        self._echoed: int | None = None  # The length of the prompt that came before the text.
 
-    def take(self, token: loop.Token) -> Delta | None:
+    def echo(self, text: str, prompt: Sequence[int], predicted: Sequence[Token]) -> Delta:
+        """The prompt as the choice's first delta. `predicted` has each token after the first."""
+        self._echoed, logprobs = len(text), None
+        if self._speller:
+            pieces = pieces_of(self._speller, prompt)
+            added = max("".join(pieces).rfind(text), 0)  # A BOS is in the tokens, not in the text.
+            offsets = [max(end - added, 0) for end in accumulate(map(len, pieces))]
+            logprobs = [Logprob(self._spell(prompt[0]), None, [], 0)]
+            logprobs += map(self._logprob, predicted, offsets)
+        return Delta(self._index, text, logprobs=logprobs, rows=self.rows)
+
+    def take(self, token: Token) -> Delta | None:
         before, finish_reason = len(self._text), token.finish_reason
         self._held.append((token, before))
         if finish_reason != "stop":
             self._text += self._detokenizer.step(token.id)
-        hits = [self._text.find(stop, max(before - len(stop) + 1, 0)) for stop in self._stop]
+        hits = [self._text.find(stop, self._sent) for stop in self._stop]
         if hits := [hit for hit in hits if hit >= 0]:
             self._text, finish_reason = self._text[: min(hits)], "stop"
         self.finished = finish_reason is not None
 
-        safe = len(self._text) - (0 if self.finished else self._maybe_stopping())
-        text, self._sent = self._text[self._sent : safe], max(safe, self._sent)
-        if self.transcript:
-            if not (release := self.transcript.advance([token.id], text, finish_reason)):
-                return None
-            count, text = release
-        elif self.finished:
-            count = len(self._held)
-        elif text:
-            count = sum(offset < safe for _, offset in self._held)
-        else:
+        safe = len(self._text) if self.finished else self._safe_end()
+        text, self._sent = self._text[self._sent : safe], safe
+        if not (text or self.finished):
             return None
-        tokens, self._held = self._held[:count], self._held[count:]
-        if finish_reason:
-            del tokens[n_shown([offset for _, offset in tokens], len(self._text), finish_reason) :]
-        return Delta(self._index, text, tokens, count, finish_reason)
+        count = sum(self.finished or offset < safe for _, offset in self._held)
+        leaving, self._held = self._held[:count], self._held[count:]
+        delta = Delta(self._index, text, [t.id for t, _ in leaving], finish_reason, rows=self.rows)
+        if self._speller:
+            # Under `echo`, evaluation harnesses cut off one generated token, so all are listed.
+            if finish_reason and self._echoed is None:
+                del leaving[n_shown([at for _, at in leaving], len(self._text), finish_reason) :]
+            delta.logprobs = [self._logprob(t, at + (self._echoed or 0)) for t, at in leaving]
+        return delta
 
-    def _maybe_stopping(self) -> int:
-        """The length of the longest end of the text that begins a stop string."""
-        lengths = (
-            length
-            for stop in self._stop
-            for length in range(1, len(stop))
-            if self._text.endswith(stop[:length])
-        )
-        return max(lengths, default=0)
+    def _safe_end(self) -> int:
+        """Where the text that may yet become a stop string begins. That never moves back."""
+        for start in range(self._sent, len(self._text)):
+            tail = self._text[start:]
+            if any(stop.startswith(tail) for stop in self._stop):
+                return start
+        return len(self._text)
 
+    def _logprob(self, token: Token, offset: int) -> Logprob:
+        top = [(self._spell(other), logprob) for other, logprob in token.top]
+        return Logprob(self._spell(token.id), token.logprob, top, offset)
 
-async def generate(
-    engine: loop.Engine,
-    request: Common,
-    orders: Sequence[Order],
-    *,
-    end_tokens: frozenset[int],
-    top_logprobs: int | None,
-) -> AsyncGenerator[Delta]:
-    """Run `n` choices of each prompt. Closing the generator cancels them."""
-    events: asyncio.Queue[tuple[int, loop.Event]] = asyncio.Queue()
-    call_soon = asyncio.get_running_loop().call_soon_threadsafe
-
-    def emit(index: int, event: loop.Event) -> None:
-        call_soon(events.put_nowait, (index, event))
-
-    choices: list[_Choice] = []
-    sequences: list[loop.Sequence] = []
-    for order in orders:
-        job = order.job
-        for place in range(request.n):
-            generator = torch.Generator()
-            generator.manual_seed(
-                generator.seed() if request.seed is None else request.seed + place
-            )
-            sequences.append(
-                loop.Sequence(
-                    tokens=list(order.tokens),
-                    max_length=len(order.tokens) + order.max_tokens,
-                    end_tokens=frozenset() if request.ignore_eos else end_tokens,
-                    sampler=Sampler(request.temperature, request.top_p, request.top_k, generator),
-                    top_logprobs=top_logprobs,
-                    programs=job.programs if job else None,
-                    reading=job.reading if job else None,
-                    emit=partial(emit, len(choices)),
-                )
-            )
-            transcript = job.transcripts[place] if job and job.transcripts else None
-            choices.append(_Choice(len(choices), order.detokenizer(), request.stop, transcript))
-
-    try:
-        for sequence in sequences:
-            engine.submit(sequence)
-        unfinished = len(choices)
-        while unfinished:
-            index, event = await events.get()
-            if (choice := choices[index]).finished:
-                continue  # The engine ran on past a stop string.
-            if isinstance(event, Exception):
-                raise RequestError(None, f"The engine failed: {event}", status=500)
-            if isinstance(event, loop.ScoreRows):
-                prompt, place = divmod(index, request.n)
-                job = orders[prompt].job
-                assert job
-                job.take_rows(place, event.start, event.rows)
-            elif delta := choice.take(event):
-                if delta.finish_reason:
-                    sequences[index].done = True
-                    unfinished -= 1
-                yield delta
-    finally:
-        for sequence in sequences:
-            sequence.done = True
+    def _spell(self, token: int) -> str:
+        """Decoded after another token, or SentencePiece would drop a leading space."""
+        assert self._speller
+        decode = self._speller.backend_tokenizer.decode
+        return str(decode([0, token], False).removeprefix(decode([0], False)))

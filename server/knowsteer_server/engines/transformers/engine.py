@@ -23,6 +23,8 @@ from knowsteer.steering.taps import Taps
 
 # New prompts wait while the running ones hold this many tokens, to bound the key-value pool.
 _BUSY_TOKENS = 2**15
+_ECHO_ROWS = 64  # Prompt tokens whose whole vocabulary is in memory at once.
+_RETRY = 1.0  # Seconds between an idle engine's tries to get well.
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +58,13 @@ class Sequence:
     programs: Programs | None
     reading: Reading | None
     emit: Callable[[Event], None]
+    echo: bool = False  # Also emit a `Token` for each of the prompt's tokens after the first.
     done: bool = False  # Set it from any thread to cancel.
     context: Context = field(default_factory=Context)
     plan: Loaded | None = None
 
 
-class Engine:
+class StepLoop:
     def __init__(self, model: Any, catalog: Catalog, *, max_seqs: int, max_tokens: int) -> None:
         self._taps = Taps(model, catalog, max_tokens=max_tokens)
         self._model = PackedModel(model)
@@ -70,11 +73,15 @@ class Engine:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._stopped, self._stopping = False, threading.Lock()
+        self._runs = True  # Whether the last forward pass worked.
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
     def alive(self) -> bool:
         return not self._stopped
+
+    def healthy(self) -> bool:
+        return self._runs and not self._stopped
 
     def n_waiting(self) -> int:
         return self._inbox.qsize() + len(self._waiting)
@@ -95,7 +102,7 @@ class Engine:
     def _serve(self) -> None:
         try:
             self._loop()
-        except Exception:
+        except BaseException:
             log.exception("The engine has stopped.")
         with self._stopping:
             self._stopped = True
@@ -108,19 +115,39 @@ class Engine:
     def _loop(self) -> None:
         while True:
             while not self._inbox.empty() or not (self._running or self._waiting):
-                if (sequence := self._inbox.get()) is None:
-                    return
-                self._waiting.append(sequence)
+                try:
+                    if (
+                        sequence := self._inbox.get(timeout=None if self._runs else _RETRY)
+                    ) is None:
+                        return
+                    self._waiting.append(sequence)
+                except queue.Empty:
+                    self._recover()
+            failed = False
             try:
                 self._admit()
                 if self._running:
                     self._step()
+                    self._runs = True
             except Exception as error:
                 log.exception("A step failed, and with it the requests in that step.")
+                failed = True
                 for sequence in self._running:
-                    _finish(sequence, error)
-                self._taps.ids[0, 0].item()  # A device that is lost raises here too.
+                    _finish(sequence, RuntimeError(str(error) or repr(error)))
             self._retire()
+            if failed:  # Only now has the error let go of the step's tensors.
+                self._recover()
+
+    def _recover(self) -> None:
+        """Drop the key-value pool, which may be too large to allocate, and try one token."""
+        self._model = PackedModel(self._model.model)
+        try:
+            self._taps.begin([])
+            self._model.forward([(context := Context(), [0])]).sum().item()
+            self._model.release(context)
+            self._runs = True
+        except Exception:
+            self._runs = False
 
     def _admit(self) -> None:
         bank = self._taps.bank
@@ -158,6 +185,9 @@ class Engine:
                 running[index].emit(ScoreRows(start, rows))
 
         lasts = np.cumsum([run.length for run in runs]) - 1
+        for sequence, run, last in zip(running, runs, lasts.tolist(), strict=True):
+            if sequence.echo:
+                self._echo(sequence, run.start, hidden[last + 1 - run.length : last + 1])
         ready = [i for i, s in enumerate(running) if len(s.context.slots) == len(s.tokens)]
         if ready:
             logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()
@@ -167,6 +197,14 @@ class Engine:
                 except (RuntimeError, FloatingPointError) as error:
                     _finish(running[index], error)
 
+    def _echo(self, sequence: Sequence, start: int, hidden: Tensor) -> None:
+        """Emit the prompt's tokens that these positions predict. The newest predicts none."""
+        following = sequence.tokens[start + 1 : start + 1 + len(hidden)]
+        for at in range(0, len(following), _ECHO_ROWS):
+            logits = self._model.logits(hidden[at : at + _ECHO_ROWS]).cpu()
+            for token, row in zip(following[at:], logits, strict=False):
+                sequence.emit(_token(sequence, token, None, row))
+
 
 def _extend(sequence: Sequence, logits: Tensor) -> None:
     if not logits.sum().isfinite():
@@ -175,17 +213,20 @@ def _extend(sequence: Sequence, logits: Tensor) -> None:
     sequence.tokens.append(token)
     full = len(sequence.tokens) >= sequence.max_length
     finish_reason = "stop" if token in sequence.end_tokens else "length" if full else None
-    if sequence.top_logprobs is None:
-        event = Token(token, finish_reason)
-    else:
-        logprobs = logits.log_softmax(-1)
-        values, ids = logprobs.topk(sequence.top_logprobs)
-        top = list(zip(ids.tolist(), values.tolist(), strict=True))
-        event = Token(token, finish_reason, float(logprobs[token]), top)
+    event = _token(sequence, token, finish_reason, logits)
     if finish_reason:
         _finish(sequence, event)
     else:
         sequence.emit(event)
+
+
+def _token(sequence: Sequence, token: int, finish_reason: str | None, logits: Tensor) -> Token:
+    if sequence.top_logprobs is None:
+        return Token(token, finish_reason)
+    logprobs = logits.log_softmax(-1)
+    values, ids = logprobs.topk(sequence.top_logprobs)
+    top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    return Token(token, finish_reason, float(logprobs[token]), top)
 
 
 def _finish(sequence: Sequence, event: Event) -> None:

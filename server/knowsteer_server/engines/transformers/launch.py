@@ -1,72 +1,90 @@
-"""Starting the embedded engine."""
+"""Starting the embedded engine, and the few routes that vLLM has of its own."""
 
-import argparse
+import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
 import torch
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 
-from knowsteer.models.loading import (
-    commit_of,
-    load_config,
-    load_model,
-    load_tokenizer,
-    quantization_of,
-)
+from knowsteer.models import loading
 from knowsteer.models.weights import orthogonalize, removals_of
-from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.cli.arguments import DTYPES, positive, whole
-from knowsteer_server.engines.transformers.app import build_app
-from knowsteer_server.engines.transformers.engine import Engine
-from knowsteer_server.ports import bound
+from knowsteer_common.errors import KnowsteerError, RequestError
+from knowsteer_server.config import EmbeddedConfig, ServerConfig
+from knowsteer_server.engines.transformers.adapter import EmbeddedEngine
+from knowsteer_server.engines.transformers.engine import StepLoop
+from knowsteer_server.engines.transformers.protocol import Chat, Completion
+from knowsteer_server.http import openapi, routes
+from knowsteer_server.http.paths import CHAT, COMPLETIONS
+from knowsteer_server.http.ports import bound
+from knowsteer_server.http.responses import error_response, json_response
 from knowsteer_server.service import Service
-from knowsteer_server.settings import DRAIN, Settings
 
 log = logging.getLogger(__name__)
 
 
-def _parse_flags(flags: list[str]) -> argparse.Namespace:
-    """The few of vLLM's flags that this engine shares."""
-    parser = argparse.ArgumentParser("knowsteer serve", add_help=False, allow_abbrev=False)
-    parser.add_argument("--revision")
-    parser.add_argument("--served-model-name", nargs="+")
-    parser.add_argument("--dtype", choices=DTYPES, default="auto")
-    parser.add_argument("--max-model-len", type=positive)
-    parser.add_argument("--max-num-seqs", type=positive, default=64)
-    parser.add_argument("--max-num-batched-tokens", type=positive, default=512)
-    parser.add_argument("--shutdown-timeout", type=whole, default=DRAIN)
-    parsed, unknown = parser.parse_known_args(flags)
-    if unknown:
-        raise KnowsteerError(
-            f"The embedded engine does not take {unknown[0]}. vLLM's flags need --engine vllm."
-        )
-    return parsed
+def serve(name: str, config: ServerConfig, own: EmbeddedConfig) -> None:
+    with bound(config.host, config.port) as listener:
+        app = load_app(name, config, own)
+        log.info("Serving %s on http://%s:%d", name, *listener.getsockname()[:2])
+        options = uvicorn.Config(app, timeout_graceful_shutdown=own.shutdown_timeout)
+        uvicorn.Server(options).run([listener])
 
 
-def load_app(settings: Settings) -> FastAPI:
-    flags, name = _parse_flags(settings.engine_flags), settings.model
-    config = load_config(name, flags.revision)
-    context = config.max_position_embeddings
-    if (flags.max_model_len or 0) > context:
+def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
+    model_config = loading.load_config(name, own.revision)
+    context = model_config.max_position_embeddings
+    if (own.max_model_len or 0) > context:
         raise KnowsteerError(f"--max-model-len can be at most {context} for {name}.")
-    tokenizer = load_tokenizer(name, flags.revision)
-    service = Service.open(settings, flags.served_model_name or [name], config, tokenizer)
-    model = load_model(name, flags.revision, dtype=flags.dtype)
-    service.context = flags.max_model_len or context
+    tokenizer = loading.load_tokenizer(name, own.revision)
+    service = Service(name, config, [*own.served_model_name] or [name], model_config, tokenizer)
+    model = loading.load_model(name, own.revision, dtype=own.dtype)
     service.float16 = model.dtype == torch.float16
-    service.warn_of_drift(commit_of(name, flags.revision), quantization_of(config), adapters=False)
-    if service.edits:
-        orthogonalize(model, removals_of(service.edits), as_published=service.as_published)
-    engine = Engine(
-        model, service.catalog, max_seqs=flags.max_num_seqs, max_tokens=flags.max_num_batched_tokens
+    service.warn_of_drift(
+        loading.commit_of(name, own.revision), loading.quantization_of(model_config), adapters=False
     )
-    return build_app(service, model, engine, api_keys=settings.api_keys)
+    if service.edits:
+        orthogonalize(model, removals_of(service.edits), as_published=config.as_published)
+    loop = StepLoop(
+        model, service.catalog, max_seqs=own.max_num_seqs, max_tokens=own.max_num_batched_tokens
+    )
+    service.metrics.waiting.set_function(loop.n_waiting)
+    service.metrics.slots.set_function(loop.slots_in_use)
+    app = _own_routes(service, loop)
+    routes.install(app, service, EmbeddedEngine(service, model, loop, own.max_model_len or context))
+    return app
 
 
-def serve(settings: Settings) -> None:
-    drain = _parse_flags(settings.engine_flags).shutdown_timeout
-    with bound(settings.host, settings.port) as listener:
-        app = load_app(settings)
-        log.info("Serving %s on http://%s:%d", settings.model, *listener.getsockname()[:2])
-        uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=drain)).run([listener])
+def _own_routes(service: Service, loop: StepLoop) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(loop.close)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    @app.exception_handler(HTTPException)
+    async def as_openai_error(http: Request, error: Any) -> Response:
+        cause = f"{http.method} {http.url.path}: {error.detail}."
+        return error_response(RequestError(None, cause, status=error.status_code))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=200 if loop.healthy() else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest() + generate_latest(service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/openapi.json")
+    async def schema() -> Response:
+        document = openapi.document({CHAT: Chat, COMPLETIONS: Completion})
+        return json_response(openapi.extended(document))
+
+    return app

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    ValidationError,
+    model_validator,
+)
 
 from knowsteer_common.errors import RequestError, first_problem
 
@@ -68,9 +76,7 @@ class Common(_Strict):
     stream_options: StreamOptions = StreamOptions()
 
     @classmethod
-    def parse(cls, body: Any) -> Self:
-        if not isinstance(body, dict):
-            raise RequestError(None, "The body must be a JSON object.")
+    def parse(cls, body: dict[str, Any]) -> Self:
         given = {key: value for key, value in body.items() if value is not None}
         for key, value in given.items():
             if (
@@ -105,6 +111,14 @@ class Message(_Strict):
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _silent_assistant(cls, message: Any) -> Any:
+        """OpenAI's own replies have no content when they refuse or call a tool."""
+        if isinstance(message, dict) and message.get("role") == "assistant":
+            return message | {"content": ""} if message.get("content") is None else message
+        return message
+
 
 class Chat(Common):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -114,8 +128,28 @@ class Chat(Common):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
+    def n_logprobs(self) -> int | None:
+        """How many alternatives to list for each token, or None for no log-probabilities."""
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true.")
+        return self.top_logprobs if self.logprobs else None
+
+    def token_limit(self) -> tuple[str, int | None]:
+        """The field that limits the completion, and its value."""
+        name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return name, getattr(self, name)
+
 
 class Completion(Common):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
-    max_tokens: Annotated[int, Field(ge=1)] | None = 16
+    max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    echo: bool = False
+
+    def n_logprobs(self) -> int | None:
+        return self.logprobs
+
+    def token_limit(self) -> tuple[str, int | None]:
+        if self.max_tokens == 0 and not self.echo:
+            raise RequestError("max_tokens", "must be at least 1, unless echo is true.")
+        return "max_tokens", self.max_tokens

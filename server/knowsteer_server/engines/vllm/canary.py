@@ -1,25 +1,27 @@
-"""A check at start that steering and scores get from the HTTP layer to the compiled model."""
+"""A check at start that steering and scores get from the HTTP process to the compiled model."""
 
 from typing import Any
 
-import httpx
-
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.passes import COMPLETIONS
+from knowsteer_common.spec import parse_spec
+from knowsteer_server.generation.engine import Engine
+from knowsteer_server.generation.events import Delta
+from knowsteer_server.generation.request import GenerationRequest
+from knowsteer_server.generation.stream import generate, plan_request
 from knowsteer_server.service import Service
 
-# prompt_scores keeps the prefix cache out of it, so that each run does the same arithmetic.
-_REQUEST = {
+_BODY = {
     "prompt": "The capital of France is",
     "max_tokens": 2,
     "ignore_eos": True,
     "temperature": 0,
     "logprobs": 5,
-    "prompt_scores": True,
 }
+# prompt_scores keeps the prefix cache out of it, so that each run does the same arithmetic.
+_SCORES = {"scores": [], "prompt_scores": True}
 
 
-async def check_taps(app: Any, service: Service, api_keys: list[str], *, dummy: bool) -> None:
+async def check_taps(service: Service, engine: Engine, *, dummy: bool) -> None:
     """`dummy` weights give the same logits whatever happens, so only the plumbing is checked."""
     push: dict[str, Any] = {"random": 0, "alpha": 1e3}
     items = {
@@ -27,22 +29,21 @@ async def check_taps(app: Any, service: Service, api_keys: list[str], *, dummy: 
         "generated tokens": push | {"layers": [0], "at": "generated"},
         "attention and MLP outputs": {"random": 0, "op": "orthogonalize"},
     }
-    headers = {"Authorization": f"Bearer {api_keys[0]}"} if api_keys else {}
-    in_process = httpx.ASGITransport(app, raise_app_exceptions=False)
 
-    async with httpx.AsyncClient(transport=in_process, base_url="http://localhost") as http:
+    async def logprobs(*steering: dict[str, Any]) -> Any:
+        spec = parse_spec(_SCORES | {"steering": list(steering)})
+        request = GenerationRequest(False, dict(_BODY), spec, spec.steering)
+        try:
+            async with engine.render(request, None) as rendered:
+                (plan,) = await plan_request(service, request, rendered.prompts)
+                return [e.logprobs async for e in generate(plan) if isinstance(e, Delta)]
+        except Exception as error:
+            raise _failure(f"A scored request failed with {error!r}") from error
 
-        async def logprobs(*steering: dict[str, Any]) -> Any:
-            body = {**_REQUEST, "steering": steering}
-            response = await http.post(COMPLETIONS, json=body, headers=headers)
-            if not response.is_success or "knowledge" not in response.json()["choices"][0]:
-                raise _failure(f"A scored request gave {response.text[:300]}")
-            return response.json()["choices"][0]["logprobs"]
-
-        plain = await logprobs()
-        for place, item in items.items():
-            if await logprobs(item) == plain and not dummy:
-                raise _failure(f"Steering {place} does not move the logits")
+    plain = await logprobs()
+    for place, item in items.items():
+        if await logprobs(item) == plain and not dummy:
+            raise _failure(f"Steering {place} does not move the logits")
 
 
 def _failure(what: str) -> KnowsteerError:

@@ -1,36 +1,32 @@
-"""Wraps the engine client's `generate`, which every generating route of vLLM calls."""
+"""vLLM's engine client, taught to carry a plan to the workers and to bring score rows back."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
-from functools import partial
 from typing import Any
 
-from vllm.outputs import RequestOutput
-
-from knowsteer.models.text import Detokenizer
+from knowsteer.scoring.scores import Reading, Rows
 from knowsteer.steering.bank import CAPACITY, BankSize
+from knowsteer.steering.program import Programs
 from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.vllm.admission import Admission
 from knowsteer_server.engines.vllm.wire import KEY, Ticket, take_rows
-from knowsteer_server.exchange import Job, current
-from knowsteer_server.transcript import Transcript
+from knowsteer_server.generation.events import Delta
 
 _LONGEST_HOLD = 0.05  # Seconds.
 
 
 class Frontend:
-    def __init__(self, engine: Any, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._has_lora = engine.vllm_config.lora_config is not None
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.context: int = client.model_config.max_model_len
         self._admission = Admission(CAPACITY)
-        self._jobs: dict[bytes, Job] = {}
-        self._backlog = engine.engine_core.outputs_queue
-        self._caught_up = asyncio.Event()
-        self._caught_up.set()
-        self._generate, engine.generate = engine.generate, self.generate
-        processor = engine.output_processor
+        self._rows: dict[bytes, list[Rows]] = {}  # By ticket, for each choice.
+        self._backlog = client.engine_core.outputs_queue
+        self.caught_up = asyncio.Event()
+        self.caught_up.set()
+        processor = client.output_processor
         self._process, processor.process_outputs = processor.process_outputs, self._take_rows
         self._states = processor.request_states
 
@@ -41,51 +37,49 @@ class Frontend:
     def slots_in_use(self) -> int:
         return CAPACITY.vectors - self._admission.free.vectors
 
-    def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
-        """Not a coroutine, so that a bad plan raises before the response begins."""
-        exchange = current.get()
-        if exchange is None or exchange.call.body.get("use_beam_search"):
-            return self._generate(prompt, sampling_params, *args, **kwargs)
-        tokens, skip = prompt["prompt_token_ids"], sampling_params.skip_special_tokens
-        detokenizer = partial(Detokenizer, self._tokenizer, after=tokens, skip_special=skip)
-        job = exchange.add_prompt(
-            tokens, sampling_params.n, sampling_params.max_tokens, detokenizer
-        )
-        if self._has_lora and job.reading and "entropy" in (job.reading.wanted or ()):
-            raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
-        ticket = Ticket.issue(job.programs, job.reading)
-        params = copy(sampling_params)
+    async def generate(
+        self,
+        programs: Programs | None,
+        reading: Reading | None,
+        prompt: Any,
+        params: Any,
+        request_id: str,
+        **options: Any,
+    ) -> AsyncGenerator[Delta]:
+        """The last arguments are those of vLLM's `generate`. A delta's source is vLLM's output."""
+        ticket, params, first = Ticket.issue(programs, reading), copy(params), None
         params.extra_args = {**(params.extra_args or {}), KEY: ticket}
-        return self._follow(ticket.id, job, self._generate(prompt, params, *args, **kwargs))
-
-    async def _follow(
-        self, ticket: bytes, job: Job, results: AsyncGenerator[RequestOutput]
-    ) -> AsyncGenerator[RequestOutput]:
-        held = [_Held(transcript) for transcript in job.transcripts]
-        first = None
-        self._jobs[ticket] = job
+        if rows := [Rows(reading.first) for _ in range(params.n)] if reading else []:
+            self._rows[ticket.id] = rows
+        results = self._client.generate(prompt, params, request_id, **options)
         try:
-            async with self._admission.holding(BankSize.needed_by(job.programs)), aclosing(results):
+            async with self._admission.holding(BankSize.needed_by(programs)), aclosing(results):
                 async for result in results:
-                    if held:
-                        first = first or result
-                        result.prompt_logprobs = first.prompt_logprobs  # Sent only once.
-                        result.outputs = [o for o in result.outputs if held[o.index].release(o)]
-                    if result.outputs or not held:
-                        yield result
-                        if held and not result.finished:
-                            await self._caught_up.wait()
+                    first = first or result
+                    result.prompt_logprobs = first.prompt_logprobs  # vLLM sends them only once.
+                    for output in (outputs := result.outputs):
+                        if output.finish_reason == "abort":
+                            cause = "The engine cut the request off, as it does at shutdown."
+                            raise RequestError(None, cause, status=503)
+                        yield Delta(
+                            output.index,
+                            output.text,
+                            output.token_ids,
+                            output.finish_reason,
+                            output.logprobs,
+                            rows[output.index] if rows else None,
+                            source=(copy(result) if len(outputs) > 1 else result, output),
+                        )
         finally:
-            del self._jobs[ticket]
+            self._rows.pop(ticket.id, None)
 
     def _take_rows(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if self._jobs:
+        if self._rows:
             self._pace()
-        for ticket, request_id, start, rows in take_rows(outputs):
-            if job := self._jobs.get(ticket):
+        for ticket, request_id, start, new in take_rows(outputs):
+            if rows := self._rows.get(ticket):
                 # The children of `n > 1` are named INDEX_ID.
-                index = int(request_id.partition("_")[0]) if len(job.rows) > 1 else 0
-                job.take_rows(index, start, rows)
+                rows[int(request_id.partition("_")[0]) if len(rows) > 1 else 0].extend(start, new)
         return self._process(outputs, *args, **kwargs)
 
     def _pace(self) -> None:
@@ -94,29 +88,7 @@ class Frontend:
         A chunk costs this process far more than a token does, so fewer chunks let it catch up.
         """
         if self._backlog.empty():
-            self._caught_up.set()
-        elif self._caught_up.is_set():
-            self._caught_up.clear()
-            asyncio.get_running_loop().call_later(_LONGEST_HOLD, self._caught_up.set)
-
-
-class _Held:
-    """The tokens of one choice that still wait for their scores."""
-
-    def __init__(self, transcript: Transcript) -> None:
-        self._transcript = transcript
-        self._tokens: list[int] = []
-        self._logprobs: list[Any] = []
-
-    def release(self, output: Any) -> bool:
-        """Make `output` hold what may leave now, and say whether anything may."""
-        self._tokens += output.token_ids
-        self._logprobs += output.logprobs or ()
-        release = self._transcript.advance(output.token_ids, output.text, output.finish_reason)
-        if release is None:
-            return False
-        count, output.text = release
-        output.token_ids, self._tokens = self._tokens[:count], self._tokens[count:]
-        if output.logprobs is not None:
-            output.logprobs, self._logprobs = self._logprobs[:count], self._logprobs[count:]
-        return True
+            self.caught_up.set()
+        elif self.caught_up.is_set():
+            self.caught_up.clear()
+            asyncio.get_running_loop().call_later(_LONGEST_HOLD, self.caught_up.set)

@@ -1,8 +1,10 @@
-"""The vLLM settings under which steering or scores would be wrong. They are refused at start."""
+"""What vLLM can do that would make steering or scores wrong. It is refused."""
 
 from typing import Any
 
-from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.errors import KnowsteerError, RequestError
+
+_LOAD_WEIGHTS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights")
 
 
 def check_flags(args: Any) -> None:
@@ -43,6 +45,24 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
             and not model.hf_config.tie_word_embeddings,
         }
     )
+
+
+def keep_edited_weights(client: Any) -> None:
+    """Weights that were loaded again would lack the edit that every receipt promises."""
+    call, sleep = client.collective_rpc, client.sleep
+    cause = "The weights were edited by --orthogonalize, so restart the server to replace them."
+
+    async def checked_call(method: str, *args: Any, **kwargs: Any) -> Any:
+        if method in _LOAD_WEIGHTS:
+            raise RequestError(None, cause)
+        return await call(method, *args, **kwargs)
+
+    async def checked_sleep(level: int = 1, *args: Any, **kwargs: Any) -> Any:
+        if level > 1:  # It throws the weights away.
+            raise RequestError("level", cause)
+        return await sleep(level, *args, **kwargs)
+
+    client.collective_rpc, client.sleep = checked_call, checked_sleep
 
 
 def _refuse(settings: dict[str, Any]) -> None:

@@ -5,11 +5,10 @@ from importlib.metadata import version
 from pydantic import BaseModel
 
 from knowsteer_common.spec import Spec
-from knowsteer_server import knowledge
-from knowsteer_server.asgi import Json
-from knowsteer_server.passes import CHAT, COMPLETIONS
+from knowsteer_server.generation.events import Json
+from knowsteer_server.http.knowledge import Check
+from knowsteer_server.http.paths import CHAT, COMPLETIONS, KNOWLEDGE
 
-PATH = "/openapi.json"
 _SCHEMAS = "#/components/schemas/"
 _RESPONSES = {
     "200": {"description": "As docs/api.md describes it."},
@@ -33,8 +32,10 @@ def extended(made: Json) -> Json:
     for path in (CHAT, COMPLETIONS):
         body = made["paths"][path]["post"]["requestBody"]["content"]["application/json"]
         schemas[body["schema"]["$ref"].removeprefix(_SCHEMAS)]["properties"] |= ours
-    _add_post(made, knowledge.PATH, knowledge.Check)
+    _add_post(made, KNOWLEDGE, Check)
     made["paths"]["/v1/profile"] = {"get": {"responses": _RESPONSES}}
+    name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+    made["paths"]["/v1/models/{model}"] = {"get": {"parameters": [name], "responses": _RESPONSES}}
     return made
 
 

@@ -1,19 +1,22 @@
 """POST /v1/knowledge: what the model knows of a prompt, or of each in a batch."""
 
-import asyncio
-from dataclasses import replace
 from typing import Any
 
 from pydantic import SkipValidation, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
 
 from knowsteer_common.errors import RequestError, first_problem
 from knowsteer_common.spec import Closed, Entities, Entity, Scores, parse_spec
-from knowsteer_server.asgi import Json
-from knowsteer_server.call import Call
-from knowsteer_server.intake import as_batch
-from knowsteer_server.passes import CHAT, COMPLETIONS, Passes
+from knowsteer_server.generation.engine import Engine
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.planning import plan_prompt
+from knowsteer_server.generation.request import GenerationRequest, as_batch
+from knowsteer_server.generation.stream import read_prompts
+from knowsteer_server.http.responses import json_response
+from knowsteer_server.service import Service
 
-PATH, MAX_BATCH = "/v1/knowledge", 256
+MAX_BATCH = 256
 
 
 class Check(Closed):
@@ -27,7 +30,7 @@ class Check(Closed):
     prompt_scores: bool | None = None
 
 
-async def check(passes: Passes, body: Any) -> Json:
+async def check(service: Service, engine: Engine, http: Request, body: Json) -> Response:
     try:
         request = Check.model_validate(body)
     except ValidationError as error:
@@ -41,35 +44,27 @@ async def check(passes: Passes, body: Any) -> Json:
     if len(prompts) > MAX_BATCH:
         raise RequestError(key, f"a batch holds at most {MAX_BATCH}; got {len(prompts)}.")
     entities = _entities_of_each(request.entities, len(prompts))
-    path = passes.scope.get("root_path", "") + (CHAT if chat else COMPLETIONS)
-    model = {"model": passes.service.split_preset(request.model)[0]} if request.model else {}
+    model = {"model": service.split_preset(request.model)[0]} if request.model else {}
+    fields = {"scores": request.scores or [], "prompt_scores": request.prompt_scores}
 
-    async def one(index: int) -> Json:
-        fields = request.model_dump(include={"scores", "prompt_scores"})
+    plans = []
+    for index, prompt in enumerate(prompts):
         try:
-            spec = parse_spec(
-                fields | {"entities": entities[index], "scores": request.scores or []}
-            )
-            scope = {**passes.scope, "path": path, "raw_path": path.encode()}
-            call = Call(chat, {**model, key: prompts[index]}, spec, [])
-            jobs = await replace(passes, scope=scope).look(call)
-            if len(jobs) > 1:
-                raise RequestError(key, "must be a text or a list of token ids.")
+            spec = parse_spec(fields | {"entities": entities[index]})
+            one = GenerationRequest(chat, {**model, key: prompt, "max_tokens": 1}, spec)
+            async with engine.render(one, http) as rendered:
+                if len(rendered.prompts) != 1:
+                    raise RequestError(key, "must be a text or a list of token ids.")
+                plans.append(await plan_prompt(service, one, rendered.prompts[0]))
         except RequestError as error:
-            place = f"in {key}[{index}]: " if is_batch else ""
-            raise RequestError(error.param, place + error.cause, status=error.status) from None
-        assert jobs[0].findings
-        passes.service.metrics.found(jobs[0].findings)
-        return dict(jobs[0].findings["knowledge"])
+            cause = f"in {key}[{index}]: {error.cause}" if is_batch else error.cause
+            raise RequestError(error.param, cause, status=error.status, code=error.code) from None
 
-    # A failure waits for the others, so that none is left running.
-    found = await asyncio.gather(*map(one, range(len(prompts))), return_exceptions=True)
-    results = []
-    for each in found:
-        if isinstance(each, BaseException):
-            raise each
-        results.append(each)
-    return {"object": "list", "data": results} if is_batch else results[0]
+    starts = await read_prompts(plans)
+    for start in starts:
+        service.metrics.count(start)
+    found = [start.knowledge for start in starts]
+    return json_response({"object": "list", "data": found} if is_batch else found[0])
 
 
 def _entities_of_each(entities: Any, count: int) -> list[Any]:

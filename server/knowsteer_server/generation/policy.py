@@ -2,26 +2,26 @@
 
 from typing import Any
 
-from knowsteer.artifacts.catalog import Catalog
 from knowsteer.steering.plan import strength_of
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import Spec
-from knowsteer_server.settings import Policy
+from knowsteer_server.service import Service
 
 
-def check(
-    policy: Policy, body: dict[str, Any], spec: Spec, catalog: Catalog, *, preset: bool
-) -> None:
-    if policy.locked:
+def check(service: Service, body: dict[str, Any], spec: Spec, *, preset: bool) -> None:
+    config, catalog = service.config, service.catalog
+    if config.lock_guard:
         _check_lock(body, spec, preset)
-    if policy.presets_only and spec.steering:
+    if config.presets_only and spec.steering:
         raise RequestError("steering", "this server allows only the presets in /v1/models.")
     for index, item in enumerate(spec.steering):
-        if policy.no_vectors and item.vector is not None:
+        if config.no_vectors and item.vector is not None:
             raise RequestError(
                 f"steering[{index}].vector", "this server takes no raw vectors. Name a source."
             )
-    most = policy.max_strength
+        if config.no_removals and item.op != "add":
+            raise RequestError(f"steering[{index}].op", "this server allows only 'add'.")
+    most = config.max_strength
     if most is not None and (strength := strength_of(spec.steering, catalog)) > most + 1e-9:
         raise RequestError(
             "steering",

@@ -1,0 +1,128 @@
+"""The settings of `knowsteer serve`. Each field is also a flag, with its docstring as the help."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from knowsteer_common.spec import MAX_MESSAGE, Guard
+
+DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
+MAX_BODY = 32 * 2**20
+
+
+def _named_source(given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    name, _, source = given.partition("=")
+    if not name or not source:
+        raise ValueError("write NAME=RELEASE:ID or NAME=PATH[@LAYER]")
+    return name, source
+
+
+def _percent(given: Any) -> Any:
+    return float(given[:-1]) / 100 if str(given).endswith("%") else given
+
+
+class Config(BaseModel):
+    """A field's title is the placeholder for its value in the help."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class SourceConfig(Config):
+    """Where directions come from. `knowsteer orthogonalize` takes these too."""
+
+    as_published: bool = False
+    """make the paper's approximate weight edit, which ignores Gemma 2's post-norms"""
+    profile: str | None = Field(None, title="NAME_OR_DIR")
+    """default: the one bundled for the model, if any"""
+    directions: Path | None = Field(None, title="DIR")
+    """load your own vectors: a .safetensors, .json or .gguf file for each"""
+    sae: list[Annotated[tuple[str, str], BeforeValidator(_named_source)]] = Field(
+        [], title="NAME=SOURCE"
+    )
+    """load an SAE; SOURCE is sae-lens's RELEASE:ID, or PATH[@LAYER]; repeatable"""
+
+    @field_validator("sae")
+    @classmethod
+    def _distinct(cls, saes: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        if len(dict(saes)) < len(saes):
+            raise ValueError("Two --sae flags have the same NAME.")
+        return saes
+
+
+class ServerConfig(SourceConfig):
+    engine: Literal["transformers", "vllm"] | None = None
+    """default: vllm if it is installed and a GPU is present, else transformers"""
+    orthogonalize: list[str] = Field([], title="DIRECTION[@FIRST-LAST]")
+    """edit the weights at load: a direction or SAE/INDEX, optionally with a range of layers;
+    repeatable"""
+    host: str = "127.0.0.1"
+    """the address to listen on"""
+    port: int = 8000
+    """the port to listen on"""
+    api_key: str | None = Field(
+        default_factory=lambda: os.environ.get("KNOWSTEER_API_KEY"), title="KEY"
+    )
+    """require this key (default: $KNOWSTEER_API_KEY)"""
+    guard: Literal["flag", "abstain", "steer"] | None = None
+    """guard every request that does not say how"""
+    max_risk: Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)] | None = Field(
+        None, title="X"
+    )
+    """the guard's threshold (default: the profile's)"""
+    guard_message: str | None = Field(None, min_length=1, max_length=MAX_MESSAGE, title="TEXT")
+    """what an abstention says"""
+    lock_guard: bool = False
+    """refuse callers' own guard and steering"""
+    max_strength: PositiveFloat | None = Field(None, title="X")
+    """the most doses that a caller's items may add up to"""
+    no_removals: bool = False
+    """refuse the ops that remove a direction: ablate, clamp and orthogonalize"""
+    no_vectors: bool = False
+    """refuse raw vectors in requests"""
+    presets_only: bool = False
+    """refuse all steering but presets"""
+    max_queue: PositiveInt = Field(4096, title="N")
+    """the most choices that may run or wait"""
+    client_timeout: PositiveFloat = Field(60, title="SECONDS")
+    """drop a client that stalls for this long"""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.api_key == "":
+            raise ValueError("The API key is empty. Give one, or leave the setting out.")
+        if self.as_published and not self.orthogonalize:
+            raise ValueError("--as-published changes --orthogonalize, which is not given.")
+        if not self.guard and (self.max_risk is not None or self.guard_message or self.lock_guard):
+            raise ValueError("--max-risk, --guard-message and --lock-guard need --guard.")
+        return self
+
+    def default_guard(self) -> Guard | None:
+        if self.guard is None:
+            return None
+        return Guard(action=self.guard, max_risk=self.max_risk, message=self.guard_message)
+
+
+class EmbeddedConfig(Config):
+    """The few of vLLM's flags that the embedded engine shares."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    revision: str | None = None
+    served_model_name: tuple[str, ...] = ()
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt = 64
+    max_num_batched_tokens: PositiveInt = 512
+    shutdown_timeout: NonNegativeInt = DRAIN

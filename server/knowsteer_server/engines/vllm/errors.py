@@ -1,0 +1,56 @@
+"""vLLM's complaints about a request, as knowsteer's. A plain request keeps vLLM's own."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMClientError
+
+from knowsteer_common.errors import TOO_LONG, RequestError
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.request import GenerationRequest
+
+# vLLM has no code or class for this error, and words it in three ways.
+_PAST_THE_CONTEXT = re.compile("maximum (context|model) length|greater than max_model_len")
+_NO_ROOM = "max_tokens must be at least 1, got 0"  # It first cuts max_tokens to what fits.
+
+
+def validated(kind: Any, body: Json) -> Any:
+    """The body as one of vLLM's request classes, or the error that FastAPI would have raised."""
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        problems = [p | {"loc": ("body", *p["loc"])} for p in error.errors(include_url=False)]
+        raise RequestValidationError(problems) from None
+
+
+def as_request_error(error: Json) -> RequestError:
+    code = TOO_LONG if _PAST_THE_CONTEXT.search(error["message"]) else None
+    return RequestError(error.get("param"), error["message"], status=error["code"], code=code)
+
+
+def raise_if_error(result: Any) -> Any:
+    if isinstance(result, ErrorResponse):
+        raise as_request_error(result.error.model_dump())
+    return result
+
+
+@contextmanager
+def explained(request: GenerationRequest, context: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, VLLMClientError) as error:
+        asked = request.body.get("max_completion_tokens", request.body.get("max_tokens"))
+        if _NO_ROOM in str(error) and asked != 0:
+            param = "messages" if request.chat else "prompt"
+            cause = f"must leave room for one more token in a context of {context}."
+            raise RequestError(param, cause, code=TOO_LONG) from None
+        ours = as_request_error(create_error_response(error).error.model_dump())
+        if request.plain and not ours.code:
+            raise
+        raise ours from None

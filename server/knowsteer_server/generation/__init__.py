@@ -1,0 +1,1 @@
+"""One request, from its fields to its stream of events. Nothing here depends on an engine."""

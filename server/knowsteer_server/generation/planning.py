@@ -1,0 +1,148 @@
+"""Resolving a request against one of its prompts: what the engine must apply, and what to read."""
+
+from asyncio import to_thread
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from knowsteer.models.text import pieces_of
+from knowsteer.scoring.finder import Name, Region
+from knowsteer.scoring.scores import Reading, Scorer, scorer_for
+from knowsteer.steering.plan import Action, needs_layout, resolve
+from knowsteer.steering.program import Programs, lower
+from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
+from knowsteer_common.errors import RequestError
+from knowsteer_common.spec import EntitySpan, Item, Span
+from knowsteer_server.generation.engine import Prompt
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.request import GenerationRequest, as_batch
+from knowsteer_server.service import Service
+
+# float16 ends at 65,504, and the stream itself can reach 30,000.
+_FLOAT16_PUSH = 30_000
+
+
+@dataclass(frozen=True)
+class PromptPlan:
+    request: GenerationRequest
+    prompt: Prompt
+    programs: Programs | None
+    receipt: list[Json]
+    scorer: Scorer | None
+    reading: Reading | None
+    layout: Layout
+    pieces: list[str]  # The text of each token, if the request needs it.
+    region: Region | None  # Where names are still to be found.
+    names: Sequence[Name] | None  # Those that an earlier pass found.
+
+
+async def plan_prompt(
+    service: Service,
+    request: GenerationRequest,
+    prompt: Prompt,
+    *,
+    index: int = 0,
+    names: Sequence[Name] | None = None,
+) -> PromptPlan:
+    """`index` is the prompt's place in the request. `names` stand in for "auto"."""
+    spec, catalog, n_tokens = request.spec, service.catalog, len(prompt.tokens)
+    finds = spec.entities == "auto" and names is None
+    if finds and not catalog.profile.manifest.finder:
+        raise RequestError(
+            "entities",
+            'the profile has no name finder for "auto". List the names, or fit one with '
+            "`knowsteer calibrate --from PROFILE --stages names`.",
+        )
+    entities = [name.span for name in names or ()] if spec.entities == "auto" else spec.entities
+    locates = bool(spec.entities) or needs_layout(request.items, catalog)
+
+    # Work that grows with the prompt or its entities runs in a thread, so that it holds up nobody.
+    pieces, layout, region = list[str](), Layout(n_tokens, n_tokens - 1), None
+    if locates or spec.prompt_scores:
+        pieces = await to_thread(pieces_of, service.tokenizer, prompt.tokens)
+    if locates and request.chat:
+        messages = request.body["messages"]
+        layout, region = await _locate_in_chat(service, prompt, pieces, messages, entities, finds)
+    elif locates:
+        written = as_batch(request.body["prompt"])[index]
+        text = written if isinstance(written, str) else None  # Or it came as token ids.
+        layout = await to_thread(raw_layout, pieces, entities, text)
+        region = await to_thread(Region.ending, pieces, text or "".join(pieces)) if finds else None
+    steer = partial(_steering, service, request.items, layout, prompt.max_tokens)
+    programs, receipt = await to_thread(steer) if layout.entities or index else steer()
+
+    scorer, reading = None, None
+    if request.reads:
+        wanted = tuple(spec.scores) if isinstance(spec.scores, list) else None
+        scorer = scorer_for(wanted, catalog, finds)
+        needed = [region.first if region else n_tokens - 1, *(at for _, at in layout.entities)]
+        reading = Reading(0 if spec.prompt_scores else min(needed), wanted, finds)
+    return PromptPlan(
+        request, prompt, programs, receipt, scorer, reading, layout, pieces, region, names
+    )
+
+
+async def _locate_in_chat(
+    service: Service,
+    prompt: Prompt,
+    pieces: list[str],
+    messages: Sequence[Message],
+    entities: Sequence[str | EntitySpan],
+    finds: bool,
+) -> tuple[Layout, Region | None]:
+    searched = _last_user_message(messages) if finds else None
+    chat = await to_thread(MarkedChat, messages, [searched] if searched else entities)
+    marked = await prompt.tokens_of(chat.messages)
+
+    def locate() -> tuple[Layout, Region | None]:
+        layout = chat.layout(pieces, "".join(pieces_of(service.tokenizer, marked)))
+        if not searched:
+            return layout, None
+        ((text, last),) = layout.entities
+        region = Region.ending(pieces[: last + 1], text, searched.message)
+        return replace(layout, entities=()), region
+
+    return await to_thread(locate)
+
+
+def _steering(
+    service: Service, items: Sequence[Item], layout: Layout, max_tokens: int
+) -> tuple[Programs | None, list[Json]]:
+    """The programs, and their receipt."""
+    actions = resolve(items, service.catalog, layout)
+    _check_reach(items, layout.n_tokens + max(max_tokens, 1) - 2)
+    if service.float16:
+        _check_float16(actions)
+    programs = lower(actions, service.catalog.shape) if actions else None
+    return programs, service.edit_receipts() + [action.receipt() for action in actions]
+
+
+def _last_user_message(messages: Sequence[Message]) -> EntitySpan | None:
+    """All of its text, unless it has none."""
+    for index in reversed(range(len(messages))):
+        if messages[index].get("role") == "user":
+            text = message_text(messages[index])
+            return EntitySpan(message=index, start=0, end=len(text)) if text.strip() else None
+    return None
+
+
+def _check_reach(items: Sequence[Item], last: int) -> None:
+    """`last` is the last position that can be fed to the model. A span past it would do nothing."""
+    for index, item in enumerate(items):
+        if isinstance(item.at, Span) and item.at.start > last:
+            raise RequestError(
+                f"steering[{index}].at",
+                f"starts at {item.at.start}, but the prompt and max_tokens reach only 0 to {last}.",
+            )
+
+
+def _check_float16(actions: Sequence[Action]) -> None:
+    push = sum(np.abs(a.size * a.vector).max() * len(a.layers) for a in actions)
+    if push > _FLOAT16_PUSH:
+        raise RequestError(
+            "steering",
+            f"these items add up to {push:.0f} in one coordinate, and the limit in float16 is "
+            f"{_FLOAT16_PUSH}. Use a smaller alpha, or serve with --dtype bfloat16.",
+        )

@@ -1,0 +1,1 @@
+"""The guard: a function from one stream of events to another."""

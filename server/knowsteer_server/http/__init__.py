@@ -1,0 +1,1 @@
+"""Everything that speaks HTTP: the routes, the key and limits, and OpenAI's encoding."""

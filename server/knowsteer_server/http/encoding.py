@@ -1,0 +1,142 @@
+"""From streams of events to OpenAI's response: one body, or the chunks of a stream."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from knowsteer_server.generation.events import Delta, Events, Json, Start, merged, unstreamed
+from knowsteer_server.http.responses import DONE, EventStream, chunk, json_response
+
+_PLACE = ("index", "token", "offset")
+
+
+class Logprob(NamedTuple):
+    token: str
+    logprob: float | None  # Nothing predicts a prompt's first token.
+    top: list[tuple[str, float]]  # Likeliest first.
+    offset: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: str
+    chat: bool
+    n: int
+    stream: bool
+    include_usage: bool
+
+    async def respond(self, streams: Sequence[Events]) -> Response:
+        if self.stream:
+            return await EventStream.opened(self.chunks(streams))
+        body, choices = self._head(), []
+        async for part in self._parts([unstreamed(events) for events in streams]):
+            choices += part.pop("choices")
+            body |= part
+        return json_response(body | {"choices": sorted(choices, key=lambda c: c["index"])})
+
+    async def chunks(self, streams: Sequence[Events]) -> AsyncGenerator[bytes]:
+        head = self._head()
+        async with aclosing(self._parts(streams)) as parts:
+            async for part in parts:
+                yield chunk(head | part)
+        yield DONE
+
+    def _head(self) -> Json:
+        chat = "chat.completion.chunk" if self.stream else "chat.completion"
+        return {
+            "id": f"{'chatcmpl' if self.chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat if self.chat else "text_completion",
+            "created": int(time.time()),
+            "model": self.model,
+        }
+
+    async def _parts(self, streams: Sequence[Events]) -> AsyncGenerator[Json]:
+        """What each chunk holds beside its head."""
+        starts, opened, n_generated = dict[int, Start](), set[int](), 0
+        async with aclosing(merged(streams)) as events:
+            async for prompt, event in events:
+                if isinstance(event, Start):
+                    starts[prompt] = event
+                    continue
+                n_generated += len(event.tokens)
+                index = prompt * self.n + event.choice
+                choice = self._choice(index, event)
+                part: Json = {"choices": [choice]}
+                if index not in opened:
+                    first = part
+                    if self.chat and self.stream:
+                        first = {"choices": [_opening(index, event)]}
+                    # A chat has the prompt's fields once, at the top. Each completion has its own.
+                    if not (self.chat and opened):
+                        (first if self.chat else choice).update(starts[prompt].fields())
+                    opened.add(index)
+                    if first is not part:
+                        yield first
+                yield part
+        if self.include_usage or not self.stream:
+            n_prompt = sum(start.n_tokens for start in starts.values())
+            usage = {"prompt_tokens": n_prompt, "completion_tokens": n_generated}
+            yield {"choices": [], "usage": usage | {"total_tokens": n_prompt + n_generated}}
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        key, nothing = ("content", None) if self.chat else ("text", "")
+        said: Json = {key: nothing, "refusal": delta.text} if delta.refusal else {key: delta.text}
+        if self.chat:
+            said = {"delta": said} if self.stream else {"message": {"role": "assistant", **said}}
+        listed = _chat_logprobs if self.chat else _completion_logprobs
+        logprobs = None if delta.logprobs is None else listed(delta.logprobs)
+        choice = {"index": index, **said, "logprobs": logprobs}
+        if delta.scores is not None:
+            add_scores(choice, delta.scores)
+        return choice | {"finish_reason": delta.finish_reason}
+
+
+def add_scores(choice: Json, scores: list[Json]) -> None:
+    holder = choice["delta"] if "delta" in choice else choice.get("message", choice)
+    holder["token_scores"] = scores
+    if logprobs := choice.get("logprobs"):  # LangChain keeps extra fields only in here.
+        for logprob, entry in zip(logprobs.get("content") or (), scores, strict=False):
+            logprob.update({name: value for name, value in entry.items() if name not in _PLACE})
+
+
+def _opening(index: int, first: Delta) -> Json:
+    """The `openai` package raises no events for what a choice's first chunk holds."""
+    delta: Json = {"role": "assistant", "content": None if first.refusal else ""}
+    if first.scores is not None:
+        delta["token_scores"] = []
+    return {"index": index, "delta": delta, "finish_reason": None}
+
+
+def _chat_logprobs(logprobs: list[Logprob]) -> Json:
+    def entry(token: str, logprob: float | None) -> Json:
+        spelled = None if "\N{REPLACEMENT CHARACTER}" in token else list(token.encode())
+        return {"token": token, "logprob": logprob, "bytes": spelled}
+
+    content = [
+        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
+        for each in logprobs
+    ]
+    return {"content": content}
+
+
+def _completion_logprobs(logprobs: list[Logprob]) -> Json:
+    def alternatives(each: Logprob) -> dict[str, float] | None:
+        """Of two tokens with one spelling, the likelier is kept."""
+        if each.logprob is None:
+            return None
+        spelled: dict[str, float] = {}
+        for token, logprob in [*each.top, (each.token, each.logprob)]:
+            spelled.setdefault(token, logprob)
+        return spelled
+
+    return {
+        "tokens": [each.token for each in logprobs],
+        "token_logprobs": [each.logprob for each in logprobs],
+        "top_logprobs": [alternatives(each) for each in logprobs],
+        "text_offset": [each.offset for each in logprobs],
+    }

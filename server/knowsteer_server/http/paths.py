@@ -1,0 +1,4 @@
+"""The routes that run the model for knowsteer."""
+
+CHAT, COMPLETIONS, KNOWLEDGE = "/v1/chat/completions", "/v1/completions", "/v1/knowledge"
+GENERATING = (CHAT, COMPLETIONS, KNOWLEDGE)

@@ -1,0 +1,68 @@
+"""The three kinds of response: JSON, OpenAI's error body, and server-sent events."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Self
+
+from pydantic_core import to_json
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from knowsteer_common.errors import RequestError
+from knowsteer_server.generation.events import Json
+
+EVENTS, DONE = "text/event-stream", b"data: [DONE]\n\n"
+STREAM_ERROR = b'data: {"error"'  # In a string, the quotation marks would be escaped.
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+log = logging.getLogger(__name__)
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, media_type="application/json")
+
+
+def chunk(body: Json) -> bytes:
+    return b"data: " + to_json(body) + b"\n\n"
+
+
+def error_body(error: RequestError) -> Json:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.status, usual)
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"Retry-After": "1"} if error.status == 429 else {}
+    return json_response(error_body(error), error.status, headers)
+
+
+class EventStream(StreamingResponse):
+    def __init__(self, first: bytes | str, rest: AsyncGenerator[Any]) -> None:
+        super().__init__(rest, media_type=EVENTS)
+        self._first, self._rest = first, rest
+
+    @classmethod
+    async def opened(cls, chunks: AsyncGenerator[Any]) -> Self:
+        """It waits for the first chunk, so that an early failure is an HTTP error."""
+        return cls(await anext(chunks), chunks)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest):
+            self.body_iterator = self._chunks()
+            await super().__call__(scope, receive, send)
+
+    async def _chunks(self) -> AsyncGenerator[bytes | str]:
+        yield self._first
+        try:
+            async for each in self._rest:
+                yield each
+        except RequestError as error:
+            yield chunk(error_body(error)) + DONE
+        except Exception as error:
+            log.exception("A stream failed.")
+            failure = RequestError(None, f"The engine failed: {error}", status=500)
+            yield chunk(error_body(failure)) + DONE

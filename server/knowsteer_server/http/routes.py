@@ -1,0 +1,102 @@
+"""The routes that both engines share. Start here to follow a request."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from knowsteer_server import playground
+from knowsteer_server.generation.engine import Engine
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.request import parse_request
+from knowsteer_server.generation.stream import generate, plan_request
+from knowsteer_server.guard.prompt import guarded
+from knowsteer_server.http import knowledge
+from knowsteer_server.http.middleware import BODY, Gateway
+from knowsteer_server.http.paths import CHAT, COMPLETIONS, KNOWLEDGE
+from knowsteer_server.http.responses import json_response
+from knowsteer_server.service import Service
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class _Routes:
+    service: Service
+    engine: Engine
+
+    async def complete(self, http: Request, *, chat: bool) -> Response:
+        service = self.service
+        request = parse_request(service, http.scope[BODY], chat=chat)
+        async with self.engine.render(request, http) as rendered:
+            streams = []
+            for plan in await plan_request(service, request, rendered.prompts):
+                events = generate(plan)
+                if request.guard:
+                    events = guarded(events, plan, service)
+                streams.append(service.metrics.counted(events))
+            return await rendered.respond(streams)
+
+    async def knowledge(self, http: Request) -> Response:
+        return await knowledge.check(self.service, self.engine, http, http.scope[BODY])
+
+    async def profile(self, _http: Request) -> Response:
+        return json_response(self.service.describe())
+
+    async def models(self, _http: Request) -> Response:
+        return json_response({"object": "list", "data": await self._cards()})
+
+    async def model(self, http: Request) -> Response:
+        name = http.path_params["model"]
+        for card in await self._cards():
+            if card["id"] == name:
+                return json_response(card)
+        raise self.service.unknown_model(name)
+
+    async def _cards(self) -> list[Json]:
+        cards = await self.engine.models()
+        return cards + [cards[0] | {"id": name} for name in self.service.preset_names()]
+
+
+def install(app: Starlette, service: Service, engine: Engine) -> None:
+    """Put knowsteer's routes ahead of those that `app` has, and the gateway in front of all."""
+    routes = _Routes(service, engine)
+    posts: dict[str, Endpoint] = {
+        CHAT: partial(routes.complete, chat=True),
+        COMPLETIONS: partial(routes.complete, chat=False),
+        KNOWLEDGE: routes.knowledge,
+    }
+    app.router.routes[:0] = [
+        *(Route(path, _cancellable(post), methods=["POST"]) for path, post in posts.items()),
+        Route("/v1/profile", routes.profile),
+        Route("/v1/models", routes.models),
+        Route("/v1/models/{model:path}", routes.model),
+        *(Route(path, partial(playground.serve, name)) for path, name in playground.FILES.items()),
+    ]
+    # Innermost, so that CORS and vLLM's other middleware also cover its responses.
+    app.user_middleware.append(Middleware(Gateway, service=service))
+    app.middleware_stack = app.build_middleware_stack()
+
+
+def _cancellable(endpoint: Endpoint) -> Endpoint:
+    """A client that leaves before its response has begun ends the work on it."""
+
+    async def unless_gone(http: Request) -> Response:
+        # The body has been read, so the next message can only be a disconnect.
+        work, gone = asyncio.ensure_future(endpoint(http)), asyncio.ensure_future(http.receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            return work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
+
+    return unless_gone
