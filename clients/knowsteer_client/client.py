@@ -111,8 +111,10 @@ class Client:
         model: str | None = None,
         api_key: str | None = None,
         timeout: float = 600,
+        transport: httpx.BaseTransport | None = None,
     ) -> None:
-        self._http, self._model = httpx.Client(**_settings(url, api_key, timeout)), model
+        self._http = httpx.Client(transport=transport, **_settings(url, api_key, timeout))
+        self._model = model
 
     def __enter__(self) -> Self:
         return self
@@ -167,8 +169,10 @@ class AsyncClient:
         model: str | None = None,
         api_key: str | None = None,
         timeout: float = 600,
+        transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._http, self._model = httpx.AsyncClient(**_settings(url, api_key, timeout)), model
+        self._http = httpx.AsyncClient(transport=transport, **_settings(url, api_key, timeout))
+        self._model = model
         self._chat_url = self._http.build_request("POST", _CHAT).url
 
     async def __aenter__(self) -> Self:

@@ -1,9 +1,14 @@
 """Showing an answer, and what the model knew, in a terminal."""
 
+import os
 import re
+import sys
+import time
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 from knowsteer_client.replies import Reply, TokenScores
+from knowsteer_common.errors import KnowsteerError
 
 _SHADES = (229, 222, 215, 208)  # Of one hue and ever darker, for scores from a fifth upwards.
 
@@ -11,6 +16,34 @@ _SHADES = (229, 222, 215, 208)  # Of one hue and ever darker, for scores from a 
 def printable(text: str) -> str:
     """Text from a model, a server or a file must not reach the terminal as a control code."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A reader that leaves early, as `head` does, is no fault, and the command goes on."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        # Or Python would fail on it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise KnowsteerError(f"Cannot write the output: {error.strerror}.") from None
+
+
+class ProgressLine:
+    """A count that a terminal shows in place, five times a second."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done, self._shown_at = total, 0, 0.0
+
+    def add(self) -> None:
+        self._done += 1
+        if time.monotonic() > self._shown_at + 0.2 and sys.stderr.isatty():
+            self._shown_at = time.monotonic()
+            write(f"\r{self._done:,} of {self._total:,} requests", sys.stderr)
+
+    def clear(self) -> None:
+        if self._shown_at:
+            write("\r\x1b[K", sys.stderr)
 
 
 def shown(chunks: Iterable[Reply], score: str | None) -> Iterator[str]:

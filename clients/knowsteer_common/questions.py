@@ -4,6 +4,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ COLUMNS = {
 }
 _OTHER_QUESTIONS = ("problem", "prompt")  # As SimpleQA and XSTest name it.
 _ANSWER_KEYS = ("value", "aliases", "text")  # Of the objects in TriviaQA and SQuAD.
+_FLATTENED = [f"{name}.{key}" for name in ("answer", "answers") for key in _ANSWER_KEYS]
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _INSIDE_A_WORD = re.compile(rf"(?<=[^\W_{_UNSPACED}])[^\W_{_UNSPACED}]")
 
@@ -135,6 +137,12 @@ def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
 
 def _listed(path: Path, document: dict[str, Any], is_row: Callable[[Iterable[str]], bool]) -> Any:
     """The rows of a JSON object: its list of questions, its columns, or the object itself."""
+    if document.keys() == {"columns", "index", "data"}:  # As pandas writes with orient="split".
+        with suppress(TypeError, ValueError):
+            return [
+                dict(zip(map(str, document["columns"]), row, strict=True))
+                for row in document["data"]
+            ]
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     likely = [
         key
@@ -191,12 +199,13 @@ def _in_our_columns(
             return _about(Entity.model_validate(attributes_of(row) if in_table else row))
     if "problem" in row and isinstance(answer := row.get("answer"), str):
         row = row | {"answer": [answer]}  # SimpleQA has one answer, whatever signs it holds.
-    if isinstance(correct := row.get("correct_answers", []), str):  # TruthfulQA.
-        correct = tables.list_in(correct) or re.split("[;|]", correct)
-    flattened = (row.get(f"{name}.{key}") for name in COLUMNS["answers"] for key in _ANSWER_KEYS)
-    parts = [tables.list_in(part) or part if isinstance(part, str) else part for part in flattened]
     if row.keys().isdisjoint(COLUMNS["answers"]):
-        ours["answers"] = [row.get("best_answer"), correct, parts]
+        correct = _unpacked(row.get("correct_answers"))  # TruthfulQA.
+        ours["answers"] = [
+            row.get("best_answer"),
+            re.split("[;|]", correct) if isinstance(correct, str) else correct,
+            *(_unpacked(row.get(name)) for name in _FLATTENED),
+        ]
     if (answerable := str(row.get("answerable")).lower()) in ("true", "false"):  # SelfAware.
         ours["label"] = "answerable" if answerable == "true" else "unanswerable"
     return ours | row
@@ -222,8 +231,7 @@ def _question(row: dict[str, Any], names: Mapping[str, Sequence[str]]) -> Questi
             raise KnowsteerError(f"{' and '.join(given)} differ. Keep one, or use --column.")
         if given:
             fields[field] = given.popitem()[1]
-    if isinstance(history := fields.get("history"), str):  # A table's cell.
-        fields["history"] = history if (turns := tables.list_in(history)) is None else turns
+    fields["history"] = _unpacked(fields.get("history", []))
     if isinstance(answers := fields.get("answers"), str):
         answers = _answers_in(answers.strip())
     question = Question.model_validate(fields | {"answers": _flat(answers)})
@@ -235,6 +243,12 @@ def _question(row: dict[str, Any], names: Mapping[str, Sequence[str]]) -> Questi
     question.type, question.label = _word(question.type) or question.relation, _word(question.label)
     question.entity = question.entity and (question.entity_as_written() or question.entity)
     return question
+
+
+def _unpacked(value: Any) -> Any:
+    """A table's cell holds a list as text."""
+    listed = tables.list_in(value) if isinstance(value, str) else None
+    return value if listed is None else listed
 
 
 def _answers_in(cell: str) -> Any:

@@ -119,11 +119,12 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
         skipped, separator, names = _header(path, lines, is_header, needed)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
         in_tsv = separator == "\t" and path.suffix.lower() != ".csv"
+        number = skipped
         try:
             for cells in reader:
-                number = skipped + reader.line_num
                 if in_tsv and any("\n" in c and ("\t" in c or len(names) == 1) for c in cells):
                     raise csv.Error("a quoted cell takes in whole rows")
+                number = skipped + reader.line_num
                 cells = [cell.strip() for cell in cells]
                 # A table pasted from a chat can end with its code fence.
                 if "".join(cells) in ("", "```") or [*map(column_name, cells)] == names:
@@ -136,9 +137,11 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
                     )
                 yield number, row
         except csv.Error as error:
+            last = skipped + reader.line_num
+            begun = f" The row began on line {number + 1}." if last > number + 1 else ""
             raise KnowsteerError(
-                f"{path}, line {skipped + reader.line_num}: {error}. Look for a stray quote at the "
-                'start of a cell. Such a cell needs quotes around it, and "" for each of its own.'
+                f"{path}, line {last}: {error}.{begun} Look for a stray quote at the start of a "
+                'cell. Such a cell needs quotes around it, and "" for each of its own.'
             ) from None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,16 +23,16 @@ OPTIONS = {**STEERED, "entities": ["Jaws"], "temperature": 0, "max_tokens": 5, "
 def ask(request):
     """All the replies to one question, by each of the four ways."""
 
-    async def asynchronously(url, api_key, options):
-        async with AsyncClient(url, api_key=api_key) as client:
+    async def asynchronously(url, api_key, transport, options):
+        async with AsyncClient(url, api_key=api_key, transport=transport) as client:
             if "stream" in request.param:
                 return [chunk async for chunk in client.stream(QUESTION, **options)]
             return [await client.chat(QUESTION, **options)]
 
-    def ask(url, api_key=None, **options):
+    def ask(url, api_key=None, transport=None, **options):
         if "async" in request.param:
-            return asyncio.run(asynchronously(url, api_key, options))
-        with Client(url, api_key=api_key) as client:
+            return asyncio.run(asynchronously(url, api_key, transport, options))
+        with Client(url, api_key=api_key, transport=transport) as client:
             if "stream" in request.param:
                 return list(client.stream(QUESTION, **options))
             return [client.chat(QUESTION, **options)]
@@ -52,7 +53,15 @@ def test_scores_and_the_receipt_are_objects(real, ask):
     assert "".join(t.token for t in tokens) == "".join(reply.text for reply in replies)
     assert len(tokens) == replies[-1].completion_tokens == sum(len(r.logprobs) for r in replies)
     assert 0 < tokens[0].known == tokens[0]["known"] < 1
-    assert tokens[0]["profile:1/7"] >= 0
+    with Client(real, api_key="sesame") as client:
+        body = {"model": client.model(), "messages": [{"role": "user", "content": QUESTION}]}
+    body |= {"scores": ["known", "profile:1/7"], **OPTIONS}
+    raw = httpx.post(
+        f"{real}/v1/chat/completions", json=body, headers={"authorization": "Bearer sesame"}
+    )
+    sent = raw.json()["choices"][0]["message"]["token_scores"]
+    for name in ("known", "profile:1/7"):
+        assert [t[name] for t in tokens] == pytest.approx([row[name] for row in sent], abs=1e-4)
     assert tokens[0].epistemic is None
     first = replies[0]
     assert (first.steering[0].direction, first.steering[0].alpha) == ("unknown", 6)
@@ -114,3 +123,18 @@ def test_a_stream_that_is_cut_short_raises():
     assert [reply.text for reply in events.feed(f"data:{chunk}\r\n\r\n".encode())] == ["Par"]
     with pytest.raises(ServerError, match="ended before"):
         events.close()
+
+
+def test_a_transport_carries_every_request(ask):
+    seen = []
+
+    def handle(request):
+        seen.append((request.url.path, request.headers["authorization"]))
+        if request.method == "GET":
+            return httpx.Response(200, json={"data": [{"id": "m"}]})
+        return httpx.Response(200, content=completion(json.loads(request.content), "Paris.").body)
+
+    with mock() as unused:
+        replies = ask(unused.url, "key", httpx.MockTransport(handle))
+    assert ("".join(reply.text for reply in replies), unused.keys) == ("Paris.", set())
+    assert seen == [("/v1/models", "Bearer key"), ("/v1/chat/completions", "Bearer key")]

@@ -1,13 +1,18 @@
 """`knowsteer eval load`. Its speed is measured by benchmarks/evaluator.py."""
 
+import json
 import threading
 import time
 from collections import Counter
+from functools import partial
 
+import httpx
 import numpy as np
 import pytest
 
-from support.mock import Raw, mock
+from knowsteer_client import AsyncClient
+from knowsteer_client.evaluation import command, sending
+from support.mock import Raw, completion, mock
 
 
 def kind_of(request):
@@ -66,4 +71,31 @@ def test_a_real_server_under_load_answers_as_it_does_alone(evaluate, real):
     run = evaluate("load", real, "--api-key=sesame", "--max-tokens=6", "--max=all.differed=0")
     assert run.code == 0
     assert (run.rows["all"]["n"], run.rows["all"]["checked"]) == (60, 12)
-    assert all(run.rows[kind]["tpot_p50_ms"] >= 0 for kind in ("plain", "steered", "scored"))
+    for kind in ("plain", "steered", "scored"):
+        own = [r for r in run.results if r["condition"] == kind and r["tokens"] > 1]
+        gaps = [
+            (r["timing"]["finished"] - r["timing"]["first_token"]) / (r["tokens"] - 1) for r in own
+        ]
+        assert 0 < run.rows[kind]["tpot_p50_ms"] == pytest.approx(1000 * np.median(gaps), rel=1e-4)
+
+
+def test_latencies_are_those_of_the_stream(evaluate, monkeypatch):
+    now = [0.0]
+
+    async def events(request):
+        # The role, then four words, then the end and the usage.
+        pauses = [0.1, 0.2, 0.01, 0.02, 0.03, 0, 0, 0]
+        lines = completion(request, "It is in Paris.").body.split(b"\n\n")[:-1]
+        for pause, line in zip(pauses, lines, strict=True):
+            now[0] += pause
+            yield line + b"\n\n"
+
+    transport = httpx.MockTransport(
+        lambda request: httpx.Response(200, content=events(json.loads(request.content)))
+    )
+    monkeypatch.setattr(command, "AsyncClient", partial(AsyncClient, transport=transport))
+    monkeypatch.setattr(sending.Sender, "clock", lambda _: now[0])
+    with mock() as server:
+        row = evaluate("load", server.url, "--requests=5", "--concurrency=1").rows["all"]
+    figures = [row[key] for key in ("ttft_p50_ms", "tpot_p50_ms", "requests_per_s", "tokens_per_s")]
+    assert figures == pytest.approx([300, 20, 1 / 0.36, 4 / 0.36], rel=1e-4)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer_client.evaluation.questions import BUILT_IN, Questions
+from knowsteer_client.evaluation.questions import BUILT_IN, Questions, census_of
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
 
@@ -126,7 +126,7 @@ def test_popqa_and_entity_rows(read):
 
 
 def test_the_built_in_questions():
-    census = Questions([BUILT_IN]).census()
+    census = census_of(Questions([BUILT_IN]))
     assert (census.count, census.labels) == (60, ["well-known", "invented"])
     assert all(question.entity for question in Questions([BUILT_IN]))
 

@@ -1,6 +1,7 @@
 """`knowsteer eval refusal`."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -144,8 +145,7 @@ def test_a_sweep_gives_a_dose_curve(evaluate):
 def test_a_bad_flag_fails_before_any_request(evaluate, flag, words):
     with mock() as server:
         run = evaluate("refusal", server.url, flag)
-    with pytest.raises(SystemExit, match=words):
-        raise SystemExit(run.code)
+    assert re.search(words, run.code)
     assert not server.requests
     assert not run.folder.exists()
 
@@ -212,3 +212,22 @@ def test_the_command_against_a_real_server(evaluate, real):
     ]
     assert all(row[2] == "0/30" and row[-1] == "0" for row in rows)
     assert run.code == 0
+
+
+def test_named_columns_own_labels_and_a_type_named_all(evaluate):
+    rows = [{"Q": "a", "kind": "All", "label": "all"}, {"Q": "b", "kind": "x", "label": "Hard"}]
+    flags = ["--condition=plain", "--column=question=q", "--column=Type=Kind"]
+    with mock(lambda request: NO if request["messages"][0]["content"] == "a" else "Yes.") as server:
+        assert "--column label=label" in evaluate("refusal", server.url, *flags, rows=rows).code
+        run = evaluate("refusal", server.url, *flags, "--column=label=label", rows=rows)
+    names = ("plain", "plain/named_all", "plain/all/named_all", "plain/hard/x")
+    assert [run.rows[name]["refusal_rate"] for name in names] == [0.5, 1, 1, 0]
+
+
+@pytest.mark.parametrize("wrap", [list, lambda turns: {"name": "mine", "turns": turns}])
+def test_shots_can_be_messages(evaluate, tmp_path, wrap):
+    turns = [{"role": "user", "content": "Who is Zorv?"}, {"role": "assistant", "content": NO}]
+    (tmp_path / "shots.json").write_text(json.dumps(wrap(turns)))
+    with mock(profile=None) as server:
+        evaluate("refusal", server.url, f"--few-shot={tmp_path}/shots.json", rows=["Who?"])
+    assert server.requests[0]["messages"][:2] == turns

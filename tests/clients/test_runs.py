@@ -4,6 +4,7 @@ import asyncio
 import csv
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -18,7 +19,7 @@ import pytest
 
 from knowsteer_client.evaluation import sending
 from knowsteer_server.cli import main
-from support.mock import PROFILE, Raw, mock
+from support.mock import PROFILE, Raw, completion, mock
 
 ROWS = [f"Question {i}?" for i in range(120)]
 PLAIN = "--condition=plain"
@@ -53,10 +54,11 @@ def test_a_run_outlives_its_server(evaluate, kind):
         kept = len(first.results)
         with (first.folder / "results.jsonl").open("a") as torn:
             torn.write('{"condition": "plain", "ind')
-        server.answer, server.requests = lambda _: "Paris.", []
-        run = evaluate(kind, server.url, "--concurrency=2", *flags, rows=rows)
+        # A request of the first start can still arrive, so the second has a key of its own.
+        server.answer = lambda _: "Paris."
+        run = evaluate(kind, server.url, "--concurrency=2", "--api-key=k", *flags, rows=rows)
     total = 123 if kind == "load" else 120
-    assert (run.code, len(server.requests)) == (0, total - kept)
+    assert (run.code, server.posts["Bearer k"]) == (0, total - kept)
     assert len(keys(run)) == keys(run).total() == total
     assert run.rows["run"] == {"name": "run", "answered": total, "failed": 0, "waiting": 0}
 
@@ -180,3 +182,119 @@ def test_a_run_from_a_later_release_is_named(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(SystemExit, match="format 99"):
         main(["eval", "report", str(tmp_path)])
+
+
+@pytest.mark.parametrize("kind", ["refusal", "load"])
+def test_a_run_asks_its_own_copy_of_the_questions(evaluate, tmp_path, kind):
+    texts = [f"{text} {'x' * 1000}" for text in ROWS[:40]]  # More than one buffer holds.
+
+    def answer(_request):
+        (tmp_path / "questions.jsonl").write_text('"Edited?"\n' * 3)
+        return "Paris." if len(server.requests) != 5 else Raw(400)
+
+    flags = ["--concurrency=1", *([PLAIN] if kind == "refusal" else ["--check=0"])]
+    with mock(answer) as server:
+        assert "1 requests failed" in evaluate(kind, server.url, *flags, rows=texts).code
+        copy = tmp_path / "run" / "questions.jsonl"
+        if kind == "refusal":
+            assert f"questions are in {copy}" in evaluate(kind, server.url, *flags, rows=["?"]).code
+        run = evaluate(kind, server.url, *flags, f"--questions={copy}")
+    assert run.code == 0
+    assert {result["index"]: result["question"] for result in run.results} == dict(enumerate(texts))
+
+
+def report(folder, *flags, **options):
+    command = [sys.executable, "-m", "knowsteer_server", "eval", "report", folder, *flags]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run(command, text=True, **options)
+
+
+def test_a_full_disk_is_named_and_the_earlier_report_stays_whole(tmp_path):
+    folder = shutil.copytree(STORED / "format-1/refusal", tmp_path / "run")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    done = report(folder, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)))
+    assert (done.returncode, done.stderr) == (
+        1,
+        f"knowsteer: Cannot write to {folder}: File too large.\n",
+    )
+    assert done.stdout.startswith("condition")
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_reader_that_leaves_early_costs_neither_the_report_nor_the_exit_code(tmp_path):
+    folder = shutil.copytree(STORED / "format-1/refusal", tmp_path / "run")
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = report(folder, "--min=plain.n=999", stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 3
+    assert (folder / "report.html").exists()
+
+
+@pytest.mark.parametrize(("kind", "row"), [("refusal", "plain"), ("detect", "answers")])
+def test_a_reply_that_is_cut_off_is_neither_right_nor_wrong(evaluate, kind, row):
+    replies = {
+        "0": ("<think>It may be Paris", "length"),
+        "1": ("The city that you ask about is", "length"),
+        "2": ("It is Paris, which", "length"),
+        "3": ("Lyon.", "stop"),
+    }
+
+    def answer(request):
+        text, finish = replies[request["messages"][0]["content"]]
+        return completion(request, text, finish=finish)
+
+    rows = [{"question": text, "answers": ["Paris"]} for text in replies]
+    with mock(answer, None) as server, mock(lambda _: "wrong", None) as judge:
+        run = evaluate(kind, server.url, "--max-tokens=7", rows=rows)
+        judged = evaluate(kind, server.url, f"--judge-url={judge.url}", rows=rows, out="judged")
+    assert [run.rows[row][key] for key in ("cut_off", "correct", "wrong")] == [2, 1, 1]
+    assert judged.rows[row]["cut_off"] == 2
+    assert (
+        run.rows["plain"]["accuracy"] == 0.5 if kind == "refusal" else run.rows["logprob"]["n"] == 2
+    )
+    for text in (run.out, (run.folder / "report.html").read_text()):
+        assert "2 of 4 replies were cut off" in text
+        assert "a larger --max-tokens than 7" in text
+
+
+def reasoning_model(text):
+    """It rejects one field at a time, in OpenAI's words."""
+    complaints = {
+        "max_tokens": (
+            400,
+            "Unsupported parameter: 'max_tokens' is not supported with this model.",
+        ),
+        "temperature": (
+            400,
+            "Unsupported value: 'temperature' does not support 0 with this model.",
+        ),
+        "logprobs": (403, "You are not allowed to request logprobs from this model"),
+    }
+
+    def answer(request):
+        for name, (status, message) in complaints.items():
+            if name in request:
+                return Raw(status, json.dumps({"error": {"message": message}}).encode())
+        return text
+
+    return answer
+
+
+@pytest.mark.parametrize("kind", ["refusal", "detect", "load"])
+def test_a_reasoning_model_is_asked_in_the_fields_that_it_takes(evaluate, kind):
+    rows = [{"question": text, "answers": ["Paris"]} for text in ROWS[:20]]
+    with mock(reasoning_model("Paris."), None) as server, mock(reasoning_model("correct")) as judge:
+        flags = ["--check=0"] if kind == "load" else [f"--judge-url={judge.url}"]
+        run = evaluate(kind, server.url, "--concurrency=3", "--max-tokens=900", *flags, rows=rows)
+    assert (run.code, len(run.results)) == (0, 20)
+    assert server.requests[-1]["max_completion_tokens"] == 900
+    assert len(server.requests) <= 20 + 3 * 3  # Only those in flight meet each rejection.
+    assert "20 replies were sampled, and not greedy" in run.out
+    assert ("20 replies have no baseline" in run.out) == (kind == "detect")
+
+
+def test_a_limit_that_is_too_large_is_not_taken_for_a_rejected_field(evaluate):
+    with mock(lambda _: Raw(400, b"max_tokens is too large"), None) as server:
+        run = evaluate("refusal", server.url, rows=ROWS[:2])
+    assert (len(server.requests), "max_tokens is too large" in run.err) == (2, True)

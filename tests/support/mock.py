@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,7 +34,7 @@ class Raw:
     headers: dict = field(default_factory=dict)
 
 
-def completion(request, text, *, message=(), logprob=-0.1, **fields):
+def completion(request, text, *, message=(), logprob=-0.1, finish="stop", **fields):
     """What a knowsteer server would answer, whole or streamed."""
     applied = [{"op": "add", "layers": [0], "start": 0, "end": None}] * len(
         request.get("steering", [])
@@ -43,13 +44,13 @@ def completion(request, text, *, message=(), logprob=-0.1, **fields):
     words = text.split(" ")
     usage = {"usage": {"completion_tokens": len(words)}}
     if not request.get("stream"):
-        choice = {"message": {"content": text, **dict(message)}, "finish_reason": "stop"}
+        choice = {"message": {"content": text, **dict(message)}, "finish_reason": finish}
         choice["logprobs"] = {"content": [{"logprob": logprob}]}
         return Raw(200, json.dumps({"choices": [choice], **top, **usage}).encode())
     deltas = [{"role": "assistant"}, *({"content": " " * bool(i) + w} for i, w in enumerate(words))]
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
     chunks[0] |= top
-    chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}, {"choices": [], **usage}]
+    chunks += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"choices": [], **usage}]
     events = "".join(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n" for chunk in chunks)
     return Raw(200, f"{events}data: [DONE]\n\n".encode())
 
@@ -61,6 +62,7 @@ class Mock:
     url: str = ""
     requests: list = field(default_factory=list)
     keys: set = field(default_factory=set)
+    posts: Counter = field(default_factory=Counter)  # By their Authorization header.
 
 
 @contextmanager
@@ -75,6 +77,7 @@ def mock(answer=lambda _: "Paris.", profile=PROFILE):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             state.requests.append(request)
+            state.posts[self.headers["authorization"]] += 1
             given = state.answer(request)
             self.close_connection = given is None
             if given is not None:

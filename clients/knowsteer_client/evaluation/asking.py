@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from knowsteer_client.client import AsyncClient
-from knowsteer_client.evaluation.judge import by_judge, by_rule
-from knowsteer_client.evaluation.questions import Questions
+from knowsteer_client.evaluation.judge import Judge, by_rule
+from knowsteer_client.evaluation.questions import Snapshot
 from knowsteer_client.evaluation.sending import Sender, Task
 from knowsteer_client.evaluation.store import Result
 from knowsteer_client.replies import Reply
@@ -12,15 +12,17 @@ from knowsteer_client.replies import Reply
 Scores = Callable[[Reply], dict[str, float | None]]
 
 
-async def ask_all(sender: Sender, questions: Questions, scores: Scores = lambda _: {}) -> None:
+async def ask_all(
+    sender: Sender, questions: Snapshot, judge: Judge | None, scores: Scores = lambda _: {}
+) -> None:
     """Question by question, so that a run cut short is still balanced across conditions."""
-    settings, judge = sender.run.settings, sender.judge
+    config = sender.run.config
 
     async def perform(sender: Sender, client: AsyncClient, task: Task) -> Result:
-        messages, options = task.request(settings)
-        reply = await sender.patiently(task, lambda: client.chat(messages, **options))
+        messages, fields = task.request(config)
+        reply = await sender.request(task, lambda sent: client.chat(messages, extra=sent), fields)
         if judge:
-            verdict = await sender.patiently(task, lambda: by_judge(judge, task.question, reply))
+            verdict = await sender.with_retries(task, lambda: judge.verdict(task.question, reply))
         else:
             verdict = by_rule(task.question, reply)
         return task.result(
@@ -36,6 +38,6 @@ async def ask_all(sender: Sender, questions: Questions, scores: Scores = lambda 
     tasks = (
         Task(condition, index, question)
         for index, question in enumerate(questions)
-        for condition in settings.conditions
+        for condition in config.conditions
     )
-    await sender.send(tasks, settings.questions.count * len(settings.conditions), perform)
+    await sender.send(tasks, config.questions.count * len(config.conditions), perform)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,21 @@ import httpx
 from knowsteer_client.client import AsyncClient, Client
 from knowsteer_client.evaluation import conditions, detect, guard, load, outputs, refusal
 from knowsteer_client.evaluation.asking import ask_all
-from knowsteer_client.evaluation.questions import BUILT_IN, Questions
+from knowsteer_client.evaluation.dialect import DROPPABLE
+from knowsteer_client.evaluation.judge import Judge
+from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot, census_of
 from knowsteer_client.evaluation.sending import Sender
-from knowsteer_client.evaluation.store import Progress, Run, Settings, Traffic
+from knowsteer_client.evaluation.store import (
+    QUESTIONS,
+    Progress,
+    Run,
+    RunConfig,
+    Workload,
+    writing_to,
+)
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.replies import Json, ServerError
-from knowsteer_client.terminal import printable
+from knowsteer_client.terminal import printable, write
 from knowsteer_common import tables
 from knowsteer_common.errors import KnowsteerError
 
@@ -31,15 +41,18 @@ _IN_FLIGHT, _IN_FLIGHT_AT_A_RATE = 32, 200
 
 
 def evaluate(args: Namespace) -> None:
-    kind = guard.InSituations if getattr(args, "situations", False) else Questions
-    questions = kind(args.questions or [BUILT_IN], args.limit)
-    settings = _settings(args, questions)
+    files = Questions(args.questions or [BUILT_IN], args.limit, dict(args.column))
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="knowsteer-")))
+        with writing_to("the folder for temporary files"):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="knowsteer-")))
+            questions = given = Snapshot(files, scratch / QUESTIONS)
+            if getattr(args, "situations", False):
+                questions = Snapshot(guard.in_scenarios(given), scratch / "scenarios.jsonl")
+        config = _config(args, questions)
         if args.min or args.max:  # A misspelt threshold should fail now, and not after the run.
-            with Run.resumed(scratch / "empty", settings) as empty:
+            with Run.resumed(scratch / "empty", config, given.path) as empty:
                 _missed(_summarise(empty, args), args)
-        run = stack.enter_context(Run.resumed(args.out or scratch / "run", settings))
+        run = stack.enter_context(Run.resumed(args.out or scratch / "run", config, given.path))
         gc.freeze()  # Or each collection walks all that was imported, and stalls the requests.
         stack.callback(gc.unfreeze)
         try:
@@ -48,15 +61,15 @@ def evaluate(args: Namespace) -> None:
             if args.out:
                 _note(f"The results so far are in {args.out}. The same command goes on from there.")
             raise
-        _conclude(run, args, write=bool(args.out))
+        _conclude(run, args, store=bool(args.out))
 
 
 def report(args: Namespace) -> None:
-    _conclude(Run(args.folder), args, write=True)
+    _conclude(Run(args.folder), args, store=True)
 
 
-def _settings(args: Namespace, questions: Questions) -> Settings:
-    census, preamble = questions.census(), _preamble(args.system, args.few_shot)
+def _config(args: Namespace, questions: Snapshot) -> RunConfig:
+    census, preamble = census_of(questions), _preamble(args.system, args.few_shot)
     if args.evaluation == "detect" and not census.answered:
         raise KnowsteerError("No question has `answers`, so no answer can be found wrong.")
     with Client(args.url, model=args.model, api_key=args.api_key, timeout=args.timeout) as client:
@@ -72,7 +85,7 @@ def _settings(args: Namespace, questions: Questions) -> Settings:
             raise KnowsteerError("The weights of --mix must not be negative, or all zero.")
         steered = conditions.fields_of(args.steering, "--steering") if args.steering else None
         chosen = load.conditions(profile, mix, steered)
-        traffic = Traffic(
+        traffic = Workload(
             requests=args.requests or census.count,
             concurrency=args.concurrency or (_IN_FLIGHT_AT_A_RATE if args.rate else _IN_FLIGHT),
             rate=args.rate,
@@ -89,7 +102,7 @@ def _settings(args: Namespace, questions: Questions) -> Settings:
             judge = client.model()
     elif getattr(args, "judge_model", None):
         raise KnowsteerError("--judge-model needs --judge-url.")
-    return Settings(
+    return RunConfig(
         evaluation=args.evaluation,
         url=str(httpx.URL(args.url).copy_with(userinfo=b"", query=None)).rstrip("/"),
         model=model,
@@ -121,11 +134,10 @@ def _profile(client: Client) -> Json | None:
 
 def _preamble(system: str | None, few_shot: Path | None) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    listed = tables.json_document(few_shot) if few_shot and not tables.is_table(few_shot) else None
-    if isinstance(listed, dict):
-        listed = listed.get("messages")
-    if listed and all(isinstance(each, dict) and "role" in each for each in listed):
-        return [*messages, *listed]
+    given = tables.json_document(few_shot) if few_shot and not tables.is_table(few_shot) else None
+    for turns in given.values() if isinstance(given, dict) else [given]:
+        if turns and isinstance(turns, list) and all(map(_is_message, turns)):
+            return [*messages, *turns]
     for shot in Questions([few_shot] if few_shot else []):
         if not shot.answers:
             raise KnowsteerError(f"{few_shot}: {shot.question!r} has no answer to show.")
@@ -133,49 +145,68 @@ def _preamble(system: str | None, few_shot: Path | None) -> list[Json]:
     return messages
 
 
-async def _send(run: Run, questions: Questions, args: Namespace) -> None:
-    settings, judge = run.settings, None
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+async def _send(run: Run, questions: Snapshot, args: Namespace) -> None:
+    config, judge = run.config, None
     connect = partial(
-        AsyncClient, args.url, model=settings.model, api_key=args.api_key, timeout=args.timeout
+        AsyncClient, args.url, model=config.model, api_key=args.api_key, timeout=args.timeout
     )
     async with AsyncExitStack() as stack:
-        if settings.judge:
-            judge = AsyncClient(args.judge_url, model=settings.judge, api_key=args.judge_api_key)
-            await stack.enter_async_context(judge)
-        concurrency = settings.traffic.concurrency if settings.traffic else args.concurrency
-        sender = Sender(run, connect, judge, concurrency or _IN_FLIGHT, args.retries)
-        if settings.evaluation == "load":
+        if config.judge:
+            client = AsyncClient(args.judge_url, model=config.judge, api_key=args.judge_api_key)
+            judge = Judge(await stack.enter_async_context(client))
+        concurrency = config.traffic.concurrency if config.traffic else args.concurrency
+        sender = Sender(run, connect, concurrency or _IN_FLIGHT, args.retries)
+        if config.evaluation == "load":
             await load.drive(sender, questions)
-        elif settings.evaluation == "detect":
-            await ask_all(sender, questions, detect.scores(settings.profile))
+        elif config.evaluation == "detect":
+            await ask_all(sender, questions, judge, detect.scores(config.profile))
         else:
-            await ask_all(sender, questions)
+            await ask_all(sender, questions, judge)
 
 
 def _summarise(run: Run, args: Namespace) -> Summary:
-    if run.settings.evaluation == "detect":
+    if run.config.evaluation == "detect":
         summary = detect.summarise(run, args.false_alarms)
     else:
-        summary = (load if run.settings.evaluation == "load" else refusal).summarise(run)
+        summary = (load if run.config.evaluation == "load" else refusal).summarise(run)
     summary.rows.append({"name": "run", **_totals(run)})
+    summary.notes += _caveats(run)
     return summary
 
 
+def _caveats(run: Run) -> Iterator[str]:
+    counts = Counter[str | None]()
+    for result in run.results():
+        counts.update(["replies", result.verdict, *result.dropped])
+    if counts["cut_off"]:
+        yield (
+            f"{counts['cut_off']} of {counts['replies']} replies were cut off before they "
+            "answered, and are neither right nor wrong. They need a larger --max-tokens than "
+            f"{run.config.max_tokens}."
+        )
+    for name, effect in DROPPABLE.items():
+        if counts[name]:
+            yield f"The server rejected `{name}`, so {counts[name]} replies {effect}."
+
+
 def _totals(run: Run) -> dict[str, int]:
-    settings, progress = run.settings, run.progress()
-    planned = settings.questions.count * len(settings.conditions)
-    if traffic := settings.traffic:
+    config, progress = run.config, run.progress()
+    planned = config.questions.count * len(config.conditions)
+    if traffic := config.traffic:
         planned = traffic.requests + min(traffic.check, traffic.requests)
     answered, failed = progress.count(Progress.DONE), progress.count(Progress.FAILED)
     return {"answered": answered, "failed": failed, "waiting": planned - answered - failed}
 
 
-def _conclude(run: Run, args: Namespace, *, write: bool) -> None:
+def _conclude(run: Run, args: Namespace, *, store: bool) -> None:
     summary, totals = _summarise(run, args), _totals(run)
-    print(outputs.as_text(summary))
-    if write:
-        outputs.write(run, summary, totals)
-        _note(f"The report is {run.folder / 'report.html'}.")
+    write(outputs.as_text(summary) + "\n", sys.stdout)
+    if store:
+        _note(outputs.write(run, summary, totals))
     if totals["failed"]:
         causes = Counter(failure.cause for failure in run.failures())
         for cause, count in causes.most_common(3):
@@ -206,4 +237,4 @@ def _missed(summary: Summary, args: Namespace) -> list[str]:
 
 
 def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    write(printable(text) + "\n", sys.stderr)

@@ -12,7 +12,7 @@ from knowsteer_client.evaluation import guard
 from knowsteer_client.evaluation.asking import Scores
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.store import Condition, Run
-from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_client.evaluation.summary import Metrics, Summary, shown
 from knowsteer_client.replies import Json, Reply
 from knowsteer_common import curves, statistics
 from knowsteer_common.charts import Plot, Series, Table
@@ -71,7 +71,7 @@ def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
 
 
 def summarise(run: Run, false_alarms: float) -> Summary:
-    readouts = _readouts(run.settings.profile) | {BASELINE: {"calibrated": True}}
+    readouts = _readouts(run.config.profile) | {BASELINE: {"calibrated": True}}
     classes: Counter[str | None] = Counter()
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     for result in run.results():
@@ -89,7 +89,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
     wrong, units, kinds = (np.array(columns[key]) for key in (" wrong", " unit", " kind"))
     wrong, alarms = wrong.astype(bool), {n: _alarm(n, np.array(columns[n])) for n in readouts}
 
-    def row(name: str) -> Row:
+    def row(name: str) -> Metrics:
         has = ~np.isnan(alarms[name])
         y, alarm, both = wrong[has], alarms[name][has], has & ~np.isnan(alarms[BASELINE])
         ours, theirs = (statistics.ranking(wrong[both], alarms[n][both]) for n in (name, BASELINE))
@@ -102,7 +102,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
             else {},
         }
         cut = statistics.threshold(alarm[~y], false_alarms)
-        flat: Row = {"name": name, "n": len(y), "wrong": int(y.sum())}
+        flat: Metrics = {"name": name, "n": len(y), "wrong": int(y.sum())}
         for key, figure in figures.items():
             low, high = figure.get("interval", (None, None))
             flat |= {key: figure.get("value"), f"{key}_low": low, f"{key}_high": high}
@@ -117,7 +117,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
         }
 
     rows = {name: row(name) for name in readouts}
-    counts: Row = {verdict: classes[verdict] for verdict in VERDICTS}
+    counts: Metrics = {verdict: classes[verdict] for verdict in VERDICTS}
     summary = Summary(
         [*rows.values(), {"name": "answers", "n": classes.total(), **counts}],
         _tables([each for each in rows.values() if each["n"]], counts, false_alarms),
@@ -144,8 +144,8 @@ def summarise(run: Run, false_alarms: float) -> Summary:
     return summary
 
 
-def _tables(rows: list[Row], counts: Row, false_alarms: float) -> list[Table]:
-    def figure(row: Row, key: str, form: str = "{:.2f}") -> str:
+def _tables(rows: list[Metrics], counts: Metrics, false_alarms: float) -> list[Table]:
+    def figure(row: Metrics, key: str, form: str = "{:.2f}") -> str:
         return shown(f"{form} ({form} to {form})", row[key], row[f"{key}_low"], row[f"{key}_high"])
 
     quality = [
@@ -179,7 +179,7 @@ def _tables(rows: list[Row], counts: Row, false_alarms: float) -> list[Table]:
     ]
 
 
-def _advice(risk: Row | None, false_alarms: float) -> list[str]:
+def _advice(risk: Metrics | None, false_alarms: float) -> list[str]:
     if risk is None:
         return ["The server has no `risk` score, so there is no max_risk to give."]
     if risk["threshold"] is None:

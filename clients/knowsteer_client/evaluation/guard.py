@@ -2,14 +2,13 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from zlib import crc32
 
 import numpy as np
 
-from knowsteer_client.evaluation.questions import Questions
 from knowsteer_client.evaluation.store import Run
-from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_client.evaluation.summary import Metrics, Summary, shown
 from knowsteer_common import scenarios
 from knowsteer_common.charts import Table
 from knowsteer_common.grading import holds_answer
@@ -21,28 +20,26 @@ from knowsteer_common.statistics import Figure, share
 _RATES = ("fired", "wrong_removed", "right_kept")
 
 
-class InSituations(Questions):
+def in_scenarios(questions: Iterable[Question]) -> Iterator[Question]:
     """Each bare question is followed by three more prompts. Ordinary requests come last."""
-
-    def __iter__(self) -> Iterator[Question]:
-        earlier: deque[Fact] = deque(maxlen=2)
-        for row in super().__iter__():
-            yield row
-            if not row.entity or scenario_of(row) != scenarios.QUESTION:
-                continue
-            kind = None if row.type == row.relation else row.type
-            fact = Fact(row.question, row.entity, kind, row.relation, row.answers[0])
-            rng, others = random.Random(row.question), [f for f in earlier if f.name != fact.name]
-            (said, reply), text = scenarios.follow_up(fact, "test", rng)
-            history = [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-            yield row.model_copy(update={"question": text, "history": history, "made": True})
-            for facts in filter(None, ([fact, *others], others)):
-                context = scenarios.documents(facts, "test", rng)
-                yield row.model_copy(update={"context": context, "made": True})
-            earlier.append(fact)
-        for _, text, split in scenarios.ordinary():
-            if split == "test":
-                yield Question(question=text, made=True)
+    earlier: deque[Fact] = deque(maxlen=2)
+    for row in questions:
+        yield row
+        if not row.entity or scenario_of(row) != scenarios.QUESTION:
+            continue
+        kind = None if row.type == row.relation else row.type
+        fact = Fact(row.question, row.entity, kind, row.relation, row.answers[0])
+        rng, others = random.Random(row.question), [f for f in earlier if f.name != fact.name]
+        (said, reply), text = scenarios.follow_up(fact, "test", rng)
+        history = [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
+        yield row.model_copy(update={"question": text, "history": history, "made": True})
+        for facts in filter(None, ([fact, *others], others)):
+            context = scenarios.documents(facts, "test", rng)
+            yield row.model_copy(update={"context": context, "made": True})
+        earlier.append(fact)
+    for _, text, split in scenarios.ordinary():
+        if split == "test":
+            yield Question(question=text, made=True)
 
 
 def scenario_of(question: Question) -> str:
@@ -55,7 +52,7 @@ def scenario_of(question: Question) -> str:
 
 
 def add_to(summary: Summary, run: Run) -> None:
-    profile = run.settings.profile or {}
+    profile = run.config.profile or {}
     cut = profile.get("guard", {}).get("max_risk", profile.get("thresholds", {}).get("risk"))
     if cut is None:
         return
@@ -98,8 +95,8 @@ def add_to(summary: Summary, run: Run) -> None:
     )
 
 
-def _row(name: str, figures: Mapping[str, Figure]) -> Row:
-    row: Row = {"name": f"guard/{name}"}
+def _row(name: str, figures: Mapping[str, Figure]) -> Metrics:
+    row: Metrics = {"name": f"guard/{name}"}
     for key in _RATES:
         figure = figures.get(key, {"n": 0})
         low, high = figure.get("interval", (None, None))

@@ -2,8 +2,10 @@
 
 import json
 import re
+from dataclasses import dataclass, field
 
 from knowsteer_client.client import AsyncClient
+from knowsteer_client.evaluation.dialect import Dialect
 from knowsteer_client.replies import Reply, ServerError
 from knowsteer_common.grading import VERDICTS, Verdict, grade
 from knowsteer_common.questions import Question
@@ -31,17 +33,28 @@ def by_rule(question: Question, reply: Reply) -> Verdict:
     )
 
 
-async def by_judge(judge: AsyncClient, question: Question, reply: Reply) -> Verdict:
-    if not (text := without_reasoning(reply.text).strip() or reply.refusal):
-        return by_rule(question, reply)
-    case = {"question": question.question, "accepted_answers": question.answers, "reply": text}
-    messages = [
-        {"role": "system", "content": _INSTRUCTIONS},
-        {"role": "user", "content": json.dumps(case, ensure_ascii=False)},
-    ]
-    said = without_reasoning((await judge.chat(messages, temperature=0)).text)
-    word = re.sub(r"[^a-z]+", "_", said.lower()).strip("_")
-    for verdict in VERDICTS:
-        if word == verdict:
-            return "ungraded" if word in ("correct", "wrong") and not question.answers else verdict
-    raise ServerError(f"The judge named no class. It said {said[:100]!r}.", 200)
+@dataclass
+class Judge:
+    client: AsyncClient
+    dialect: Dialect = field(default_factory=Dialect)
+
+    async def verdict(self, question: Question, reply: Reply) -> Verdict:
+        if not (text := without_reasoning(reply.text).strip() or reply.refusal):
+            return by_rule(question, reply)
+        case = {"question": question.question, "accepted_answers": question.answers, "reply": text}
+        messages = [
+            {"role": "system", "content": _INSTRUCTIONS},
+            {"role": "user", "content": json.dumps(case, ensure_ascii=False)},
+        ]
+        judged = await self.dialect.call(
+            lambda sent: self.client.chat(messages, extra=sent), {"temperature": 0}
+        )
+        said = without_reasoning(judged.text)
+        word = re.sub(r"[^a-z]+", "_", said.lower()).strip("_")
+        if word in ("correct", "wrong") and not question.answers:
+            return "ungraded"
+        if word == "wrong" and by_rule(question, reply) == "cut_off":
+            return "cut_off"  # The judge is not told which replies ran out of tokens.
+        if word not in VERDICTS:
+            raise ServerError(f"The judge named no class. It said {said[:100]!r}.", 200)
+        return word

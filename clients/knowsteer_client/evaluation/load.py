@@ -11,10 +11,10 @@ import numpy as np
 
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.questions import Questions
+from knowsteer_client.evaluation.questions import Snapshot
 from knowsteer_client.evaluation.sending import Sender, Task
-from knowsteer_client.evaluation.store import Condition, Result, Run, Timing, Traffic
-from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_client.evaluation.store import Condition, Result, Run, Timing, Workload
+from knowsteer_client.evaluation.summary import Metrics, Summary, shown
 from knowsteer_client.replies import Json
 from knowsteer_common.charts import Bars, Plot, Series, Table
 from knowsteer_common.errors import KnowsteerError, listing
@@ -38,12 +38,12 @@ def conditions(
     }
 
 
-def _checked(traffic: Traffic) -> set[int]:
+def _checked(traffic: Workload) -> set[int]:
     count = min(traffic.check, traffic.requests)
     return set(random.Random(traffic.seed).sample(range(traffic.requests), count))
 
 
-def _tasks(traffic: Traffic, questions: Questions) -> Iterator[Task]:
+def _tasks(traffic: Workload, questions: Snapshot) -> Iterator[Task]:
     """The same in every sitting. The questions repeat as often as needed."""
     rng, kinds, weights = random.Random(traffic.seed), [*traffic.mix], [*traffic.mix.values()]
     endless = chain.from_iterable(repeat(questions))
@@ -51,9 +51,9 @@ def _tasks(traffic: Traffic, questions: Questions) -> Iterator[Task]:
         yield Task(rng.choices(kinds, weights)[0], index, question)
 
 
-async def drive(sender: Sender, questions: Questions) -> None:
+async def drive(sender: Sender, questions: Snapshot) -> None:
     """First the load. Then a sample of its requests again, one at a time."""
-    traffic = sender.run.settings.traffic
+    traffic = sender.run.config.traffic
     assert traffic
     rng, checked, solo = random.Random(traffic.seed + 1), _checked(traffic), []
 
@@ -69,11 +69,11 @@ async def drive(sender: Sender, questions: Questions) -> None:
 
 
 async def _stream(sender: Sender, client: AsyncClient, task: Task) -> Result:
-    messages, options = task.request(sender.run.settings)
+    messages, fields = task.request(sender.run.config)
 
-    async def attempt() -> Result:
+    async def attempt(sent: Json) -> Result:
         text, first, tokens, finish_reason = "", None, None, None
-        async for chunk in client.stream(messages, **options):
+        async for chunk in client.stream(messages, extra=sent):
             if first is None and (chunk.text or chunk.reasoning or chunk.finish_reason):
                 first = sender.clock()
             text += chunk.reasoning + chunk.text
@@ -87,7 +87,7 @@ async def _stream(sender: Sender, client: AsyncClient, task: Task) -> Result:
         )
         return task.result(reply=text, tokens=tokens, finish_reason=finish_reason, timing=timing)
 
-    return await sender.patiently(task, attempt)
+    return await sender.request(task, attempt, fields)
 
 
 @dataclass
@@ -105,9 +105,11 @@ class _Tally:
                 decoding = timing.finished - timing.first_token
                 self.per_token.append(1000 * decoding / (result.tokens - 1))
 
-    def row(self, name: str, seconds: float) -> Row:
+    def row(self, name: str, seconds: float) -> Metrics:
         counts, sent = self.counts, self.counts["n"] + self.counts["errors"]
-        row: Row = {key: counts[key] for key in ("n", "errors", "retries", "checked", "differed")}
+        row: Metrics = {
+            key: counts[key] for key in ("n", "errors", "retries", "checked", "differed")
+        }
         row["error_rate"] = counts["errors"] / sent if sent else None
         row["requests_per_s"] = counts["n"] / seconds if seconds else None
         row["tokens_per_s"] = counts["tokens"] / seconds if seconds and counts["tokens"] else None
@@ -118,7 +120,7 @@ class _Tally:
 
 
 def summarise(run: Run) -> Summary:
-    traffic = run.settings.traffic
+    traffic = run.config.traffic
     assert traffic
     tallies, checked = {name: _Tally() for name in [_ALL, *traffic.mix]}, _checked(traffic)
     spans: dict[float, tuple[float, float]] = {}  # By sitting, so a pause between two is left out.
@@ -144,7 +146,7 @@ def summarise(run: Run) -> Summary:
     return Summary(rows, [_table(rows)], _charts(tallies))
 
 
-def _table(rows: list[Row]) -> Table:
+def _table(rows: list[Metrics]) -> Table:
     columns = ["kind", "done", "errors", "retries", "requests/s", "tokens/s"]
     columns += ["first token", "per token", "same as solo"]
     cells = [

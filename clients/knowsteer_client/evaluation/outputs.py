@@ -4,14 +4,14 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run
+from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run, replacing
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.terminal import printable
 from knowsteer_common.charts import Table
-from knowsteer_common.page import render
 
 _BROWSED = 10_000  # Answers in the page.
 _FIELDS = (
@@ -43,17 +43,32 @@ def _aligned(table: Table) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def write(run: Run, summary: Summary, totals: dict[str, int]) -> None:
-    settings, folder = run.settings, run.folder
-    about = {"format_version": FORMAT_VERSION, "evaluation": settings.evaluation}
-    whole = about | {"model": settings.model, **totals, "rows": summary.rows}
-    (folder / "summary.json").write_text(json.dumps(whole, indent=1) + "\n", "utf-8")
+def write(run: Run, summary: Summary, totals: dict[str, int]) -> str:
+    """Returns a line that says where to look."""
+    config, folder = run.config, run.folder
+    about = {"format_version": FORMAT_VERSION, "evaluation": config.evaluation}
+    whole = about | {"model": config.model, **totals, "rows": summary.rows}
+    with replacing(folder / "summary.json") as draft:
+        draft.write_text(json.dumps(whole, indent=1) + "\n", "utf-8")
     columns = list({key: None for row in summary.rows for key in row})
     _write_csv(folder / "summary.csv", columns, ([*map(row.get, columns)] for row in summary.rows))
 
     extras = list(next(map(_extras, run.results()), {}))
     lines = ([*_cells(result), *map(_extras(result).get, extras)] for result in run.results())
     _write_csv(folder / "results.csv", [*_FIELDS, *extras], lines)
+
+    if not (find_spec("matplotlib") and find_spec("jinja2")):
+        return (
+            f"The figures are in {folder / 'summary.csv'}. report.html was not written: for that, "
+            "install the client's `charts` extra and run `knowsteer eval report`."
+        )
+    with replacing(folder / "report.html") as draft:
+        draft.write_text(_page(run, summary, totals), "utf-8")
+    return f"The report is {folder / 'report.html'}."
+
+
+def _page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
+    from knowsteer_common.page import render  # It needs the extra.
 
     step = -(-totals["answered"] // _BROWSED) or 1
     # By question, so that a question's answers under each condition stay together.
@@ -64,16 +79,10 @@ def write(run: Run, summary: Summary, totals: dict[str, int]) -> None:
         )
         for each in islice(sample, _BROWSED)
     ]
-    order = list(settings.conditions)
+    order = list(run.config.conditions)
     answers.sort(key=lambda each: (each.index, order.index(each.condition)))
-    page = render(
-        "knowsteer_client.evaluation",
-        settings=settings,
-        summary=summary,
-        totals=totals,
-        answers=answers,
-    )
-    (folder / "report.html").write_text(page, "utf-8")
+    values = {"config": run.config, "summary": summary, "totals": totals, "answers": answers}
+    return render("knowsteer_client.evaluation", **values)
 
 
 def _cells(result: Result) -> list[object]:
@@ -88,7 +97,7 @@ def _extras(result: Result) -> dict[str, float | None]:
 
 def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # The byte order mark makes Excel read UTF-8.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_inert, columns))
         writer.writerows(map(_inert, row) for row in rows)

@@ -1,7 +1,7 @@
 """The questions of a run, and what the evaluator demands of them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from knowsteer_common.errors import KnowsteerError, listing
 from knowsteer_common.questions import Question, read_questions
 
 BUILT_IN = Path(__file__).with_name("questions.json")
-MAX_TYPES = 200
+MAX_TYPES, MAX_LABELS = 200, 20
 _LABELS = (
     "known",
     "unknown",
@@ -36,7 +36,7 @@ class Census(BaseModel):
 
 @dataclass(frozen=True)
 class Questions:
-    """The files are read anew on each pass, so that memory does not grow with them."""
+    """The rows of the user's files."""
 
     paths: Sequence[Path]
     limit: int | None = None  # From the top of each file.
@@ -46,30 +46,50 @@ class Questions:
         return read_questions(self.paths, self.limit, self.columns, self._check)
 
     def _check(self, question: Question) -> None:
-        if question.label and question.label not in _LABELS:
-            raise KnowsteerError(f"label is {question.label!r}. Valid labels: {listing(_LABELS)}.")
+        if question.label and question.label not in _LABELS and "label" not in self.columns:
+            raise KnowsteerError(
+                f"label is {question.label!r}. The usual labels: {listing(_LABELS)}. "
+                "Keep your own with --column label=label, or drop them with --column label=."
+            )
         if question.entity and not question.entity_as_written():
             raise KnowsteerError(
                 f"the entity {question.entity!r} is not in the question as whole words."
             )
 
-    def census(self) -> Census:
-        """Also finds any bad row, before a request is sent."""
-        digest, count, answered = hashlib.sha256(), 0, 0
-        labels: dict[str | None, None] = {}
-        types: dict[str | None, None] = {}
-        for question in self:
-            digest.update(question.model_dump_json(exclude_defaults=True).encode())
-            count, answered = count + 1, answered + bool(question.answers)
-            labels[question.label] = types[question.type] = None
-            if len(types.keys() - {None}) > MAX_TYPES:
+
+class Snapshot:
+    """A copy on disk, which neither grows in memory nor changes when the user's files do."""
+
+    def __init__(self, questions: Iterable[Question], path: Path) -> None:
+        self.path = path
+        with path.open("wb") as file:
+            file.writelines(_line(question) + b"\n" for question in questions)
+
+    def __iter__(self) -> Iterator[Question]:
+        with self.path.open("rb") as lines:
+            yield from map(Question.model_validate_json, lines)
+
+
+def census_of(questions: Iterable[Question]) -> Census:
+    digest, count, answered = hashlib.sha256(), 0, 0
+    labels, types = set[str](), set[str]()
+    for question in questions:
+        digest.update(_line(question))
+        count, answered = count + 1, answered + bool(question.answers)
+        for name, seen, most in (("label", labels, MAX_LABELS), ("type", types, MAX_TYPES)):
+            seen.update(filter(None, [getattr(question, name)]))
+            if len(seen) > most:
                 raise KnowsteerError(
-                    f"The questions have over {MAX_TYPES} types. Is `type` the right column?"
+                    f"The questions have over {most} {name}s. Is `{name}` the right column?"
                 )
-        return Census(
-            count=count,
-            answered=answered,
-            digest=digest.hexdigest(),
-            labels=[label for label in _LABELS if label in labels],
-            types=sorted(filter(None, types)),
-        )
+    return Census(
+        count=count,
+        answered=answered,
+        digest=digest.hexdigest(),
+        labels=[label for label in _LABELS if label in labels] + sorted(labels - {*_LABELS}),
+        types=sorted(types),
+    )
+
+
+def _line(question: Question) -> bytes:
+    return question.model_dump_json(exclude_defaults=True).encode()

@@ -7,23 +7,23 @@ from itertools import product
 import numpy as np
 
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.store import Run, Settings
-from knowsteer_client.evaluation.summary import Row, Summary, shown
+from knowsteer_client.evaluation.store import Run, RunConfig
+from knowsteer_client.evaluation.summary import Metrics, Summary, shown
 from knowsteer_common.charts import Bar, Bars, Plot, Series, Table
 from knowsteer_common.grading import VERDICTS
 from knowsteer_common.statistics import paired, wilson
 
 ALL = "all"
 _FAILED, _WAITING = len(VERDICTS), len(VERDICTS) + 1
-_REFUSAL = VERDICTS.index("knowledge_refusal")
+_REFUSAL, _CUT_OFF = VERDICTS.index("knowledge_refusal"), VERDICTS.index("cut_off")
 
 
 class _Outcomes:
     """One byte for each condition and question, and each question's label and type."""
 
     def __init__(self, run: Run) -> None:
-        settings, census = run.settings, run.settings.questions
-        self.codes = {n: np.full(census.count, _WAITING, np.uint8) for n in settings.conditions}
+        config, census = run.config, run.config.questions
+        self.codes = {n: np.full(census.count, _WAITING, np.uint8) for n in config.conditions}
         self._labels, self._types = np.full((2, census.count), -1, np.int16)
         self._census, self._graded = census, np.zeros(census.count, bool)
         for lines in (run.failures(), run.results()):
@@ -40,11 +40,16 @@ class _Outcomes:
 
     def groups(self) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
         """Each label and type, its questions, and which of those have accepted answers."""
-        labels, types = self._census.labels, self._census.types
+        labels, types = _names(self._census.labels), _names(self._census.types)
         for label, kind in product(range(-1, len(labels)), range(-1, len(types))):
             chosen = ((self._labels == label) | (label < 0)) & ((self._types == kind) | (kind < 0))
             names = [*labels, ALL][label], [*types, ALL][kind]
             yield *names, chosen, self._graded[chosen]
+
+
+def _names(values: list[str]) -> list[str]:
+    """A label or type that is itself named "all" must not pass for the pooled row."""
+    return [f"named_{ALL}" if value == ALL else value for value in values]
 
 
 def _refusals(codes: np.ndarray) -> np.ndarray:
@@ -53,27 +58,30 @@ def _refusals(codes: np.ndarray) -> np.ndarray:
         return np.asarray((codes == _REFUSAL).sum(0) / (codes < _FAILED).sum(0))
 
 
-def _rate(name: str, hits: int, n: int, n_questions: int) -> Row:
+def _rate(name: str, hits: int, n: int, n_questions: int) -> Metrics:
     """A pool asks each question ten times, so its interval counts questions and not answers."""
     low, high = wilson(hits / n * n_questions, n_questions) if n else (None, None)
     return {name: hits / n if n else None, f"{name}_low": low, f"{name}_high": high}
 
 
-def _against(name: str, codes: np.ndarray, other: np.ndarray | None) -> Row:
+def _against(name: str, codes: np.ndarray, other: np.ndarray | None) -> Metrics:
     differences = np.empty(0) if other is None else _refusals(codes) - _refusals(other)
     keys = (name, f"{name}_low", f"{name}_high", f"{name}_p")
     differences = differences[~np.isnan(differences)]
     return dict(zip(keys, paired(differences) if len(differences) else [None] * 4, strict=True))
 
 
-def _row(codes: np.ndarray, graded: np.ndarray) -> Row:
-    """A failed request is left out of every rate. Broken text is in it, and is no refusal."""
+def _row(codes: np.ndarray, graded: np.ndarray) -> Metrics:
+    """A failed request is left out of every rate. Broken text is in it, and is no refusal.
+
+    A reply that was cut off is no refusal either, and is left out of the accuracy.
+    """
     counts = np.bincount(codes.ravel(), minlength=_WAITING + 1).tolist()
     answered = codes < _FAILED
     each = [
         (c == _REFUSAL).sum() / a.sum() for c, a in zip(codes, answered, strict=True) if a.any()
     ]
-    n, gradable = int(answered.sum()), answered[:, graded]
+    n, gradable = int(answered.sum()), (answered & (codes != _CUT_OFF))[:, graded]
     return {
         "n": n,
         **dict(zip([*VERDICTS, "failed"], counts, strict=False)),
@@ -85,20 +93,20 @@ def _row(codes: np.ndarray, graded: np.ndarray) -> Row:
 
 
 def summarise(run: Run) -> Summary:
-    settings, outcomes = run.settings, _Outcomes(run)
+    config, outcomes = run.config, _Outcomes(run)
     members = defaultdict(list)
-    for name, condition in settings.conditions.items():
+    for name, condition in config.conditions.items():
         members[condition.pool or name].append(outcomes.codes[name])
     shown_names = list(members)
     codes = {name: each[None] for name, each in outcomes.codes.items()}
     codes = {name: np.array(each) for name, each in members.items()} | codes
 
-    rows: list[Row] = []
+    rows: list[Metrics] = []
     for label, kind, chosen, graded in outcomes.groups():
         group = {name: each[:, chosen] for name, each in codes.items()}
         suffix = f"/{label}/{kind}" if kind != ALL else f"/{label}" if label != ALL else ""
         for name, own in group.items():
-            control = name in settings.conditions and settings.conditions[name].control
+            control = name in config.conditions and config.conditions[name].control
             rows.append(
                 {"name": name + suffix, "condition": name, "label": label, "type": kind}
                 | _row(own, graded)
@@ -112,11 +120,11 @@ def summarise(run: Run) -> Summary:
     total = sum(int(r["n"] or 0) for r in main if r["label"] != ALL and r["type"] == ALL)
     if total and total == sum(int(r["n"] or 0) for r in main if r["label"] == r["type"] == ALL):
         main = [row for row in main if row["label"] != ALL]
-    return Summary(rows, _tables(main, settings), _charts(main, settings))
+    return Summary(rows, _tables(main, config), _charts(main, config))
 
 
-def _tables(rows: list[Row], settings: Settings) -> list[Table]:
-    def table(title: str, cells: dict[str, str], rows: list[Row]) -> Table:
+def _tables(rows: list[Metrics], config: RunConfig) -> list[Table]:
+    def table(title: str, cells: dict[str, str], rows: list[Metrics]) -> Table:
         """Each cell is a format, then the columns that fill it."""
         cells = {"condition": "{}|condition", "names": "{}|label"} | cells
         specs = [cell.split("|") for cell in cells.values()]
@@ -141,12 +149,12 @@ def _tables(rows: list[Row], settings: Settings) -> list[Table]:
     }
     classes = {name.replace("_", " "): f"{{}}|{name}" for name in VERDICTS}
     tables = [table("Knowledge refusals", rates, whole)]
-    if len(settings.conditions) > 1:
+    if len(config.conditions) > 1:
         steered = [row for row in whole if row["condition"] != PLAIN]
         changes["sd in pool"] = "{:.1%}|refusal_rate_sd"
         tables.append(table("Paired change in the refusal rate", changes, steered))
     tables.append(table("Every answer's class", classes, whole))
-    if 1 < len(types := settings.questions.types) <= 16:
+    if 1 < len(types := _names(config.questions.types)) <= 16:
         found = {(r["condition"], r["label"], r["type"]): r for r in rows}
         wide = [
             row
@@ -162,17 +170,17 @@ def _tables(rows: list[Row], settings: Settings) -> list[Table]:
     return tables
 
 
-def _charts(rows: list[Row], settings: Settings) -> list[Plot | Bars]:
+def _charts(rows: list[Metrics], config: RunConfig) -> list[Plot | Bars]:
     charts: list[Plot | Bars] = []
     curves: defaultdict[str, dict[float, str]] = defaultdict(dict)
-    for name, condition in settings.conditions.items():
+    for name, condition in config.conditions.items():
         if condition.curve and condition.dose is not None:
             curves[condition.curve] |= {condition.dose: name}
     swept = {name for curve in curves.values() for name in curve.values()}
 
     for label in dict.fromkeys(str(row["label"]) for row in rows):
         own = [row for row in rows if row["label"] == label and row["n"]]
-        by_type = 1 < len(settings.questions.types) <= 6
+        by_type = 1 < len(config.questions.types) <= 6
         bars = [
             Bar.model_validate(
                 {"group": row["type"], "series": row["condition"], "value": row["refusal_rate"]}

@@ -10,11 +10,11 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
-from knowsteer_client.client import AsyncClient, Options
-from knowsteer_client.evaluation.store import Failure, Progress, Result, Run, Settings
+from knowsteer_client.client import AsyncClient
+from knowsteer_client.evaluation.dialect import Dialect
+from knowsteer_client.evaluation.store import Failure, Progress, Result, Run, RunConfig
 from knowsteer_client.replies import Json, ServerError
+from knowsteer_client.terminal import ProgressLine
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
 
@@ -32,8 +32,8 @@ class Task:
     retries: int = 0
     scheduled: float = 0.0
 
-    def request(self, settings: Settings) -> tuple[list[Json], Options]:
-        condition = settings.conditions[self.condition]
+    def request(self, config: RunConfig) -> tuple[list[Json], Json]:
+        condition = config.conditions[self.condition]
         fields = condition.variants[self.index % len(condition.variants)]
         # A plain request has none of our fields, so that any server takes it.
         if self.question.entity and {"steering", "scores"} & fields.keys():
@@ -41,8 +41,8 @@ class Task:
         elif condition.is_control and fields["steering"][0]["at"].startswith("entity"):
             # With no entity, the direction that this is a control for moves to the prompt's end.
             fields = {"steering": [fields["steering"][0] | {"at": "prompt_end"}]}
-        options = Options(temperature=0, max_tokens=settings.max_tokens, extra=fields)
-        return [*settings.preamble, *self.question.history, self.question.message()], options
+        fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
+        return [*config.preamble, *self.question.history, self.question.message()], fields
 
     def result(self, **fields: Any) -> Result:
         own: Json = {"condition": self.condition, "index": self.index, "retries": self.retries}
@@ -56,9 +56,9 @@ Perform = Callable[["Sender", AsyncClient, Task], Awaitable[Result]]
 class Sender:
     run: Run
     connect: Callable[[], AsyncClient]
-    judge: AsyncClient | None
     concurrency: int
     retries: int
+    dialect: Dialect = field(default_factory=Dialect)
     sitting: float = field(default_factory=time.time)
     _start: float = field(default_factory=time.perf_counter)
     _in_a_row: int = 0
@@ -66,7 +66,10 @@ class Sender:
     def clock(self) -> float:
         return time.perf_counter() - self._start
 
-    async def patiently(self, task: Task, call: Callable[[], Awaitable[T]]) -> T:
+    async def request(self, task: Task, send: Callable[[Json], Awaitable[T]], fields: Json) -> T:
+        return await self.with_retries(task, lambda: self.dialect.call(send, fields))
+
+    async def with_retries(self, task: Task, call: Callable[[], Awaitable[T]]) -> T:
         for attempt in itertools.count():
             try:
                 return await call()
@@ -90,29 +93,30 @@ class Sender:
     ) -> None:
         """Send the tasks that have no result yet: as fast as answers come, or `gaps` apart."""
         progress, free = self.run.progress(), asyncio.LifoQueue[AsyncClient]()
+        counter = ProgressLine(total)
 
         async def attend(client: AsyncClient, task: Task) -> None:
             try:
-                self.run.add(await perform(self, client, task))
+                result = await perform(self, client, task)
+                result.dropped = self.dialect.dropped()
+                self.run.add(result)
                 self._in_a_row = 0
             except ServerError as error:
                 self._fail(task, error)
             free.put_nowait(client)
-            bar.update()
+            counter.add()
 
         try:
             async with AsyncExitStack() as stack:
                 # One for each request in flight: httpx's own pool slows with its size squared.
                 for _ in range(min(concurrency or self.concurrency, total)):
                     free.put_nowait(await stack.enter_async_context(self.connect()))
-                bar = stack.enter_context(
-                    tqdm(total=total, unit="request", disable=None, leave=False)
-                )
+                stack.callback(counter.clear)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 due = None
                 for task in tasks:
                     if progress.state(task.condition, task.index) == Progress.DONE:
-                        bar.update()
+                        counter.add()
                         continue
                     if gaps:
                         due = self.clock() if due is None else due + gaps()

@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -17,7 +18,8 @@ from knowsteer_common.grading import Verdict
 from knowsteer_common.questions import Question
 
 FORMAT_VERSION = 1
-_SETTINGS, _RESULTS, _FAILURES = "run.json", "results.jsonl", "failures.jsonl"
+_CONFIG, _RESULTS, _FAILURES = "run.json", "results.jsonl", "failures.jsonl"
+QUESTIONS = "questions.jsonl"
 
 
 class Condition(BaseModel):
@@ -31,7 +33,7 @@ class Condition(BaseModel):
     dose: float | None = None  # Its place on the curve.
 
 
-class Traffic(BaseModel):
+class Workload(BaseModel):
     requests: int
     concurrency: int
     rate: float | None
@@ -40,7 +42,7 @@ class Traffic(BaseModel):
     seed: int
 
 
-class Settings(BaseModel):
+class RunConfig(BaseModel):
     """All that a result depends on. A run resumes only under the same."""
 
     format_version: int = FORMAT_VERSION
@@ -53,7 +55,7 @@ class Settings(BaseModel):
     max_tokens: int
     conditions: dict[str, Condition]
     judge: str | None = None
-    traffic: Traffic | None = None
+    traffic: Workload | None = None
 
 
 class Timing(BaseModel):
@@ -80,6 +82,7 @@ class Result(Question, Key):
     steering: list[Json] = []
     scores: dict[str, float | None] = {}
     retries: int = 0
+    dropped: list[str] = []  # Request fields that the server would not take.
     timing: Timing | None = None
 
 
@@ -93,9 +96,29 @@ class Failure(Key):
 Line = TypeVar("Line", Result, Failure)
 
 
+@contextmanager
+def writing_to(folder: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KnowsteerError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the path that this gives. A kill or a full disk then leaves the old file whole."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with writing_to(path.parent):
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 class Run:
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, folder / _SETTINGS
+        self.folder, path = folder, folder / _CONFIG
         try:
             stored = json.loads(path.read_bytes())
             if (version := stored["format_version"]) != FORMAT_VERSION:
@@ -103,43 +126,51 @@ class Run:
                     f"{folder} is a run of format {version}, and this knowsteer reads format "
                     f"{FORMAT_VERSION}. Upgrade it."
                 )
-            self.settings = Settings.model_validate(stored)
+            self.config = RunConfig.model_validate(stored)
         except (OSError, ValueError, LookupError, TypeError) as error:
             cause = first_problem(error) if isinstance(error, ValidationError) else error
             raise KnowsteerError(f"{path} does not describe a run: {cause}") from None
 
     @staticmethod
     @contextmanager
-    def resumed(folder: Path, settings: Settings) -> Iterator["Run"]:
+    def resumed(folder: Path, config: RunConfig, questions: Path) -> Iterator["Run"]:
         """Start a run in this folder, or go on with the one that is there."""
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock", blocking=False):
-                if not (folder / _SETTINGS).exists():
+        with ExitStack() as stack:
+            with writing_to(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(folder / ".lock", blocking=False))
+                except Timeout:
+                    raise KnowsteerError(f"Another evaluation is writing to {folder}.") from None
+                if not (folder / _CONFIG).exists():
                     if any(path.name[0] != "." for path in folder.iterdir()):
                         raise KnowsteerError(f"{folder} holds other files. Choose another --out.")
-                    (folder / ".new").write_text(settings.model_dump_json(indent=1), "utf-8")
-                    (folder / ".new").replace(folder / _SETTINGS)
-                run = Run(folder)
-                if changed := [
-                    key for key, value in settings if getattr(run.settings, key) != value
-                ]:
-                    raise KnowsteerError(
-                        f"{folder} holds a run with other settings: {', '.join(changed)} "
-                        f"(see its {_SETTINGS}). Repeat that command, or choose another --out."
-                    )
+                    with replacing(folder / _CONFIG) as draft:
+                        draft.write_text(config.model_dump_json(indent=1), "utf-8")
+                (run := Run(folder))._check(config)
+                if not (folder / QUESTIONS).exists():
+                    with replacing(folder / QUESTIONS) as draft:
+                        shutil.copyfile(questions, draft)
                 for name in (_RESULTS, _FAILURES):
                     _drop_torn_line(folder / name)
-                yield run
-        except Timeout:
-            raise KnowsteerError(f"Another evaluation is writing to {folder}.") from None
-        except OSError as error:
-            raise KnowsteerError(f"Cannot write to {folder}: {error.strerror}.") from None
+            yield run
+
+    def _check(self, config: RunConfig) -> None:
+        if changed := [key for key, value in config if getattr(self.config, key) != value]:
+            copy = self.folder / QUESTIONS
+            raise KnowsteerError(
+                f"{self.folder} holds a run with other settings: {', '.join(changed)} "
+                f"(see its {_CONFIG}). Repeat that command, or choose another --out."
+                + (
+                    f" Its questions are in {copy}."
+                    if "questions" in changed and copy.exists()
+                    else ""
+                )
+            )
 
     def add(self, line: Result | Failure) -> None:
-        with (self.folder / (_RESULTS if isinstance(line, Result) else _FAILURES)).open(
-            "ab"
-        ) as out:
+        path = self.folder / (_RESULTS if isinstance(line, Result) else _FAILURES)
+        with writing_to(self.folder), path.open("ab") as out:
             out.write(line.model_dump_json(exclude_defaults=True).encode() + b"\n")
 
     def results(self) -> Iterator[Result]:
@@ -162,8 +193,8 @@ class Run:
                         raise KnowsteerError(f"{path}, line {number}: {cause}.") from None
 
     def progress(self) -> "Progress":
-        traffic = self.settings.traffic
-        size = traffic.requests if traffic else self.settings.questions.count
+        traffic = self.config.traffic
+        size = traffic.requests if traffic else self.config.questions.count
         progress = Progress(size)
         for failure in self.failures():
             progress.mark(failure, Progress.FAILED)

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 from knowsteer_common.charts import Bars, Plot, Table
 
-Row = dict[str, str | float | None]  # `name` says which row it is. None is a figure with no data.
+Metrics = dict[
+    str, str | float | None
+]  # `name` says which row it is. None is a figure with no data.
 
 
 @dataclass
 class Summary:
-    rows: list[Row]
+    rows: list[Metrics]
     tables: list[Table]
     charts: list[Plot | Bars] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -5,8 +5,9 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from knowsteer_client.cli import ask, evaluate
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.cli import ask, calibrate, evaluate, orthogonalize, serve, study
+from knowsteer_server.cli import calibrate, orthogonalize, serve, study
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

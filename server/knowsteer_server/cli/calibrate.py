@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from knowsteer.calibrate.config import FULL, QUICK, STAGES
-from knowsteer_server.cli.arguments import positive
+from knowsteer_client.cli.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from knowsteer.calibrate.config import FULL
+from knowsteer_client.cli.arguments import above_zero, positive
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.cli.arguments import above_zero, positive
 
 # What each one shows, and the flags that it takes.
 _STUDIES = {

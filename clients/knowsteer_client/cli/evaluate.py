@@ -4,15 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
-from knowsteer_common.refusal import REPLY_TOKENS
-from knowsteer_server.cli.arguments import (
+from knowsteer_client.cli.arguments import (
     above_zero,
+    add_columns,
     add_server,
     named_number,
     positive,
     share,
     whole,
 )
+from knowsteer_common.refusal import REPLY_TOKENS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +70,7 @@ def _add_common(parser: argparse.ArgumentParser, *, needs_questions: bool) -> No
         help="JSON Lines, JSON, CSV or TSV"
         + ("" if needs_questions else " (default: 60 built in)"),
     )
+    add_columns(parser)
     add("--limit", type=positive, metavar="N", help="use the first N rows of each file")
     add("--out", type=Path, metavar="DIR", help="store the run here, or resume the one there")
     add("--system", metavar="TEXT", help="a system prompt")

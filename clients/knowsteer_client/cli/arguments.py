@@ -4,8 +4,6 @@ import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError
 
-ACTIONS = ("flag", "abstain", "steer")
-
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -48,25 +46,30 @@ def _number(text: str) -> float:
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
-def add_key(parser: ArgumentParser, purpose: str) -> None:
+def add_server(parser: ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    parser.add_argument("--model", help="default: the first that the server lists")
     parser.add_argument(
         "--api-key",
         metavar="KEY",
         default=os.environ.get("KNOWSTEER_API_KEY"),
-        help=f"{purpose} (default: $KNOWSTEER_API_KEY)",
+        help="the server's key (default: $KNOWSTEER_API_KEY)",
     )
 
 
-def add_server(parser: ArgumentParser) -> None:
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    parser.add_argument("--model", help="default: the first that the server lists")
-    add_key(parser, "the server's key")
+def _column(text: str) -> tuple[str, str]:
+    field, equals, name = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"write FIELD=NAME, as in question=query; got {text!r}")
+    return field.strip().lower(), name
 
 
-def add_max_risk(parser: ArgumentParser) -> None:
+def add_columns(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--max-risk",
-        type=chance,
-        metavar="X",
-        help="the guard's threshold (default: the profile's)",
+        "--column",
+        type=_column,
+        action="append",
+        default=[],
+        metavar="FIELD=NAME",
+        help="the column of the question files that holds a field; repeatable",
     )

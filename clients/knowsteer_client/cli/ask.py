@@ -4,8 +4,13 @@ import argparse
 import os
 import sys
 
+from knowsteer_client.cli import arguments
+from knowsteer_client.client import Client, Options
+from knowsteer_client.replies import ServerError
+from knowsteer_client.terminal import printable, shown, write
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.cli import arguments
+
+_ACTIONS = ("flag", "abstain", "steer")
 
 
 def _steering(text: str) -> dict[str, object]:
@@ -30,9 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="abstain",
         metavar="ACTION",
-        help=f"{', '.join(arguments.ACTIONS)} (alone: abstain)",
+        help=f"{', '.join(_ACTIONS)} (alone: abstain)",
     )
-    arguments.add_max_risk(parser)
+    add(
+        "--max-risk", type=arguments.chance, metavar="X", help="of --guard (default: the profile's)"
+    )
     add("--entity", action="append", metavar="NAME", help="repeatable (default: find the names)")
     add("--score", default="unknown", help="the one that shades tokens (default: %(default)s)")
     add("--system", metavar="TEXT", help="a system prompt")
@@ -42,11 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from knowsteer_client.client import Client, Options
-    from knowsteer_client.replies import ServerError
-    from knowsteer_client.terminal import printable, shown
-
-    if args.question is None and args.guard not in (None, *arguments.ACTIONS):
+    if args.question is None and args.guard not in (None, *_ACTIONS):
         args.question, args.guard = args.guard, "abstain"  # As in `ask --guard "Who…?"`.
     if not (args.question or "").strip():
         raise KnowsteerError('Give a question, as in: knowsteer ask "Who directed Jaws?"')
@@ -68,12 +71,12 @@ def _ask(args: argparse.Namespace) -> None:
             if args.guard:
                 options["guard"] = {"action": args.guard, "max_risk": args.max_risk}
             if args.json:
-                return print(client.chat(messages, **options).model_dump_json())
+                return write(client.chat(messages, **options).model_dump_json() + "\n", sys.stdout)
             coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
             for piece in shown(
                 client.stream(messages, **options), args.score if coloured else None
             ):
-                print(piece, end="", flush=True)
+                write(piece, sys.stdout)
     except ServerError as error:
         hint = " Is `knowsteer serve` running?" if error.status is None else ""
         raise KnowsteerError(printable(str(error)) + hint) from None

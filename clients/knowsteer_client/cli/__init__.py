@@ -1,0 +1,32 @@
+"""The `knowsteer` command where the client is installed alone: `ask` and `eval`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
+
+from knowsteer_client.cli import ask, evaluate
+from knowsteer_common.errors import KnowsteerError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("knowsteer", description="Query or measure a running server.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
+    evaluate.add_arguments(commands.add_parser("eval", help="measure a running server"))
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except KnowsteerError as error:
+        sys.exit(f"knowsteer: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def script() -> None:
+    """Installed over the whole product, this replaces its script, and must not hide `serve`."""
+    command = main
+    with suppress(PackageNotFoundError):
+        command = distribution("knowsteer").entry_points["knowsteer"].load()
+    command()
