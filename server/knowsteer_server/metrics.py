@@ -34,6 +34,7 @@ class Metrics:
         self.waiting = make(Gauge, "queue_depth", "Choices that wait for the engine.")
         self.slots = make(Gauge, "slots_in_use", "Vectors that the running plans hold.")
         make(Gauge, "slots", "Vectors that the bank can hold.").set(CAPACITY.vectors)
+        self.steps = make(Counter, "steps", "Forward passes of the embedded engine.")
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
         scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)

@@ -1,10 +1,10 @@
 """Steering in the dtypes that a GPU really serves in."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.neighbours import side_by_side
 from support.served import BFLOAT16, prompt_of, push
 from support.setups import on, served_by
 
@@ -42,10 +42,9 @@ def test_a_push_that_float16_cannot_hold_is_refused(served):
 @in_float16
 def test_a_huge_push_in_float16_harms_no_neighbour(served):
     plans = [push(0, alpha=40_000), push(1)]
-    with ThreadPoolExecutor(2) as pool:
-        _, calm = pool.map(lambda plan: served.run(PROMPT, plan, count=12), plans)
-    alone = served.run(PROMPT, plans[1], count=12)["choices"][0]["logprobs"]["token_logprobs"]
-    assert calm["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(alone, abs=0.02)
+    _, calm = side_by_side(served, lambda plan: served.run(PROMPT, plan, count=24), plans)
+    alone = served.run(PROMPT, plans[1], count=24)["choices"][0]["logprobs"]["token_logprobs"]
+    assert calm["logprobs"]["token_logprobs"] == pytest.approx(alone, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +56,9 @@ def test_a_mixed_bfloat16_batch_on_flash_attention_follows_the_reference(served)
 
     def run(seed):
         plan = [[], push(seed, alpha=12), removal][seed % 3]
-        return served.run(prompt_of(20, seed), plan, 12, return_token_ids=True)["choices"][0]
+        return served.run(prompt_of(20, seed), plan, 12, return_token_ids=True)
 
-    with ThreadPoolExecutor(12) as pool:
-        choices = list(pool.map(run, range(12)))
+    choices = side_by_side(served, run, range(12), sharing=0.5)
     moved = [
         served.check_roughly(prompt_of(20, i), choice, BFLOAT16) for i, choice in enumerate(choices)
     ]

@@ -1,8 +1,10 @@
 """What an engine does to a request behind its back: batching, chunking, caching and preemption."""
 
+import json
 import os
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,9 @@ from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.plan import Action
 from knowsteer.steering.program import lower
 from knowsteer.steering.taps import Taps
-from support.served import close, prompt_of, push
+from support import servers
+from support.neighbours import side_by_side, steps_of
+from support.served import MODEL, Served, close, prompt_of, push
 from support.servers import eventually
 from support.setups import served_by
 
@@ -33,6 +37,17 @@ def test_chunked_prefill(server, length, at):
     server.check(prompt, choice)
 
 
+def test_requests_that_run_one_after_another_do_not_pass_for_neighbours(server):
+    turn = threading.Lock()
+
+    def request(seed):
+        with turn:
+            return server.run([5, 6], push(seed), count=4)
+
+    with pytest.raises(pytest.fail.Exception, match="hardly shared"):
+        side_by_side(server, request, range(2), sharing=0.01)
+
+
 def test_a_mixed_batch_equals_the_solo_runs(server):
     def request(index):
         time.sleep(index * 0.004)
@@ -43,13 +58,14 @@ def test_a_mixed_batch_equals_the_solo_runs(server):
             ):
                 return None
         kind = {0: push(index), 2: [{"random": index, "op": "orthogonalize"}]}.get(index % 4, [])
-        return prompt, server.run(prompt, kind, count=8)["choices"][0]
+        return server.run(prompt, kind, count=12)
 
-    with ThreadPoolExecutor(32) as pool:
-        results = list(filter(None, pool.map(request, range(32))))
+    choices = side_by_side(server, request, range(32), sharing=0.5)
+    results = {index: choice for index, choice in enumerate(choices) if choice}
     assert len(results) == 28
-    for prompt, choice in results:
-        server.check(prompt, choice)
+    for index, choice in results.items():
+        server.check(prompt_of(5 + index, index), choice)
+    eventually(server.is_idle)
 
 
 def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded, monkeypatch):
@@ -73,33 +89,61 @@ def test_different_plans_share_a_forward_pass_and_leave_nothing_behind(embedded,
     eventually(lambda: taps.bank.free() == idle)
 
 
-@served_by("llama", engines=["transformers", "vllm", "gpu"])
-def test_more_plans_than_the_bank_holds_queue_and_all_are_steered(served):
-    prompt, count = prompt_of(2, 0), 72
+def crowded_plan(seed):
+    """Sixteen spans that overlap differently in each layer, for about 80 distinct sums."""
+    return [
+        {
+            "random": 16 * seed + i,
+            "alpha": 3,
+            "layers": [0, 1, 2] if i > 2 else [i],
+            "at": {"start": i if i > 2 else 0, "end": 100 + i if i > 2 else 200},
+        }
+        for i in range(16)
+    ]
 
-    def request(seed):
-        """Sixteen spans that overlap differently in each layer, for about 80 distinct sums."""
-        items = [
-            {
-                "random": 16 * seed + i,
-                "alpha": 3,
-                "layers": [0, 1, 2] if i > 2 else [i],
-                "at": {"start": i if i > 2 else 0, "end": 100 + i if i > 2 else 200},
-            }
-            for i in range(16)
-        ]
-        return served.run(prompt, items, count=16)["choices"][0]
 
-    with ThreadPoolExecutor(count) as pool:
-        choices = list(pool.map(request, range(count)))
-    # Together they need more than there is, so this also shows that none keeps its place.
-    steps = [{"vector": served.reference.vector(s).numpy(), **s} for s in choices[0]["steering"]]
+def vectors_needed(served, choice):
+    steps = [{"vector": served.reference.vector(s).numpy(), **s} for s in choice["steering"]]
     actions = [
         Action({}, "add", s["vector"], 3, tuple(s["layers"]), s["start"], s["end"]) for s in steps
     ]
-    need = BankSize.needed_by(lower(actions, served.reference.profile.manifest.shape))
-    assert need.vectors * count > 1.25 * CAPACITY.vectors
+    return BankSize.needed_by(lower(actions, served.reference.profile.manifest.shape)).vectors
+
+
+@served_by("llama")
+def test_more_plans_than_the_bank_holds_queue_and_all_are_steered(served):
+    prompt, count, idlers = prompt_of(2, 0), 72, 512
+    need = vectors_needed(served, served.run(prompt, crowded_plan(0), count=16)["choices"][0])
+    # Together they need more than there is, so this also shows that none keeps its place.
+    assert need * count > 1.25 * CAPACITY.vectors
+
+    def request(seed):
+        return served.run(prompt, crowded_plan(seed), count=16)["choices"][0]
+
+    eventually(served.is_idle)
+    busy = {"prompt": [5], "n": idlers, "max_tokens": 300, "ignore_eos": True}
+    with ThreadPoolExecutor(count) as pool:
+        # Until this client leaves, no plan gets to run, and so none frees its place.
+        with served.connect("/v1/completions", json.dumps(busy).encode()):
+            eventually(lambda: served.metric("vllm:num_requests_waiting") > idlers / 2)
+            answers = pool.map(request, range(count))
+            eventually(lambda: served.metric("knowsteer_in_flight") == idlers + count)
+            eventually(lambda: served.metric("knowsteer_slots_in_use") > CAPACITY.vectors - need)
+            assert served.metric("knowsteer_slots_in_use") <= CAPACITY.vectors
+        choices = list(answers)
     for choice in choices[::4]:
+        served.check(prompt, choice)
+
+
+def test_the_embedded_engine_also_queues_plans_that_its_bank_cannot_hold(folder_of):
+    folder, prompts, count = folder_of("llama"), [prompt_of(2, seed) for seed in range(72)], 16
+    flags = [f"--served-model-name={MODEL}", "--max-num-seqs=128"]
+    with servers.in_thread(folder, profile=folder / "profile", flags=flags) as url:
+        served = Served(url, "transformers", "llama", [])
+        choices = served.run(prompts, crowded_plan(0), count)["choices"]
+        assert vectors_needed(served, choices[0]) * len(prompts) > 1.25 * CAPACITY.vectors
+        assert steps_of(served) >= 2 * count  # Only the bank kept them from all running at once.
+    for prompt, choice in list(zip(prompts, choices, strict=True))[::10]:
         served.check(prompt, choice)
 
 
@@ -116,10 +160,10 @@ def test_every_choice_of_every_prompt_is_steered_and_scored(server):
 
 def test_a_huge_alpha_harms_no_neighbour(server):
     prompt = prompt_of(9, 0)
-    with ThreadPoolExecutor(2) as pool:
-        huge, plain = pool.map(lambda s: server.run(prompt, s, count=12), [push(0, alpha=1e6), []])
-    assert np.isfinite(huge["choices"][0]["logprobs"]["token_logprobs"]).all()
-    server.check(prompt, plain["choices"][0])
+    plans = [push(0, alpha=1e6), []]
+    huge, plain = side_by_side(server, lambda plan: server.run(prompt, plan, count=32), plans)
+    assert np.isfinite(huge["logprobs"]["token_logprobs"]).all()
+    server.check(prompt, plain)
 
 
 def test_vllm_runs_compiled(vllm):

@@ -69,6 +69,7 @@ class StepLoop:
         self._taps = Taps(model, catalog, max_tokens=max_tokens)
         self._model = PackedModel(model)
         self._max_seqs, self._max_tokens = min(max_seqs, max_tokens), max_tokens
+        self.on_step: Callable[[], None] = lambda: None
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -179,6 +180,7 @@ class StepLoop:
             feeds.append((sequence.context, sequence.tokens[start : start + count]))
         self._taps.begin(runs)
         hidden = self._model.forward(feeds)
+        self.on_step()
 
         if read := self._taps.sensors.read(runs, lambda at: self._model.logits(hidden[at])):
             for index, start, rows in read():

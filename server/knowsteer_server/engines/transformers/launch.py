@@ -55,6 +55,7 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     )
     service.metrics.waiting.set_function(loop.n_waiting)
     service.metrics.slots.set_function(loop.slots_in_use)
+    loop.on_step = service.metrics.steps.inc
     app = _own_routes(service, loop)
     routes.install(app, service, EmbeddedEngine(service, model, loop, own.max_model_len or context))
     return app
