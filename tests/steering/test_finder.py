@@ -18,7 +18,10 @@ def test_names_are_whole_words_at_their_offsets(text, seed):
     region = Region.ending(pieces, text, 2)
     odds = np.random.default_rng(seed).normal(size=(len(region.edges) + 1, 3))
     assert region.first > pieces.index("<start>")
-    for name in find_names(region, odds.tolist()):
+    odds[0, 0] = odds[-1, 2] = 9  # So that there is always a name.
+    names = find_names(region, odds.tolist())
+    assert names
+    for name in names:
         start, end = name.span.start, name.span.end
         assert (name.span.message, text[start:end]) == (2, name.text.strip())
         assert "".join(pieces[: name.last_token + 1]).rstrip().endswith(name.text)

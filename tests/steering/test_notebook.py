@@ -44,6 +44,7 @@ def test_generate_on_a_padded_batch_matches_the_reference(setup, use_cache):
             output_logits=True,
             return_dict_in_generate=True,
         )
+    assert [len(receipt) for receipt in receipts] == [len(STEERING)] * 2
     for row, receipt in enumerate(receipts):
         tokens = output.sequences[row, (batch.attention_mask[row] == 0).sum() :].tolist()
         decode = options["tokenizer"].decode
@@ -65,6 +66,7 @@ def test_each_sample_of_a_prompt_is_steered_as_that_prompt(setup):
             **batch, max_new_tokens=4, do_sample=True, top_k=1, num_return_sequences=2
         )
     assert torch.equal(sampled, greedy.repeat_interleave(2, 0))
+    assert (greedy != model.generate(**batch, max_new_tokens=4)).any(1).all()
 
 
 def test_the_model_is_as_it_was_after_the_block(setup):

@@ -111,5 +111,28 @@ def test_plans_with_one_digest_steer_alike(first, second):
         assert lower(first, SHAPE).digest() != lower(second, SHAPE).digest()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"op": "add"},
+        {"op": "latent"},
+        {"seed": 1},
+        {"size": 2.001},
+        {"layers": (1,)},
+        {"start": 2},
+        {"end": 5},
+        {"end": None},
+    ],
+    ids=str,
+)
+def test_each_part_of_an_item_is_in_the_digest(change):
+    """Two plans drawn at random differ in so much that a digest could overlook one part."""
+    item = {"op": "clamp", "seed": 0, "size": 2.0, "start": 1, "end": 4}
+    first, again, other = (
+        lower([action(**i)], SHAPE).digest() for i in (item, item, item | change)
+    )
+    assert first == again != other
+
+
 def test_a_random_direction_is_fixed_by_its_seed():
     np.testing.assert_allclose(random_direction(7, 3), [0.96388, -0.26566, 0.01871], atol=1e-5)

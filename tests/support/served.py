@@ -109,7 +109,11 @@ class Served:
     def run(self, prompt, steering=(), count=6, **extra):
         """A greedy, scored completion of token ids, as a dict. It never stops early."""
         extra = {"steering": list(steering), "scores": True, "ignore_eos": True} | extra
-        return self.complete(prompt, max_tokens=count, logprobs=1, extra=extra).model_dump()
+        reply = self.complete(prompt, max_tokens=count, logprobs=1, extra=extra).model_dump()
+        for choice in reply["choices"]:  # `check` goes by the receipt, and by what came back.
+            assert len(choice["steering"]) >= len(self.edits) + len(extra["steering"])
+            assert len(choice["logprobs"]["token_logprobs"]) == count
+        return reply
 
     def check(self, prompt, choice, steering=()):
         """Hold a choice from `run` to the reference, under the steps that its receipt names."""
@@ -151,6 +155,8 @@ class Served:
     def check_scores(self, entries, run, first):
         for index, entry in enumerate(entries):
             assert entry["index"] == index
-            for name in entry.keys() - {"index", "token", "offset"}:
+            names = entry.keys() - {"index", "token", "offset"}
+            assert names
+            for name in names:
                 expected = self.reference.score(name, run, first + index)
                 assert close(entry[name], expected), (name, index, entry[name], expected)
