@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from itertools import product
 
@@ -16,6 +16,7 @@ from knowsteer.artifacts.profile import Manifest, Profile
 from knowsteer.steering.bank import BankSize
 from knowsteer_server.engines.vllm.admission import Admission
 from support import servers, tiny
+from support.neighbours import side_by_side
 from support.reference import Reference
 from support.served import FLOAT16, MODEL, QUESTION, Served, close, prompt_of, push
 from support.setups import FLAGS, MEMORY, launcher, on, served_by
@@ -126,10 +127,9 @@ def test_a_lora_adapter_is_steered_and_scored_beside_the_base_model(served, tmp_
 
     def run(case):
         (server, name), plan = case
-        return server.run(prompt, plan, model=name, return_token_ids=True)["choices"][0]
+        return server.run(prompt, plan, count=16, model=name, return_token_ids=True)
 
-    with ThreadPoolExecutor(len(cases)) as pool:
-        choices = list(pool.map(run, cases))
+    choices = side_by_side(base, run, cases)
     for ((server, _), _), choice in zip(cases, choices, strict=True):
         server.check_roughly(prompt, choice, FLOAT16)
     with pytest.raises(AssertionError):
@@ -182,7 +182,8 @@ def test_beam_search_on_edited_weights_has_a_receipt(served):
     assert (len(reply.choices), reply.steering) == (2, served.edits)
 
 
-@pytest.mark.parametrize("setup", [on(engine, variant="cache") for engine in ("vllm", "gpu")])
+# With its old runner, vLLM on a CPU never loads a compiled graph, so none could be stale there.
+@pytest.mark.parametrize("setup", [on(engine, variant="cache") for engine in ("vllm_new", "gpu")])
 def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_of, tmp_path):
     folder, prompt = folder_of("llama"), prompt_of(20, 0)
     module, environment = launcher(setup.engine)
@@ -191,7 +192,8 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
 
     def stock():
         arguments = [f"--model={folder}", "--host=127.0.0.1", *flags, *MEMORY]
-        with started(STOCK, arguments, log, environment) as process:
+        entry = STOCK if setup.engine == "gpu" else "support.stock_gpu_runner_on_cpu"
+        with started(entry, arguments, log, environment) as process:
             server = Served(process.ready(), "vllm", "llama", [])
             choice = server.complete(prompt, logprobs=0, extra={"ignore_eos": True}).choices[0]
         tokens = prompt + server.reference.greedy(prompt, [], 1)
@@ -211,10 +213,10 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
     first = tiny.profile(tiny.model("llama").config)
     moved = first.manifest.model_dump_json().replace('"layer":2', '"layer":0')
     stock()
-    ours(first)
-    # Where the probes lie is no part of the graph, so a GPU loads the one just compiled.
+    assert "Directly load AOT" not in ours(first)
+    # Where the probes lie is no part of the graph, so it loads the one just compiled.
     again = ours(Profile(Manifest.model_validate_json(moved), first.tensors))
-    assert setup.engine != "gpu" or "Directly load AOT" in again
+    assert "Directly load AOT" in again
 
 
 @pytest.mark.vllm
@@ -231,8 +233,11 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
 )
 def test_a_setting_that_would_be_wrong_is_refused_at_start(folder_of, flags, name):
     folder = folder_of("llama")
-    command = [sys.executable, "-m", "knowsteer_server", "serve", folder, "--port=0", *flags]
+    module, environment = launcher("vllm")
+    command = [sys.executable, "-m", module, "serve", folder, "--port=0", *flags]
     command += ["--engine=vllm", f"--profile={folder / 'profile'}"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, env=os.environ | environment
+    )
     assert result.returncode == 1
     assert f"knowsteer: The vLLM engine does not support {name}" in result.stderr

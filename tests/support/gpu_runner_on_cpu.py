@@ -5,13 +5,15 @@ are written in Triton, whose interpreter can run them on a CPU. Only CUDA graphs
 vLLM's child processes import this module too.
 """
 
+import gc
 import os
 from types import SimpleNamespace
 
+gc.set_threshold(100_000)  # As quick_vllm does, which comes too late for the imports here.
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
 
-import triton.backends
+import triton.backends  # noqa: E402
 
 triton.backends.backends["cpu"] = SimpleNamespace(driver=None)
 import vllm.triton_utils  # noqa: E402, F401
@@ -23,7 +25,7 @@ from vllm.config import CompilationMode  # noqa: E402
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
 from vllm.v1.sample.ops import topk_topp_sampler  # noqa: E402
 
-from knowsteer_server.cli import main  # noqa: E402
+from support.quick_vllm import main  # noqa: E402
 
 stock_update = CpuPlatform.check_and_update_config
 

@@ -4,6 +4,7 @@ The engines are "transformers"; "vllm", on the CPU; "vllm_new", which is vLLM on
 as on a GPU (see gpu_runner_on_cpu.py); and "gpu", which is vLLM on a real one.
 """
 
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -64,9 +65,12 @@ def launcher(engine):
     if engine == "gpu":  # Triton's float32 products would otherwise keep only 10 bits.
         return "knowsteer_server", environment | {"TRITON_F32_DEFAULT": "ieee"}
     environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-    if engine == "vllm":
-        return "knowsteer_server", environment
-    return "gpu_runner_on_cpu", environment | {"PYTHONPATH": str(Path(__file__).parent)}
+    # The worker then lives in the engine's process, as it does on one GPU. The default model's
+    # server and the tensor-parallel one have it in a process of its own.
+    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return "support.quick_vllm" if engine == "vllm" else "support.gpu_runner_on_cpu", environment
 
 
 @contextmanager
