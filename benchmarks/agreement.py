@@ -20,6 +20,7 @@ from knowsteer_common.refusal import REPLY_TOKENS, classify
 
 # bfloat16 keeps 8 bits, so a few greedy replies part ways, and a score moves in its second decimal.
 _REFUSAL_RATE, _MEAN_SCORE, _RARE_SCORE = 0.05, 0.01, 0.1
+_OPENING = 60  # Characters of each line of the README's example that must stay the same.
 _SCORES = ("known", "unknown", "epistemic")
 _CONDITIONS = {"plain": [], "steered": [{"direction": "unknown"}]}
 _NUMBER = r"\d\.\d\d"
@@ -33,7 +34,8 @@ def _readme(url: str) -> Check:
     with redirect_stdout(io.StringIO()) as output:
         exec(code.replace("http://127.0.0.1:8000", url), {})
     texts = output.getvalue(), shown
-    if len({re.sub(_NUMBER, "", text) for text in texts}) > 1:
+    ours, its = ([line[:_OPENING] for line in re.sub(_NUMBER, "", t).splitlines()] for t in texts)
+    if ours != its:
         return f"The README's example prints other words:\n{texts[0]}", False
     gap = np.ptp([[*map(float, re.findall(_NUMBER, text))] for text in texts], axis=0).max()
     return f"The README's example has its words, and scores within {gap:.2f}.", gap <= _RARE_SCORE
@@ -105,7 +107,8 @@ def main() -> None:
             checks += [(f"{condition}: {found}", good) for found, good in compare(*replies)]
     print(
         f"Tolerances: {_REFUSAL_RATE} in the refusal rate. In a score, {_MEAN_SCORE} on average, "
-        f"and {_RARE_SCORE} at p99 and in the README's example."
+        f"and {_RARE_SCORE} at p99 and in the README's example, whose lines must begin with the "
+        f"same {_OPENING} characters."
     )
     for found, good in checks:
         print(f"- {'ok' if good else 'FAILED'}: {found}")

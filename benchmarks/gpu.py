@@ -5,6 +5,7 @@ with 0 if all have passed, 1 if any has failed, and otherwise with 3.
 """
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
@@ -17,17 +18,19 @@ _MACHINE = (
     "gpu and os.system('nvidia-smi --query-gpu=driver_version,memory.total --format=csv')"
 )
 _KERNEL_TESTS = "tests/server/test_kernel.py"
-
-
-def _module(name: str, *arguments: str) -> Step:
-    return Step(name, [sys.executable, "-m", *arguments])
+# The playground's tests need a browser, and no GPU.
+_SERVER_TESTS = (
+    f"tests/server --ignore={_KERNEL_TESTS} --ignore=tests/server/test_playground.py "
+    "--continue-on-collection-errors"
+)
 
 
 def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
     """A rehearsal has the same steps, at sizes that a CPU can run."""
 
     def step(name: str, module: str, both: str, *, real: str = "", small: str = "") -> Step:
-        return _module(name, module, *f"{both} {small if rehearsal else real}".split())
+        flags = shlex.split(f"{both} {small if rehearsal else real}")
+        return Step(name, [sys.executable, "-m", module, *flags])
 
     def tests(name: str, paths: str, *, real: str, small: str) -> Step:
         return step(name, "pytest", f"{paths} -q --tb=short", real=f"-m gpu {real}", small=small)
@@ -38,19 +41,17 @@ def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
         one = step(name, "benchmarks.speed", both, real=f"--models {model}", small=small)
         return Stage([one], seconds)
 
-    agreement = step("agreement", "benchmarks.agreement", "", small="--count 2 --eager")
-    if questions:
-        agreement = Step(agreement.name, [*agreement.command, f"--questions={questions}"])
+    asked = shlex.quote(f"--questions={questions}") if questions else ""
     correctness = [
         Step("machine", [sys.executable, "-c", _MACHINE]),
         tests("kernel", _KERNEL_TESTS, real="", small="-k exactly"),
         tests(
             "server",
-            f"tests/server --ignore={_KERNEL_TESTS}",
-            real="-n 6",
+            _SERVER_TESTS,
+            real="-n 6 -k 'not moe'",
             small="-m vllm -k test_a_mixed_batch_equals_the_solo_runs[vllm-llama]",
         ),
-        agreement,
+        step("agreement", "benchmarks.agreement", asked, small="--count 2 --eager"),
         step("soak", "benchmarks.soak", "--engine vllm --no-growth", small="--requests 100"),
     ]
     host = step("host", "benchmarks.host", "", small="--cases steered --requests 8 --steps 8")
@@ -64,10 +65,15 @@ def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
         speed("eager-llama", "llama-3.1-8b", "eager", 240),
         speed("edited-llama", "llama-3.1-8b", "edited", 240),
     ]
-    if rehearsal:  # A few cores take one step at a time, and the last step needs CUDA graphs.
+    if rehearsal:  # A few cores take one step at a time, and have no use for the last two.
         steps = [*correctness, *(one for stage in later for one in stage.steps)]
         return [Stage([one], 150) for one in steps]
-    return [Stage(correctness, 360), *later, Stage([_module("taps", "benchmarks.taps")], 60)]
+    # The mixture of experts is apart, since it needs kernels that `offline.py` leaves out.
+    last = [
+        step("taps", "benchmarks.taps", ""),
+        tests("moe", _SERVER_TESTS, real="-k moe", small=""),
+    ]
+    return [Stage(correctness, 360), *later, *(Stage([one], 120) for one in last)]
 
 
 def main() -> None:

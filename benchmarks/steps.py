@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import time
 from collections.abc import Sequence
@@ -107,7 +108,7 @@ def _run(step: Step, logs: Path, deadline: float) -> Result:
     shown = [out] if status == PASSED else [out, err]
     output = "\n".join(path.read_text(errors="replace")[-_KEPT:].strip() for path in shown)
     seconds = round(time.monotonic() - start)
-    return Result(step.name, status, seconds, " ".join(step.command), output)
+    return Result(step.name, status, seconds, shlex.join(step.command), output)
 
 
 def _kill_marked(mark: str) -> None:

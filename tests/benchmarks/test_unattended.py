@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import gpu, offline
+from benchmarks import agreement, gpu, offline
 from benchmarks.steps import Record, Stage, Step, run
 
 
@@ -60,8 +60,23 @@ def test_the_rehearsal_runs_the_modules_of_the_real_steps():
         {s.name: s.command[:3] for stage in gpu.stages(None, rehearsal=flag) for s in stage.steps}
         for flag in (False, True)
     )
-    del real["taps"]  # It needs CUDA graphs.
+    del real["taps"], real["moe"]
     assert small == real
+
+
+def test_agreement_fails_on_a_score_or_a_refusal_rate_that_moved():
+    def failures(text="Paris.", known=0.5):
+        def replies(text, known):
+            scores = [{"known": value, "unknown": 0.1, "epistemic": 0.2} for value in (None, known)]
+            knowledge = {"risk": 0.3, "prompt_scores": scores}
+            return [{"choices": [{"message": {"content": text}}], "knowledge": knowledge}] * 10
+
+        checks = agreement.compare(replies(text, known), replies("Paris.", 0.5))
+        return [found.split()[:2] for found, good in checks if not good]
+
+    assert failures(known=0.505) == []
+    assert failures(known=0.55) == [["known", "differs"]]
+    assert failures("I'm sorry, but I don't have any information on that.") == [["10", "refusals"]]
 
 
 @pytest.mark.parametrize("planes", [1, 2])
