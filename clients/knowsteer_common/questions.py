@@ -137,6 +137,8 @@ def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
 
 def _listed(path: Path, document: dict[str, Any], is_row: Callable[[Iterable[str]], bool]) -> Any:
     """The rows of a JSON object: its list of questions, its columns, or the object itself."""
+    if isinstance(document.get("question"), str):
+        return [document]
     if document.keys() == {"columns", "index", "data"}:  # As pandas writes with orient="split".
         with suppress(TypeError, ValueError):
             return [

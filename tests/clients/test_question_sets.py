@@ -226,3 +226,8 @@ def test_only_a_row_that_repeats_every_field_is_dropped(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(rows))
     kept = distinct(read_questions([tmp_path / "a.json"]))
     assert [each.model_dump(exclude_defaults=True) for each in kept] == rows[:3]
+
+
+def test_a_lone_row_is_not_taken_for_the_list_inside_it(read):
+    row = {"question": PERU, "answers": LIMA}
+    assert read("a.jsonl", row | {"related": [{"question": OWL}]}) == [row]

@@ -12,7 +12,7 @@ from knowsteer_client.evaluation import guard
 from knowsteer_client.evaluation.asking import Scores
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.store import Condition, Run
-from knowsteer_client.evaluation.summary import Metrics, Summary, shown
+from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown
 from knowsteer_client.replies import Json, Reply
 from knowsteer_common import curves, statistics
 from knowsteer_common.charts import Plot, Series, Table
@@ -104,8 +104,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
         cut = statistics.threshold(alarm[~y], false_alarms)
         flat: Metrics = {"name": name, "n": len(y), "wrong": int(y.sum())}
         for key, figure in figures.items():
-            low, high = figure.get("interval", (None, None))
-            flat |= {key: figure.get("value"), f"{key}_low": low, f"{key}_high": high}
+            flat |= columns_of(key, figure)
         flat["threshold"] = cut
         for key, among in (("caught", y), ("false_alarms", ~y)):
             flat[key] = (

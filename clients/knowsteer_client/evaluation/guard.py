@@ -8,7 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from knowsteer_client.evaluation.store import Run
-from knowsteer_client.evaluation.summary import Metrics, Summary, shown
+from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown
 from knowsteer_common import scenarios
 from knowsteer_common.charts import Table
 from knowsteer_common.grading import holds_answer
@@ -99,7 +99,5 @@ def _row(name: str, figures: Mapping[str, Figure]) -> Metrics:
     row: Metrics = {"name": f"guard/{name}"}
     for key in _RATES:
         figure = figures.get(key, {"n": 0})
-        low, high = figure.get("interval", (None, None))
-        row |= {key: figure.get("value"), f"{key}_low": low, f"{key}_high": high}
-        row[f"{key}_n"] = figure["n"]
+        row |= columns_of(key, figure) | {f"{key}_n": figure["n"]}
     return row

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from knowsteer_common.charts import Bars, Plot, Table
+from knowsteer_common.statistics import Figure
 
 Metrics = dict[
     str, str | float | None
@@ -24,6 +25,11 @@ class Summary:
             for column, value in row.items()
             if not isinstance(value, str)
         }
+
+
+def columns_of(name: str, figure: Figure) -> Metrics:
+    low, high = figure.get("interval", (None, None))
+    return {name: figure.get("value"), f"{name}_low": low, f"{name}_high": high}
 
 
 def shown(template: str, *values: object) -> str:
