@@ -20,8 +20,14 @@ def printable(text: str) -> str:
 
 def write(text: str, stream: TextIO) -> None:
     """A reader that leaves early, as `head` does, is no fault, and the command goes on."""
+    encoding = stream.encoding or "utf-8"
     try:
-        print(text, end="", file=stream, flush=True)
+        print(
+            text.encode(encoding, "backslashreplace").decode(encoding),
+            end="",
+            file=stream,
+            flush=True,
+        )
     except OSError as error:
         # Or Python would fail on it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import io
 import json
 import os
 import resource
@@ -204,7 +205,8 @@ def test_a_run_asks_its_own_copy_of_the_questions(evaluate, tmp_path, kind):
 
 
 def report(folder, *flags, **options):
-    command = [sys.executable, "-m", "knowsteer_server", "eval", "report", folder, *flags]
+    # Without -B, a limit on file sizes would leave cut-off bytecode behind.
+    command = [sys.executable, "-B", "-m", "knowsteer_server", "eval", "report", folder, *flags]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     return subprocess.run(command, text=True, **options)
 
@@ -298,3 +300,12 @@ def test_a_limit_that_is_too_large_is_not_taken_for_a_rejected_field(evaluate):
     with mock(lambda _: Raw(400, b"max_tokens is too large"), None) as server:
         run = evaluate("refusal", server.url, rows=ROWS[:2])
     assert (len(server.requests), "max_tokens is too large" in run.err) == (2, True)
+
+
+def test_output_in_a_narrow_encoding_does_not_cost_the_report(evaluate, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    rows = [{"question": "Who?", "type": kind} for kind in ("caf\xe9", "bar")]
+    with mock() as server:
+        run = evaluate("refusal", server.url, PLAIN, rows=rows)
+    assert (run.code, run.rows["plain/all/caf\xe9"]["n"]) == (0, 1)
+    assert b"caf\\xe9" in out.buffer.getvalue()
