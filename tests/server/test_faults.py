@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 from knowsteer.models.attention import KvPool
 from knowsteer_server.engines.transformers.engine import StepLoop
-from knowsteer_server.http.body import MAX_BODY, MAX_BRACKETS, MAX_DEPTH
+from knowsteer_server.http.body import MAX_BODY, MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH
 from knowsteer_server.http.responses import STREAM_ERROR
 from support import servers
 from support.served import MODEL, QUESTION, Served, push
@@ -55,6 +55,7 @@ def test_a_large_body_is_refused_before_it_is_sent(served):
     unsized = (b" " * 2**20 for _ in range(33))
     assert httpx.post(served.url + CHAT, content=unsized, timeout=60).status_code == 413
     assert served.post(CHAT, messages=[[]] * MAX_BRACKETS).status_code == 413
+    assert served.post(CHAT, messages="," * (MAX_COMMAS + 1)).status_code == 413
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -13,7 +13,8 @@ from knowsteer_common.errors import RequestError
 from knowsteer_server.config import MAX_BODY
 
 MAX_DEPTH = 200  # It is pydantic's.
-MAX_BRACKETS = 1_000_000  # Making that many lists and objects holds the process for 0.3 s.
+# No other request moves while a body's values are made. These two bound their number.
+MAX_BRACKETS, MAX_COMMAS = 250_000, 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -35,8 +36,9 @@ async def read_body(request: Request, seconds: float) -> bytes:
 
 
 async def decode(raw: bytes) -> Any:
-    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
-        raise RequestError(None, f"The body has over {MAX_BRACKETS} opening brackets.", status=413)
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS or raw.count(b",") > MAX_COMMAS:
+        cause = f"A body may hold {MAX_BRACKETS} opening brackets and {MAX_COMMAS} commas."
+        raise RequestError(None, cause, status=413)
     try:
         return from_json(raw) if raw else None
     except ValueError as error:

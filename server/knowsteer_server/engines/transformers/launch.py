@@ -1,6 +1,7 @@
 """Starting the embedded engine, and the few routes that vLLM has of its own."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 def serve(name: str, config: ServerConfig, own: EmbeddedConfig) -> None:
     with bound(config.host, config.port) as listener:
         app = load_app(name, config, own)
+        gc.freeze()  # Or each full collection would hold up every stream, to walk the libraries.
         log.info("Serving %s on http://%s:%d", name, *listener.getsockname()[:2])
         options = uvicorn.Config(app, timeout_graceful_shutdown=own.shutdown_timeout)
         uvicorn.Server(options).run([listener])

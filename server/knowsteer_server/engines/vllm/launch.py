@@ -122,6 +122,8 @@ async def _run(args: Namespace, service: Service) -> None:
                 log_level=args.uvicorn_log_level,
                 access_log=not args.disable_uvicorn_access_log,
                 timeout_keep_alive=vllm.envs.VLLM_HTTP_TIMEOUT_KEEP_ALIVE,
+                # vLLM has stopped its engine by then, and would wait for ever for what is left.
+                timeout_graceful_shutdown=5,
                 **options,
             )
         await shutdown
