@@ -74,7 +74,8 @@ class _Rendered:
 
         state = engine.state
         handler = state.openai_serving_chat if request.chat else state.openai_serving_completion
-        if request.needs_plan and not fields.use_beam_search:
+        self._diverts = request.needs_plan and not fields.use_beam_search
+        if self._diverts:
             handler = copy(handler)
             handler.engine_client = self
         handle = handler.create_chat_completion if request.chat else handler.create_completion
@@ -92,9 +93,11 @@ class _Rendered:
 
     async def wait_for_prompts(self) -> None:
         """Until the handler fails, or returns a stream, or starts to wait for its whole answer."""
+        if not self._diverts:
+            return
         waits = self.handling, self._awaits_answer
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        if self.handling.done() and not self._request.plain:
+        if self.handling.done():
             errors.raise_if_error(self.handling.result())
 
     async def respond(self, streams: Sequence[Events]) -> Response:

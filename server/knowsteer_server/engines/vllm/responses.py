@@ -76,7 +76,7 @@ class Responder:
 
         if abstention := await self._begin(streams):
             return await self._encoder().respond([abstention])
-        result = await handling
+        result = await asyncio.shield(handling)  # vLLM would swallow our own cancellation.
         if self._request.plain and isinstance(result, ErrorResponse):
             return json_response(result.model_dump(), result.error.code)
         body = errors.raise_if_error(result).model_dump()
