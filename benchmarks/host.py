@@ -36,14 +36,15 @@ from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _BLOCK = 8, 128, 32
 _PARTS = ("before the pass", "after the pass", "rows", "scheduler", "encoding")
-_spent = Counter[str]()  # Nanoseconds, in the present step.
+_STOCK = "vLLM's own scheduler"  # For scale.
+_spent = Counter[str]()  # Nanoseconds of the thread's time, in the present step.
 
 
 def _timed(function: Callable[..., Any], part: str, sign: int = 1) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter_ns()
+        start = time.thread_time_ns()
         result = function(*args, **kwargs)
-        _spent[part] += sign * (time.perf_counter_ns() - start)
+        _spent[part] += sign * (time.thread_time_ns() - start)
         return result
 
     return timed
@@ -68,7 +69,9 @@ def _add_timers() -> None:
     ours.execute_model = _timed(ours.execute_model, "before the pass")
     stock.execute_model = _timed(stock.execute_model, "before the pass", -1)
     scheduler._Scheduler.update_from_output = update_and_encode  # type: ignore[method-assign, assignment]
-    Scheduler.update_from_output = _timed(Scheduler.update_from_output, "scheduler", -1)
+    stock_update = _timed(Scheduler.update_from_output, _STOCK)
+    Scheduler.update_from_output = _timed(stock_update, "scheduler", -1)
+    Scheduler.schedule = _timed(Scheduler.schedule, _STOCK)
 
 
 def _ticket(fields: Body, catalog: Catalog) -> Ticket:
@@ -133,6 +136,13 @@ def _engine(model: models.Model, live: int) -> Any:
     return LLMEngine.from_engine_args(arguments)
 
 
+def _cells(steps: list[Counter[str]]) -> list[str]:
+    """The median and quartiles of our total, then each part's median."""
+    low, middle, high = quantiles((step.total() - step[_STOCK]) / 1000 for step in steps)
+    parts = (median(step[part] for step in steps) / 1000 for part in (*_PARTS, _STOCK))
+    return [f"{middle:,.0f} ({low:,.0f} to {high:,.0f})", *(f"{part:,.0f}" for part in parts)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.host", description=__doc__)
     steered = [name for name, case in CASES.items() if case.fields(0, 1)]
@@ -141,7 +151,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60, help=f"at most {_OUTPUT_TOKENS - 8}")
     args = parser.parse_args()
 
-    lines = [f"| Case | Turnover | Microseconds a step | {' | '.join(_PARTS)} |", "|---" * 8 + "|"]
+    columns = ["Case", "Turnover", "Microseconds a step", *_PARTS, _STOCK]
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     with tempfile.TemporaryDirectory(prefix="knowsteer-benchmark-") as name:
         model = models.write("narrow", folder := Path(name))
         catalog = open_catalog(name, model.config, folder / "profile", {})
@@ -153,10 +164,7 @@ def main() -> None:
                 steps = _steps(engine, catalog, case, args.requests, turnover=turnover)
                 _, _, _, _, *timed = (next(steps) for _ in range(4 + args.steps))
                 steps.close()
-                low, middle, high = quantiles(step.total() / 1000 for step in timed)
-                parts = (f"{median(step[part] for step in timed) / 1000:.0f}" for part in _PARTS)
-                total = f"{middle:.0f} ({low:.0f} to {high:.0f})"
-                cells = [case, "yes" if turnover else "no", total, *parts]
+                cells = [case, "yes" if turnover else "no", *_cells(timed)]
                 lines.append(f"| {' | '.join(cells)} |")
     print(*lines, sep="\n")
 
