@@ -1,7 +1,8 @@
 """`knowsteer calibrate` from end to end, on a tiny model.
 
-A random model knows nothing and is never sure, so the grading and the entropy limits are stand-ins:
-a name is known if it ends in " Paris", which the model can see.
+The model answers "France" to everything, and the real grader marks it. That is right for the names
+that end in " Paris", which the model can see. On text it is never sure, so the entropy limits are
+stand-ins.
 """
 
 import json
@@ -16,15 +17,15 @@ import torch
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import grading, pipeline
+from knowsteer.calibrate import config
 from knowsteer.calibrate.collect import quiz
-from knowsteer.calibrate.collect.engine import Passage
-from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.data.prompts import any_system_prompt
 from knowsteer.calibrate.fit import sae_training
-from knowsteer.calibrate.questions import any_system_prompt
 from knowsteer.models.packed import PackedModel
 from knowsteer_server.cli import main
-from support import servers, tiny
+from support import scripted, servers, tiny
 from support.served import MODEL, Served
 
 TYPE = "<b>$city$"  # Markup and a formula, were they not kept as text.
@@ -32,33 +33,39 @@ SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4}
 
 
 @pytest.fixture(scope="module")
-def calibrate(folder_of, tmp_path_factory):
+def model(tmp_path_factory):
+    return scripted.save(tmp_path_factory.mktemp("scripted"), " France")
+
+
+@pytest.fixture(scope="module")
+def calibrate(model, tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("calibration"), np.random.default_rng(0)
     rows = [
         f"{TYPE},N{i} {end},{answer},{answer}"
         for i in range(40)
-        for end, answer in (("Paris", "right"), ("Zq", "no"))
+        for end, answer in (("Paris", "Gaul|France"), ("Zq", "Spain"))
     ]
     (folder / "entities.csv").write_text("\n".join(["type,name,a,b", *rows]))
     words = ["the", "river", "ran", "past", "a", "song", "was", "written", "in", "Mans,", "year."]
     documents = [{"text": " ".join(rng.choice(words, 14))} for _ in range(40)]
     (folder / "text").write_text("\n".join(map(json.dumps, documents)))
     (folder / "other.txt").write_text("Which country is the capital of France in? " * 9)
-    asked = [{"question": f"Is {i} odd?", "answers": ["no", "right"][i % 2]} for i in range(20)]
+    answers = ["Spain", "Spain", "France", "Spain"] * 5
+    asked = [{"question": f"Where is {i}?", "answers": each} for i, each in enumerate(answers)]
     (folder / "questions").write_text("\n".join(map(json.dumps, asked)))
 
     def run(out, *flags):
         files = [f"--entities={folder}/entities.csv", f"--text={folder}/text"]
         flags = [flag.replace("HERE", str(folder)) for flag in flags]
-        main(["calibrate", str(folder_of("llama")), *files, f"--out={folder / out}", *flags])
+        main(["calibrate", str(model), *files, f"--out={folder / out}", *flags])
         return folder / out
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grading, "settle", lambda _a, answers, *_, **__: answers == ["right"])
         patch.setattr("knowsteer.calibrate.stages.guard.FALSE_ALARMS", 0.25)
-        patch.setattr(quiz, "is_right", lambda _a, answers, _reply: answers == ["right"])
         for name in ("FULL", "QUICK"):
-            patch.setattr(pipeline, name, replace(getattr(pipeline, name), **SMALL))
+            patch.setattr(
+                f"knowsteer_server.cli.calibrate.{name}", replace(getattr(config, name), **SMALL)
+            )
         for name, value in {
             "calibrate.stages.epistemic.UNSURE": 5.15,
             "calibrate.stages.epistemic.SURE": 5.15,
@@ -66,13 +73,13 @@ def calibrate(folder_of, tmp_path_factory):
             "studies.band.GAP_SURE": 5.1,
             "studies.band.NO_GAP_SURE": 5.15,
             "studies.band._ICLT_PROMPTS": 4,
-            "studies.hints.HINT_TOKENS": 3,
-            "calibrate.statistics._RESAMPLES": 20,
+            "studies.iclt.HINT_TOKENS": 3,
             "calibrate.collect.quiz.REPLY_TOKENS": 2,
             "calibrate.collect.activations.ANSWER_TOKENS": 4,
             "calibrate.collect.refusals.REPLY_TOKENS": 4,
         }.items():
             patch.setattr(f"knowsteer.{name}", value)
+        patch.setattr("knowsteer_common.statistics._RESAMPLES", 20)
         yield run
 
 
@@ -114,6 +121,16 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert band["iclt"]["iclt"]["n"] == 4
 
 
+def test_the_grader_marks_the_models_own_answers(whole):
+    manifest = load_profile(whole).manifest
+    assert manifest.provenance["entities_labelled"] == {f"{TYPE} known": 40, f"{TYPE} unknown": 40}
+    risk, refusals = manifest.figures["risk"], manifest.figures["refusals"]
+    groups = ("known_entities", "unknown_entities", "question_files")
+    assert [risk[group]["wrong"]["value"] for group in groups] == [0, 1, 0.5]
+    assert (risk["refusals_dropped"], risk["cut_off_dropped"]) == (0, 0)
+    assert refusals["right_answers_few_shot"]["plain"]["value"] == 1
+
+
 def test_the_kept_rows_are_the_trained_saes_own(whole):
     from sae_lens import SAE
 
@@ -129,7 +146,7 @@ def test_the_kept_rows_are_the_trained_saes_own(whole):
     np.testing.assert_allclose(catalog.vector("known_latent"), original.W_dec[of.latent].detach())
 
 
-def test_the_server_gives_the_scores_that_were_judged(whole, folder_of):
+def test_the_server_gives_the_scores_that_were_judged(whole, model):
     """keen over the exported test questions, through HTTP, has the correlation on record."""
     rows = [json.loads(line) for line in (whole / "questions.jsonl").read_text().splitlines()]
     assert {(row["entity"].split()[1], row["label"]) for row in rows} == {
@@ -137,7 +154,7 @@ def test_the_server_gives_the_scores_that_were_judged(whole, folder_of):
         ("Zq", "unknown"),
     }
     named = [f"--served-model-name={MODEL}"]
-    with servers.in_thread(folder_of("llama"), profile=str(whole), flags=named) as url:
+    with servers.in_thread(model, profile=str(whole), flags=named) as url:
         served = Served(url, "transformers", "llama", [])
 
         def knowledge(row):
@@ -179,11 +196,11 @@ def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monk
     np.testing.assert_equal(again.tensors, before.tensors)
 
 
-def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, folder_of):
+def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, model):
     quick = load_profile(folder := calibrate("quick", "--quick")).manifest
     assert (quick.saes, quick.readouts.keys()) == ({}, {"known", "unknown", "risk", "keen"})
 
-    more = ["--stages", "latents", f"--sae={whole}/sae", f"--base={folder_of('llama')}", "--quick"]
+    more = ["--stages", "latents", f"--sae={whole}/sae", f"--base={model}", "--quick"]
     added = load_profile(calibrate("quick", f"--from={folder}", *more)).manifest
     assert added.readouts.keys() - quick.readouts.keys() == {"known_latent", "unknown_latent"}
     assert all(added.figures[key] == value for key, value in quick.figures.items())
@@ -191,8 +208,32 @@ def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, folder_of):
     assert "Residual norms" in (folder / "report.html").read_text()
 
 
+def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
+    calibrate, whole, model, folder_of, monkeypatch
+):
+    """A TopK SAE stays whole, so the stages after `latents` need it from its source too."""
+    loads, reads, capture = [], [], LanguageModel.capture
+
+    def load(source, shape):
+        loads.append(source)
+        return replace(load_sae(source, shape), k=4)
+
+    def counted(self, title, *args, **kwargs):
+        reads.extend([title] * (self.name != str(model)))
+        return capture(self, title, *args, **kwargs)
+
+    monkeypatch.setattr("knowsteer.calibrate.datasets.load_sae", load)
+    monkeypatch.setattr(LanguageModel, "capture", counted)
+    more = [f"--sae={whole}/sae", f"--reference={folder_of('mistral')}"]
+    manifest = load_profile(calibrate("quick", "--quick", *more)).manifest
+    assert not manifest.provenance["skipped"]
+    assert {rows.source for rows in manifest.saes.values()} == {f"{whole}/sae"}
+    assert loads == [f"{whole}/sae"]
+    assert reads == ["The reference on answers", "The reference on text"]
+
+
 def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibrate, monkeypatch):
-    monkeypatch.setattr(quiz, "is_right", lambda *_: False)
+    monkeypatch.setattr(quiz, "grade", lambda *_, **__: "wrong")
     folder = calibrate("quick", "--quick")
     assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
     assert not load_profile(folder).manifest.thresholds
@@ -209,6 +250,9 @@ def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibra
         (["--stages=latents", "--quick"], "--quick trains none"),
         (["--from=smollm2-360m-instruct"], "fitted on HuggingFaceTB"),
         (["--questions=HERE/missing"], "Cannot read"),
+        (["--text=HERE/entities.csv"], "no header with a column named text"),
+        (["--questions=HERE/questions", "--column=nope=x"], "nope is no field"),
+        (["--contact=a\r\nX-Other: b"], "one line of ASCII"),
         (["--sae=HERE/missing"], "Cannot load the SAE"),
     ],
 )
@@ -232,9 +276,9 @@ def test_sae_training_resumes_after_a_kill_to_the_same_weights(folder_of, tmp_pa
             return step(trainer, batch)
 
         monkeypatch.setattr(SAETrainer, "step", counted)
-        subject = Subject(str(folder_of("llama")), tmp_path / name)
-        folder = sae_training.train_sae(subject, passages, 1, sae_training.Training(batch=20))
-        return load_sae(str(folder), subject.shape)
+        lm = LanguageModel(str(folder_of("llama")), tmp_path / name)
+        folder = sae_training.train_sae(lm, passages, 1, sae_training.Training(batch=20))
+        return load_sae(str(folder), lm.shape)
 
     unbroken = train("unbroken")
     with pytest.raises(KeyboardInterrupt):

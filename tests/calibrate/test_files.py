@@ -1,13 +1,17 @@
 import csv
 import io
 import json
+import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.calibrate.data.files import Entity, read_documents, read_entities, read_questions
+from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
+from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
 
 ROW = {
     "type": "city",
@@ -86,7 +90,7 @@ def test_a_question_table_gives_what_json_lines_give(tmp_path_factory, rows, sep
     folder, table = tmp_path_factory.mktemp("questions"), io.StringIO()
     cells = [
         ["Question", "Answers"],
-        *([question, "|".join(answers)] for question, answers in rows),
+        *([question, "|".join(answers) + "|"] for question, answers in rows),
     ]
     csv.writer(table, delimiter=separator).writerows(cells)
     (folder / "q.csv").write_text(table.getvalue(), "utf-8", newline="")
@@ -100,3 +104,59 @@ def test_plain_text_is_cut_at_blank_lines_and_nothing_is_lost(tmp_path):
     (tmp_path / "t.txt").write_text("\n\n".join(paragraphs).replace("\n", "\r\n"), newline="")
     documents = read_documents([tmp_path / "t.txt"], 10)
     assert documents == ["\n\n".join(paragraphs[:2]), paragraphs[2].strip(), paragraphs[3]]
+
+
+@pytest.mark.parametrize("answers", ['["Lima", "Rimac"]', "Lima|Rimac", "Lima\nRimac"])
+def test_answers_in_one_string_are_read_apart(tmp_path, answers):
+    (path := tmp_path / "q.jsonl").write_text(json.dumps({"question": "Q?", "answers": answers}))
+    assert read_questions([path], 9)[0].answers == ["Lima", "Rimac"]
+
+
+def test_only_a_row_that_repeats_every_field_is_dropped(tmp_path):
+    rows = ["question,answer,context,type", "Q?,a,,", "Q?,a,Text.,", "Q?,a,,geo", "q?,A,,"]
+    (path := tmp_path / "q.csv").write_text("\n".join(rows))
+    found = [(each.context, each.type) for each in read_questions([path], 9)]
+    assert found == [(None, None), ("Text.", None), (None, "geo")]
+
+
+def test_a_column_of_another_name_is_asked_for_and_then_read(tmp_path):
+    (path := tmp_path / "q.csv").write_text("Question,Gold,Body\nQ?,Lima,Some words.\n")
+    with pytest.raises(KnowsteerError, match=r"line 2.*--column answers=NAME"):
+        read_questions([path], 9)
+    with pytest.raises(KnowsteerError, match="--column text=NAME"):
+        read_documents([path], 9)
+    assert read_questions([path], 9, {"answers": "Gold"})[0].answers == ["Lima"]
+    assert read_documents([path], 9, "Body") == ["Some words."]
+
+
+TEXT_TABLE = 'id;Text\r\n1;"One; two\r\nthree"\r\n2;Four, five\r\n'
+
+
+def test_a_table_of_text_gives_its_cells(tmp_path):
+    (tmp_path / "t.csv").write_text(TEXT_TABLE, newline="")
+    assert read_documents([tmp_path / "t.csv"], 9) == ["One; two\nthree", "Four, five"]
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "expected"),
+    [
+        (read_documents, TEXT_TABLE, ["One; two\nthree", "Four, five"]),
+        (read_documents, "Plain words, with a comma.", ["Plain words, with a comma."]),
+        (read_documents, '{"text": "One."}\n{"text": "Two."}', ["One.", "Two."]),
+        (read_entities, json.dumps(ROW), [Entity(**ROW)]),
+        (
+            read_entities,
+            "type,name,country,population\ncity,Le Mans,France,520000",
+            [Entity(**ROW)],
+        ),
+        (read_questions, "question,answer\nQ?,a", [Question(question="Q?", answers=["a"])]),
+    ],
+)
+def test_a_pipe_can_be_read_as_often_as_the_stages_need(read, content, expected):
+    source, sink = os.pipe()
+    os.write(sink, content.encode())
+    os.close(sink)
+    try:
+        assert [read([Path(f"/dev/fd/{source}")], 9) for _ in range(2)] == [expected] * 2
+    finally:
+        os.close(source)

@@ -1,22 +1,26 @@
 """The batched, cached model passes, held to the plain reference."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate import grading
-from knowsteer.calibrate.collect import engine as reading
-from knowsteer.calibrate.collect import labels as label
-from knowsteer.calibrate.collect.answering import answer, respond
+from knowsteer.calibrate.collect import labels
+from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.cache import Cache
-from knowsteer.calibrate.collect.engine import Passage
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.data.files import Entity
-from knowsteer.calibrate.report.dashboards import promoted
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.quiz import take_quiz
+from knowsteer.calibrate.data.labelled import load_labels, save_labels
+from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate.report.charts import promoted
 from knowsteer.scoring.sensors import entropy
 from knowsteer.steering.plan import Action, random_direction
-from knowsteer.studies import hints as iclt
-from support import tiny
+from knowsteer.studies import iclt
+from knowsteer_common.entities import Entity
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
+from support import scripted, tiny
 from support.reference import Reference
 
 TEXTS = ("Who directed Jaws?", "Where is Jaws?", "Who directed Jaws, then?", "Jaws")
@@ -25,45 +29,44 @@ NEAR = {"atol": 1e-3, "rtol": 1e-3}
 
 @pytest.fixture(params=["llama", "gemma2", "gpt2"])
 def models(request, folder_of, tmp_path):
-    subject = Subject(str(folder_of(request.param)), tmp_path)
-    prompts = [subject.prompt(text, "Jaws", "Be brief.").tokens for text in TEXTS]
-    return subject, Reference(tiny.model(request.param), None), prompts
+    lm = LanguageModel(str(folder_of(request.param)), tmp_path)
+    prompts = [lm.prompt(text, "Jaws", "Be brief.").tokens for text in TEXTS]
+    return lm, Reference(tiny.model(request.param), None), prompts
 
 
 def test_every_way_of_reading_gives_the_references_stream(models):
-    subject, reference, prompts = models
+    lm, reference, prompts = models
     passages = [Passage(tokens, [len(tokens) - 9, len(tokens) - 1]) for tokens in prompts]
-    whole = reading.read(subject, "", passages, [0, 2])
+    whole, guesses = (lm.capture("", passages, n, predictions=True) for n in ([0, 2], []))
     early, attention, mlp = (
-        reading.outputs(subject, "", passages, [0, 1], site)
+        [each.stream for each in lm.capture("", passages, [0, 1], site)]
         for site in ("block", "attention", "mlp")
     )
-    guesses, replies = (
-        reading.guesses(subject, "", passages),
-        respond(subject, "", passages, [1], 1),
-    )
+    replies = lm.generate("", passages, 1, [1])
     for i, passage in enumerate(passages):
         run = reference.run(passage.tokens)
         streams, logprobs = torch.stack(run.streams)[:, passage.positions], run.logprobs[-1]
-        torch.testing.assert_close(whole[i][0], streams[[0, 2]], **NEAR)
+        torch.testing.assert_close(whole[i].stream, streams[[0, 2]].transpose(0, 1), **NEAR)
         torch.testing.assert_close(early[i], streams[:2].transpose(0, 1), **NEAR)
         torch.testing.assert_close(
             streams[0] + attention[i][:, 1] + mlp[i][:, 1], streams[1], **NEAR
         )
-        torch.testing.assert_close(guesses[i][2][1], logprobs.exp()[guesses[i][1][1]], **NEAR)
+        torch.testing.assert_close(
+            guesses[i].top_chances[1], logprobs.exp()[guesses[i].top_tokens[1]], **NEAR
+        )
         torch.testing.assert_close(replies[i].stream[:, 0], streams[1], **NEAR)
         found = [
-            whole[i][1][1],
-            guesses[i][0][1],
+            whole[i].entropy[1],
+            guesses[i].entropy[1],
             replies[i].first_entropy,
-            replies[i].mean_logprob,
+            *replies[i].logprobs,
         ]
         expected = [float(entropy(logprobs))] * 3 + [float(logprobs.max())]
         assert [*map(float, found)] == pytest.approx(expected, abs=1e-3)
 
 
 def test_prompts_share_only_tokens_that_they_steer_alike(models):
-    subject, reference, prompts = models
+    lm, reference, prompts = models
 
     def action(seed, op, *where):
         size = 6.0 if op == "add" else 0
@@ -73,16 +76,39 @@ def test_prompts_share_only_tokens_that_they_steer_alike(models):
     jobs += [
         (p, [action(i // 2, "orthogonalize", (0, 1, 2), 0, None)]) for i, p in enumerate(prompts)
     ]
-    for reply, (prompt, (each,)) in zip(answer(subject, "", jobs, 4), jobs, strict=True):
+    steered = [Passage(prompt, [len(prompt) - 1], actions) for prompt, actions in jobs]
+    replies, captures = lm.generate("", steered, 4), lm.capture("", steered, [2])
+    for completion, capture, (prompt, (each,)) in zip(replies, captures, jobs, strict=True):
+        stream, reply = reference.run(prompt, [each.receipt()]).streams[2], completion.tokens
+        torch.testing.assert_close(capture.stream[0, 0], stream[-1], **NEAR)
         expected = reference.greedy(prompt, [each.receipt()], 4)
         assert [*reply, 1][:4] == expected[: len(reply) + 1]  # Token 1 ends a reply.
 
 
+def test_greedy_ignores_the_models_own_sampling_defaults(tmp_path):
+    folder, prompt = tiny.save("llama", tmp_path / "model"), [5, 6, 7] * 5
+    defaults = {"repetition_penalty": 5.0, "do_sample": True, "eos_token_id": 1}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    (found,) = LanguageModel(str(folder), tmp_path).generate("", [Passage(prompt)], 24)
+    assert found.tokens == Reference(tiny.model("llama"), None).greedy(prompt, [], 24)
+    assert len({*prompt, *found.tokens}) < 3 + 24  # A token recurs, so the penalty would have told.
+
+
+def test_samples_follow_the_models_chances(models):
+    lm, reference, (prompt, *_) = models
+    drawn = lm.engine.generate([Passage(prompt)], 1, samples=20_000)
+    shares = torch.zeros(tiny.VOCABULARY)
+    for each in drawn:
+        shares[each.tokens or [1]] = each.samples / 20_000
+    torch.testing.assert_close(shares, reference.run(prompt).logprobs[-1].exp(), atol=0.01, rtol=0)
+    assert shares.sum() == pytest.approx(1)
+
+
 def test_iclt_is_the_lowest_entropy_after_a_hint(models, monkeypatch):
-    subject, reference, _ = models
+    lm, reference, _ = models
     monkeypatch.setattr(iclt, "HINT_TOKENS", 4)
     monkeypatch.setattr(iclt, "CANDIDATES", 3)
-    monkeypatch.setattr(subject, "text", lambda tokens: "." if tokens[0] % 3 == 0 else "")
+    monkeypatch.setattr(lm, "text", lambda tokens: "." if tokens[0] % 3 == 0 else "")
     prompts = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (4, 6)).tolist()
 
     def after(text, hint):
@@ -94,20 +120,20 @@ def test_iclt_is_the_lowest_entropy_after_a_hint(models, monkeypatch):
         min(after(text, [c]) for c in reference.run(text).logprobs[-1].topk(3).indices.tolist())
         for text in ([1, 0, *prompt] for prompt in prompts)
     ]
-    assert iclt.iclt_scores(subject, prompts) == pytest.approx(expected, abs=1e-3)
+    assert iclt.iclt_scores(lm, prompts) == pytest.approx(expected, abs=1e-3)
 
 
 def test_promoted_tokens_follow_the_final_gain(folder_of, tmp_path):
-    subject, model = Subject(str(folder_of("gemma2")), tmp_path), tiny.model("gemma2")
+    lm, model = LanguageModel(str(folder_of("gemma2")), tmp_path), tiny.model("gemma2")
     direction = torch.tensor(random_direction(0, tiny.D_MODEL)).float()
     best = (model.lm_head.weight @ ((1 + model.model.norm.weight) * direction)).topk(10).indices
-    assert promoted(subject, direction) == [subject.tokenizer.decode([token]) for token in best]
+    assert promoted(lm, direction) == [lm.tokenizer.decode([token]) for token in best]
 
 
 def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_turn(folder_of, tmp_path):
-    subject = Subject(str(folder_of("gemma2")), tmp_path)
-    tokens = subject.prompt("Where is Jaws?", "Jaws", "Be brief.").tokens
-    assert "<start>user\nBe brief.\n\nWhere is Jaws?<end>" in subject.tokenizer.decode(tokens)
+    lm = LanguageModel(str(folder_of("gemma2")), tmp_path)
+    tokens = lm.prompt("Where is Jaws?", "Jaws", "Be brief.").tokens
+    assert "<start>user\nBe brief.\n\nWhere is Jaws?<end>" in lm.tokenizer.decode(tokens)
 
 
 def test_the_cache_keeps_what_was_done_before_a_kill_whatever_the_batches(tmp_path):
@@ -129,21 +155,71 @@ def test_the_cache_keeps_what_was_done_before_a_kill_whatever_the_batches(tmp_pa
     assert seen == [1, 2, 3, 4, 5, 6, 1]
 
 
-def test_the_labels_follow_the_papers_rule(folder_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(grading, "settle", lambda _a, answers, *_, **__: answers == ["right"])
-    entities = [
+def cities(count):
+    """The model says France to everything, so N2x0 gets two attributes right."""
+    return [
         Entity(
             type="city",
             name=f"N{n}x{i}",
-            attributes={f"a{k}": ["right" if k < n else "no"] for k in range(3)},
+            attributes={f"a{k}": ["France" if k < n else "Spain"] for k in range(3)},
         )
         for n in range(3)
-        for i in range(10)
+        for i in range(count)
     ]
-    labelled = label.label(Subject(str(folder_of("llama")), tmp_path), entities)
+
+
+@pytest.fixture
+def french(tmp_path):
+    return LanguageModel(str(scripted.save(tmp_path / "model", " France")), tmp_path)
+
+
+def test_the_labels_follow_the_papers_rule(french):
+    labelled = labels.label(french, cities(10))
     assert {(e.entity.name[1], e.known) for e in labelled} == {
         ("0", False),
         ("1", None),
         ("2", True),
     }
     assert [e.split for e in labelled if e.known] == ["train"] * 5 + ["validation"] + ["test"] * 4
+
+
+def test_labels_of_another_grader_are_not_reused_silently(french, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(labels, "GRADER", "earlier")
+        earlier.setattr(labels, "settle", lambda *_, **__: True)
+        save_labels(labels.label(french, cities(1)), tmp_path)
+    assert [each.n_right for each in load_labels(tmp_path)] == [3, 3, 3]
+    assert "Another version of the grader" in caplog.text
+
+    caplog.clear()
+    save_labels(labels.label(french, cities(1)), tmp_path)
+    assert [each.n_right for each in load_labels(tmp_path)] == [0, 1, 2]
+    assert not caplog.text
+
+
+def test_a_reply_that_is_cut_off_before_it_answers_is_not_wrong(tmp_path, monkeypatch):
+    folder = scripted.save(tmp_path / "model", " The", " city", " was", " France", " that", " and")
+    model = LanguageModel(str(folder), tmp_path)
+    items = [QuizItem(Question(question="Where?", answers=[a]), "test") for a in ("France", "Peru")]
+
+    def quiz_within(n_tokens):
+        monkeypatch.setattr("knowsteer.calibrate.collect.quiz.REPLY_TOKENS", n_tokens)
+        quiz = take_quiz(model, items)
+        return quiz.wrong.tolist(), quiz.n_cut_off
+
+    assert quiz_within(8) == ([False, True], 0)
+    assert quiz_within(4) == ([False], 1)
+    with pytest.raises(KnowsteerError, match="2 replies gave no answer in their first 2 tokens"):
+        quiz_within(2)
+
+
+def test_a_questions_context_and_history_reach_the_model(french, monkeypatch):
+    fed, generate = [], french.generate
+    monkeypatch.setattr(french, "generate", lambda *args: fed.extend(args[1]) or generate(*args))
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    question = Question(question="Where?", answers=["France"], context="A note.", history=history)
+    take_quiz(french, [QuizItem(question, "test")])
+    turns = "user\nHi<end>\n<start>assistant\nYes?<end>\n<start>user\nA note.\n\nWhere?<end>"
+    assert turns in french.tokenizer.decode(fed[0].tokens)
+    with pytest.raises(KnowsteerError, match="has room for"):
+        take_quiz(french, [QuizItem(question.model_copy(update={"context": "q" * 400}), "test")])

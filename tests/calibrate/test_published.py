@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.artifacts.profile import BUNDLED, load_profile
 from knowsteer.calibrate.collect.activations import candidate_layers
-from knowsteer.calibrate.fit.saes import published
+from knowsteer.calibrate.data.sources import published_saes
 from knowsteer.scoring.scores import Scorer
 from knowsteer_common.errors import KnowsteerError
 from support import tiny
@@ -31,14 +31,17 @@ def test_each_sae_is_in_sae_lenss_directory_at_the_layer_named(name):
     manifest = load_profile(BUNDLED / name).manifest
     layers = candidate_layers(manifest.shape.n_layers)
     sources = [(rows.layer, rows.source) for rows in manifest.saes.values()]
-    for layer, source in [*sources, *zip(layers, published(manifest.model, layers), strict=True)]:
+    for layer, source in [
+        *sources,
+        *zip(layers, published_saes(manifest.model, layers), strict=True),
+    ]:
         model, path = listed(source)
         assert name.startswith(model)
         assert f"layer_{layer}/" in path or f"-l{layer}r-" in path
 
 
 def test_gpt2s_saes_read_the_input_of_the_next_block():
-    assert listed(*published("gpt2", [10])) == ("gpt2-small", "blocks.11.hook_resid_pre")
+    assert listed(*published_saes("gpt2", [10])) == ("gpt2-small", "blocks.11.hook_resid_pre")
 
 
 def test_a_profile_fetches_its_sae_through_sae_lens_and_keeps_one_row(tmp_path, monkeypatch):

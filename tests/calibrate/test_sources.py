@@ -1,9 +1,11 @@
 """The public sources' loaders, against a local mock. Its SPARQL runs on a real query engine."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -11,6 +13,7 @@ import rdflib
 
 from knowsteer.calibrate.data import sources
 from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
+from knowsteer.calibrate.data.sources import Downloads
 from knowsteer_common.errors import KnowsteerError
 
 PREFIXES = """
@@ -41,8 +44,14 @@ POPQA = 'id\tsubj\tprop\tquestion\tpossible_answers\n1\tJaws\tdirector\tWho?\t"[
 
 
 @pytest.fixture
-def mock(monkeypatch):
-    """Yields a list of faults, which the mock answers with before anything else."""
+def agents():
+    """The User-Agent of each request that the mock gets."""
+    return []
+
+
+@pytest.fixture
+def mock(monkeypatch, agents):
+    """Yields a list of faults, which the mock answers with first: a status, a body and any wait."""
     graph, faults, titles = (
         rdflib.Graph().parse(data=PREFIXES + ITEMS, format="turtle"),
         [],
@@ -52,9 +61,11 @@ def mock(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             url = urlsplit(self.path)
-            status, body = faults.pop(0) if faults else (200, self.body(url.path, url.query))
+            agents.append(self.headers["User-Agent"])
+            status, body, *wait = faults.pop(0) if faults else (200, self.body(url.path, url.query))
             self.send_response(status if "knowsteer" in self.headers["User-Agent"] else 403)
-            self.send_header("Retry-After", "0")
+            for value in filter(None, wait or ["0"]):
+                self.send_header("Retry-After", value)
             self.end_headers()
             self.wfile.write(body)
 
@@ -79,7 +90,9 @@ def mock(monkeypatch):
 
 def test_wikidata_gives_famous_and_obscure_entities_of_each_type(mock, tmp_path):
     mock.append((429, b""))
-    found = {each.name: each.attributes for each in read_entities(sources.wikidata(tmp_path), 99)}
+    found = {
+        each.name: each.attributes for each in read_entities(Downloads(tmp_path).wikidata(), 99)
+    }
     assert found.keys() == {f"{kind} {links}" for kind in FACTS for links in (2, 200)}
     assert found["movie 2"] == {
         "director": ["Shared Name"],
@@ -96,9 +109,9 @@ def test_wikidata_gives_famous_and_obscure_entities_of_each_type(mock, tmp_path)
 
 def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):
     for _ in range(2):
-        (row,) = read_questions(sources.popqa(tmp_path), 9)
+        (row,) = read_questions(Downloads(tmp_path).popqa(), 9)
         assert (row.entity, row.relation, row.answers) == ("Jaws", "director", ["A", "B"])
-        documents = read_documents(sources.wikipedia(tmp_path, 3), 9)
+        documents = read_documents(Downloads(tmp_path).wikipedia(3), 9)
         assert [text[:6] for text in documents] == ["0 word", "1 word", "2 word"]
         mock.append((404, b""))
 
@@ -110,5 +123,27 @@ def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):
 def test_a_failed_download_names_the_cause_and_keeps_nothing(mock, tmp_path, faults, words):
     mock.extend(faults)
     with pytest.raises(KnowsteerError, match=f"{words}.*give --text FILE"):
-        sources.wikipedia(tmp_path, 3)
+        Downloads(tmp_path).wikipedia(3)
     assert not [*tmp_path.iterdir()]
+
+
+def test_the_contact_goes_to_wikimedia_alone(mock, agents, tmp_path, caplog):
+    downloads = Downloads(tmp_path, "https://example.org/contact")
+    downloads.wikipedia(1)
+    downloads.popqa()
+    assert re.fullmatch(r"knowsteer/\S+ \(https://example.org/contact\) httpx/\S+", agents[0])
+    assert re.fullmatch(r"knowsteer/\S+ httpx/\S+", agents[1])
+    assert "--contact" not in caplog.text
+    Downloads(tmp_path).wikipedia(2)
+    assert caplog.text.count("--contact") == 1
+
+
+def test_a_busy_source_is_never_asked_again_sooner_than_it_says(mock, tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(sources, "time", SimpleNamespace(sleep=waits.append, time=lambda: 0))
+    mock.extend((429, b"", wait) for wait in (None, "200", "Thu, 01 Jan 1970 00:00:30 GMT"))
+    assert len(read_documents(Downloads(tmp_path).wikipedia(1), 9)) == 1
+    mock.append((429, b"", "3600"))
+    with pytest.raises(KnowsteerError, match="answered 429, with Retry-After: 3600"):
+        Downloads(tmp_path).wikipedia(2)
+    assert waits == [5, 200, 30]

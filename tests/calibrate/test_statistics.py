@@ -7,18 +7,13 @@ from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
 from knowsteer.calibrate.fit import probes, separation
+from knowsteer.calibrate.fit.metrics import balanced, best_threshold
 from knowsteer.calibrate.fit.probes import Examples
 from knowsteer.calibrate.stages import keen
 from knowsteer.calibrate.stages.uncertainty import t_statistics
-from knowsteer.calibrate.statistics import (
-    auroc,
-    balanced,
-    best_accuracy,
-    best_threshold,
-    calibration_error,
-    correlation,
-)
+from knowsteer.studies.band import best_accuracy
 from knowsteer.studies.bet_ft import cross_entropy
+from knowsteer_common.statistics import auroc, calibration_error, correlation
 
 SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
 

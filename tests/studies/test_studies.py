@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate.collect.labels import Labelled
-from knowsteer.calibrate.data.files import Entity
+from knowsteer.calibrate.data.labelled import Labelled
 from knowsteer.studies import patching
-from knowsteer.studies.lab import Lab, name_at
+from knowsteer.studies.lab import Lab
 from knowsteer.studies.pushes import Trial, pushes_of
+from knowsteer_common.entities import Entity
 from knowsteer_server import cli
 from support import tiny, wired
 from support.reference import Reference
@@ -124,7 +124,7 @@ def test_attention_and_patching_match_transformers_on_every_family(family, folde
     entity = Entity(type="movie", name="Jaws", attributes={"cast": ["Roy"], "pages": ["1"]})
     lab.labelled = [Labelled(entity, ["cast"], True, "test")]
     prompt, _ = lab.cloze(entity)
-    tokens, at, pushes = prompt.tokens, name_at(prompt), pushes_of(lab, "known", 1, None)
+    tokens, at, pushes = prompt.tokens, prompt.name_end, pushes_of(lab, "known", 1, None)
     attentions = plain(torch.tensor([tokens]), output_attentions=True).attentions
     paid = Trial(lab, [prompt], pushes, lambda _, paid: paid).plain[0]
     assert paid == pytest.approx(torch.stack(attentions)[:, 0, :, -1, at].numpy(), abs=1e-4)

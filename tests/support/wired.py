@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from knowsteer.artifacts.profile import Direction, Latent, Manifest, Profile, SaeRows
-from knowsteer.calibrate.collect.labels import Labelled, save_labels
-from knowsteer.calibrate.data.files import Entity
-from knowsteer.calibrate.splits import split_by_turn
+from knowsteer.calibrate.data.labelled import GRADER, Labelled, save_labels
 from knowsteer.models.architecture import shape_of
+from knowsteer_common.entities import Entity
+from knowsteer_common.splits import split_by_turn
 
 # Coordinates of the stream.
 ONE, FAME, SEEN_FAME, COUNTRY, SEEN_COUNTRY, IDLE = 0, 1, 2, 8, 16, 32
@@ -82,6 +82,7 @@ def save(folder, *, sureness=1.0, copies=False):
             kind == "known",
             split_by_turn(i),
             2 * (kind == "known"),
+            GRADER,
         )
         for kind, first in (("known", "Port"), ("unknown", "Fort"))
         for i, name in enumerate(NAMES[kind])

@@ -2,10 +2,18 @@
 
 import argparse
 import sys
+from dataclasses import fields, replace
 from pathlib import Path
 
-from knowsteer.calibrate.config import FULL, QUICK, STAGES
-from knowsteer_client.cli.arguments import positive
+from knowsteer.calibrate.config import FULL, QUICK, STAGES, CalibrationConfig
+from knowsteer_client.cli.arguments import add_columns, positive
+
+_SIZES = {
+    "entities": ("--max-entities", "shared evenly among the files"),
+    "questions": ("--max-questions", "likewise"),
+    "documents": ("--max-documents", "likewise"),
+    "sae_tokens": ("--sae-tokens", "to train an SAE on"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, text in (
         ("--entities", "JSON Lines or CSV of type, name and attributes (default: Wikidata)"),
         ("--questions", "JSON Lines or CSV of question and answers (without --entities: PopQA)"),
-        ("--text", 'plain text, or JSON Lines of {"text"} (default: Wikipedia)'),
+        ("--text", "plain text, or JSON Lines or CSV with a column text (default: Wikipedia)"),
         ("--transfer", "text of other kinds, a file for each, to test the epistemic probes on"),
     ):
         parser.add_argument(flag, type=Path, nargs="+", default=[], metavar="FILE", help=text)
+    add_columns(parser)
+    add_contact(parser)
     parser.add_argument(
         "--reference",
         metavar="MODEL",
@@ -30,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base", metavar="MODEL", help="find the latents on this base model")
     parser.add_argument(
         "--sae",
+        dest="saes",
         action="append",
         default=[],
         metavar="SOURCE",
@@ -42,38 +53,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stages", nargs="+", default=[], metavar="STAGE", help=f"only these: {', '.join(STAGES)}"
     )
-    for flag, size, text in (
-        ("--max-entities", "entities", "shared evenly among the files"),
-        ("--max-questions", "questions", "likewise"),
-        ("--max-documents", "documents", "likewise"),
-        ("--sae-tokens", "sae_tokens", "to train an SAE on"),
-    ):
+    for size, (flag, text) in _SIZES.items():
         text += f" (default: {getattr(FULL, size)}; {getattr(QUICK, size)} with --quick)"
-        parser.add_argument(flag, type=positive, metavar="N", help=text)
+        parser.add_argument(flag, dest=f"n_{size}", type=positive, metavar="N", help=text)
+
+
+def add_contact(parser: argparse.ArgumentParser) -> None:
+    text = "your email address or a URL, which Wikimedia asks of programs that download from it"
+    parser.add_argument("--contact", default="", help=text)
 
 
 def run(args: argparse.Namespace) -> None:
     from knowsteer.calibrate.pipeline import calibrate
     from knowsteer.calibrate.report.page import headlines
 
-    profile = calibrate(
-        args.model,
-        args.out,
-        entity_files=args.entities,
-        question_files=args.questions,
-        text_files=args.text,
-        transfer_files=args.transfer,
-        reference=args.reference,
-        base=args.base,
-        saes=args.sae,
-        start=args.start,
-        stages=" ".join(args.stages).replace(",", " ").split(),
-        quick=args.quick,
-        max_entities=args.max_entities,
-        max_questions=args.max_questions,
-        max_documents=args.max_documents,
-        sae_tokens=args.sae_tokens,
-    )
+    sizes = {size: n for size in _SIZES if (n := getattr(args, f"n_{size}"))}
+    args.effort = replace(QUICK if args.quick else FULL, **sizes)
+    args.columns, args.stages = dict(args.column), " ".join(args.stages).replace(",", " ").split()
+    given = {field.name: getattr(args, field.name) for field in fields(CalibrationConfig)}
+    profile = calibrate(CalibrationConfig(**given))
     print(profile.manifest.model_dump_json(indent=1, include={"directions", "figures"}))
     for name, value, n, baseline, its_value in headlines(profile.manifest).rows:
         print(f"{name}: {value}, n = {n}; {baseline}: {its_value}", file=sys.stderr)

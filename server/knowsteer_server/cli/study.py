@@ -9,6 +9,7 @@ from pathlib import Path
 from knowsteer.calibrate.config import FULL
 from knowsteer_client.cli.arguments import above_zero, positive
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_server.cli.calibrate import add_contact
 
 # What each one shows, and the flags that it takes.
 _STUDIES = {
@@ -34,7 +35,9 @@ def add_studies(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
     studies, on_models = parser.add_subparsers(required=True, metavar="NAME"), []
     for name, (purpose, flags) in _STUDIES.items():
         study = studies.add_parser(name, help=purpose, description=purpose)
-        study.set_defaults(run=_run, study=name, entities=[], max_entities=FULL.entities)
+        study.set_defaults(
+            run=_run, study=name, entities=[], max_entities=FULL.entities, contact=""
+        )
         add = study.add_argument
         add("--out", type=Path, default=Path("studies"), metavar="DIR", help="default: %(default)s")
         for flag, (kind, metavar, text) in _FLAGS.items():
@@ -44,6 +47,7 @@ def add_studies(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
             text = "label these (default: the labels in the profile's folder, else Wikidata)"
             add("--entities", type=Path, nargs="+", metavar="FILE", help=text)
             add("--max-entities", type=positive, metavar="N", help="default: %(default)s")
+            add_contact(study)
         if name != "synthetic":
             add("--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model")
             on_models.append(study)
@@ -64,8 +68,10 @@ def _run(args: argparse.Namespace) -> None:
     if args.study == "synthetic":
         figures, charts = study.run(**options)
     else:
-        lab = Lab(args.model, args.profile, args.out, args.entities, args.max_entities)
-        about |= {"model": args.model, "revision": lab.subject.revision}
+        lab = Lab(
+            args.model, args.profile, args.out, args.entities, args.max_entities, args.contact
+        )
+        about |= {"model": args.model, "revision": lab.model.revision}
         figures, charts = study.run(lab, **options)
     contents = about | {"figures": figures, "charts": [chart.model_dump() for chart in charts]}
     data, picture = (args.out / f"{args.study}.{suffix}" for suffix in ("json", "svg"))

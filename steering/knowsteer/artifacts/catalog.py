@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -114,7 +114,7 @@ def open_catalog(
     return Catalog(found, own | loaded, named, presets)
 
 
-def saes_of(profile: Profile) -> dict[str, Sae]:
+def saes_of(profile: Profile, load: Callable[[str, ModelShape], Sae] = load_sae) -> dict[str, Sae]:
     """The profile's own latents. Its SAEs' names hold a colon, so --sae never takes one."""
     saes = {}
     for name, rows in profile.manifest.saes.items():
@@ -124,7 +124,7 @@ def saes_of(profile: Profile) -> dict[str, Sae]:
             }
             saes[name] = Sae(rows.layer, **parts, kept=rows.latents)  # type: ignore[arg-type]
             continue
-        whole = load_sae(rows.source, profile.manifest.shape)
+        whole = load(rows.source, profile.manifest.shape)
         if (whole.layer, whole.n_latents) != (rows.layer, rows.n_latents):
             raise KnowsteerError(
                 f"The profile expects {rows.source} to have {rows.n_latents} latents at layer "

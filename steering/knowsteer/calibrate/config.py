@@ -1,21 +1,22 @@
 """What a calibration is asked to do. Importing this loads no torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-STAGES = (
-    "label",
-    "latents",
-    "dose",
-    "recognition",
-    "names",
-    "uncertainty",
-    "guard",
-    "keen",
-    "epistemic",
-    "report",
-)
+# Each stage in order, with its heading in the report and its key in a profile's figures.
+SECTIONS = {
+    "label": ("Labels", None),
+    "latents": ("SAE latents", "latents"),
+    "dose": ("Steering", "refusals"),
+    "recognition": ("known and unknown", "recognition"),
+    "names": ("The name finder", "names"),
+    "uncertainty": ("risk", "risk"),
+    "guard": ("The guard", "guard"),
+    "keen": ("keen", "keen"),
+    "epistemic": ("epistemic", "epistemic"),
+}
+STAGES = (*SECTIONS, "report")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Effort:
     questions: int
     documents: int
     sae_tokens: int  # With 0, no SAE is trained.
-    screened: int  # Prompts on which every dose gets a glance.
+    screened: int  # Prompts on which every dose's first tokens are tried.
     finalists: int
     judged: int  # Prompts on which a finalist's whole replies are judged.
     tested: int
@@ -36,14 +37,20 @@ QUICK = Effort(176, 48, 24, 0, 8, 2, 12, 24, thorough=False)
 
 
 @dataclass(frozen=True)
-class Settings:
+class CalibrationConfig:
+    """The flags of `knowsteer calibrate` explain each field."""
+
     model: str
     out: Path
-    effort: Effort
-    entity_files: Sequence[Path]
-    question_files: Sequence[Path]
-    text_files: Sequence[Path]
-    transfer_files: Sequence[Path]
-    reference: str | None
-    base: str | None
-    saes: Sequence[str]
+    effort: Effort = FULL
+    entities: Sequence[Path] = ()
+    questions: Sequence[Path] = ()
+    text: Sequence[Path] = ()
+    transfer: Sequence[Path] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    contact: str = ""
+    reference: str | None = None
+    base: str | None = None
+    saes: Sequence[str] = ()
+    start: str | None = None
+    stages: Sequence[str] = ()

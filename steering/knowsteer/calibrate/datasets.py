@@ -1,78 +1,84 @@
-"""What the stages share. Each thing is made when a stage first asks for it."""
+"""The stages' inputs. Each is made when it is first needed, and only once."""
 
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate.collect import activations as observe
-from knowsteer.calibrate.collect import quiz
-from knowsteer.calibrate.collect.activations import Asked, Observed
-from knowsteer.calibrate.collect.labels import Labelled, label
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.config import Settings
-from knowsteer.calibrate.data import files as data
-from knowsteer.calibrate.data import sources
-from knowsteer.calibrate.data.traffic import Seen, cases, see
+from knowsteer.calibrate.collect import activations
+from knowsteer.calibrate.collect.activations import Activations, CaseActivations, EntityPrompt
+from knowsteer.calibrate.collect.corpus import training_passages
+from knowsteer.calibrate.collect.labels import label
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.config import CalibrationConfig
+from knowsteer.calibrate.data import files, prompts, sources, traffic
+from knowsteer.calibrate.data.labelled import Labelled
+from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.sae_training import train_sae
+from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.splits import split_by_turn
 
 log = logging.getLogger(__name__)
+_TRANSFER_SHARE = 8  # Each other domain gets an eighth as many documents as the main text.
 
 
-class Materials:
-    def __init__(self, settings: Settings) -> None:
+class Datasets:
+    def __init__(self, config: CalibrationConfig) -> None:
         """Reads the given files and checks the models, so that a mistake shows before any work."""
-        self.settings, self.effort = settings, settings.effort
-        self.provenance: dict[str, Any] = {}
-        self.sae_sources: list[str] = []  # Those that the latents stage has searched.
-        data.read_entities(settings.entity_files, self.effort.entities)
-        data.read_questions(settings.question_files, self.effort.questions)
-        for files in (settings.text_files, settings.transfer_files):
-            data.read_documents(files, self.effort.documents)
+        self._config, self._effort = config, config.effort
+        self._downloads = sources.Downloads(config.out / "data", config.contact)
+        self.provenance: dict[str, Any] = {}  # Of what has been made so far.
+        self._columns = dict(config.columns)
+        self._text_column = self._columns.pop("text", "text")
+        files.read_entities(config.entities, self._effort.entities)
+        files.read_questions(config.questions, self._effort.questions, self._columns)
+        for paths in (config.text, config.transfer):
+            files.read_documents(paths, self._effort.documents, self._text_column)
 
-        cache = settings.out / "cache"
-        self.subject = subject = Subject(settings.model, cache)
-        self.reference = subject.reference(settings.reference) if settings.reference else None
-        self.base = Subject(settings.base, cache) if settings.base else None
-        if self.base and self.base.shape != subject.shape:
+        self.model = model = LanguageModel(config.model, config.out / "cache")
+        self._reference = model.reference(config.reference) if config.reference else None
+        # The model on which latents are found.
+        self.base = LanguageModel(config.base, config.out / "cache") if config.base else model
+        if self.base.shape != model.shape:
             raise KnowsteerError(
                 f"{self.base.name} is a {self.base.shape}, so it is not the base model of "
-                f"{subject.name}, a {subject.shape}."
+                f"{model.name}, a {model.shape}."
             )
-        for source in settings.saes:
-            load_sae(source, subject.shape)
-        self.layers = observe.candidate_layers(subject.shape.n_layers)
+        self.layers = activations.candidate_layers(model.shape.n_layers)
+        self.load_sae = cache(load_sae)
+        self.given_saes = self._loaded(config.saes)
 
-    def _note(self, key: str, files: Sequence[Path]) -> Sequence[Path]:
-        self.provenance[key] = [f"{path.parent.name}/{path.name}" for path in files]
-        return files
+    def _noted(self, key: str, paths: Sequence[Path]) -> Sequence[Path]:
+        self.provenance[key] = [f"{path.parent.name}/{path.name}" for path in paths]
+        return paths
 
-    @cached_property
-    def entity_files(self) -> Sequence[Path]:
-        given = self.settings.entity_files
-        return self._note("entity_files", given or sources.wikidata(self.settings.out / "data"))
+    def _entities(self, limit: int) -> list[Entity]:
+        paths = self._config.entities or self._downloads.wikidata()
+        return files.read_entities(self._noted("entity_files", paths), limit)
 
-    @cached_property
-    def text_files(self) -> Sequence[Path]:
-        wanted = self.effort.documents + self.effort.sae_tokens // 300
-        given = self.settings.text_files
-        files = given or sources.wikipedia(self.settings.out / "data", wanted)
-        return self._note("text_files", files)
+    def _texts(self, limit: int) -> list[str]:
+        wanted = self._effort.documents + self._effort.sae_tokens // 300
+        paths = self._noted("text_files", self._config.text or self._downloads.wikipedia(wanted))
+        return files.read_documents(
+            paths, limit, self._text_column if self._config.text else "text"
+        )
 
     @cached_property
     def labelled(self) -> list[Labelled]:
-        entities = data.read_entities(self.entity_files, self.effort.entities)
-        labelled = label(self.subject, entities)
+        labelled = label(self.model, self._entities(self._effort.entities))
         counts = Counter(
             f"{e.entity.type} {'known' if e.known else 'unknown'}"
             for e in labelled
             if e.known is not None
         )
-        self.provenance["entities_asked"] = len(entities)
+        self.provenance["entities_asked"] = len(labelled)
         self.provenance["entities_labelled"] = dict(sorted(counts.items()))
         log.info("Labelled %s", self.provenance["entities_labelled"])
         return labelled
@@ -84,58 +90,119 @@ class Materials:
 
     @cached_property
     def decided_by_base(self) -> list[Labelled]:
-        """The same for the model that latents are found on. An entity keeps its split."""
-        if self.base is None:
+        """The same by the base model's answers. An entity keeps its split."""
+        if self.base is self.model:
             return self.decided
         splits = {each.entity.name: each.split for each in self.labelled}
-        self.subject.unload()
+        self.model.unload()
         labelled = label(self.base, [each.entity for each in self.labelled])
         return [replace(e, split=splits[e.entity.name]) for e in labelled if e.known is not None]
 
     @cached_property
-    def asked(self) -> list[Asked]:
-        return observe.ask(self.subject, self.decided, rounds=1)
+    def asked(self) -> list[EntityPrompt]:
+        return activations.entity_prompts(self.model, self.decided)
 
     @cached_property
-    def questions(self) -> list[Observed]:
-        return observe.on_questions(self.subject, self.asked)
+    def questions(self) -> list[Activations]:
+        return activations.on_questions(self.model, self.asked)
 
     @cached_property
-    def answers(self) -> list[Observed]:
-        return observe.on_answers(self.subject, self.asked[: self.effort.documents])
+    def answers(self) -> list[Activations]:
+        return activations.on_answers(self.model, self.asked[: self._effort.documents])
 
     @cached_property
     def texts(self) -> list[str]:
-        texts = data.read_documents(self.text_files, self.effort.documents)
+        texts = self._texts(self._effort.documents)
         self.provenance["documents"] = len(texts)
         return texts
 
     @cached_property
-    def documents(self) -> list[Observed]:
-        return observe.on_documents(self.subject, self.texts)
+    def documents(self) -> list[Activations]:
+        return activations.on_documents(self.model, self.texts)
 
     @cached_property
-    def entity_quiz(self) -> quiz.Quiz:
-        return quiz.take(self.subject, quiz.pose(self.labelled, []))
+    def with_reference(self) -> dict[str, list[Activations]]:
+        """The answers, the text and each other domain, with the reference's predictions.
+
+        The two models are never in memory together.
+        """
+        if not (reference := self._reference):
+            raise KnowsteerError(
+                "The epistemic stage needs --reference, a larger model with the same tokenizer."
+            )
+        read = {"answers": self.answers, "text": self.documents}
+        count = max(self._effort.documents // _TRANSFER_SHARE, 1)
+        if self._effort.thorough:
+            if code := sources.python_code(count):
+                read["python_code"] = activations.on_documents(self.model, code)
+            for path in self._config.transfer:
+                texts = files.read_documents([path], count, self._text_column)
+                name = str(path) if path.stem in read else path.stem
+                read[name] = activations.on_documents(self.model, texts)
+        self.model.unload()
+        for name, own in read.items():
+            read[name] = activations.with_reference(reference, f"The reference on {name}", own)
+        reference.unload()
+        self.provenance["reference"] = {"model": reference.name, "revision": reference.revision}
+        return read
 
     @cached_property
-    def posed(self) -> list[quiz.Posed]:
+    def quiz_items(self) -> list[prompts.QuizItem]:
         """With the question files too. PopQA stands in for them when no entities were given."""
-        files = self.settings.question_files
-        if not files and not self.settings.entity_files:
-            files = sources.popqa(self.settings.out / "data")
-        own = data.read_questions(self._note("question_files", files), self.effort.questions)
-        return quiz.pose(self.labelled, own)
+        config, columns = self._config, self._columns if self._config.questions else None
+        paths = config.questions if config.questions or config.entities else self._downloads.popqa()
+        own = files.read_questions(
+            self._noted("question_files", paths), self._effort.questions, columns
+        )
+        return prompts.entity_items(self.labelled) + prompts.file_items(own, self.labelled)
 
     @cached_property
-    def whole_quiz(self) -> quiz.Quiz:
-        return quiz.take(self.subject, self.posed)
+    def traffic(self) -> list[CaseActivations]:
+        texts = self._texts(4 * self._effort.documents)
+        return activations.on_traffic(self.model, traffic.cases(self.quiz_items, texts))
+
+    @property
+    def has_saes(self) -> bool:
+        published = sources.published_saes(self.base.name, self.layers)
+        return bool(self.given_saes or published or self._effort.sae_tokens)
 
     @cached_property
-    def held_out_quiz(self) -> quiz.Quiz:
-        return quiz.take(self.subject, [each for each in self.posed if each.split != "train"])
+    def saes(self) -> dict[str, Sae]:
+        """By source: those given, else published ones, else one that is trained now."""
+        published = sources.published_saes(self.base.name, self.layers)
+        return self.given_saes or self._loaded(published or [str(self._train_sae())])
 
-    @cached_property
-    def traffic(self) -> list[Seen]:
-        texts = data.read_documents(self.text_files, 4 * self.effort.documents)
-        return see(self.subject, cases(self.posed, texts))
+    def _loaded(self, given: Sequence[str]) -> dict[str, Sae]:
+        """Paths are made absolute, as a profile may name one and is opened from any folder."""
+        saes = {}
+        for source in given:
+            if Path(source.partition("@")[0]).expanduser().exists():
+                source = str(Path(source).expanduser().absolute())
+            saes[source] = self.load_sae(source, self.model.shape)
+        return saes
+
+    def _train_sae(self) -> Path:
+        """At the middle layer where a probe does best, on nothing from the other two splits."""
+        n_tokens, layers = (
+            self._effort.sae_tokens,
+            activations.middle_layers(self.model.shape.n_layers),
+        )
+        names = probes.name_examples(self.questions)
+        (layer,) = probes.choose("known against unknown", names, layers).layers
+
+        held_names = {e.entity.name.casefold() for e in self.labelled if e.split != "train"}
+        held_texts = {text for i, text in enumerate(self.texts) if split_by_turn(i) != "train"}
+        entities = self._entities(max(n_tokens // 25, self._effort.entities))
+        documents = self._texts(max(n_tokens // 100, len(held_texts) * 2))
+        passages = training_passages(
+            self.base,
+            [entity for entity in entities if entity.name.casefold() not in held_names],
+            [text for text in documents if text not in held_texts],
+            n_tokens,
+        )
+        found = sum(len(passage.positions) for passage in passages)
+        if found < 0.9 * n_tokens:
+            log.warning("The files give %d of the %d tokens wanted for the SAE.", found, n_tokens)
+        self.provenance["trained_sae"] = {"layer": layer, "tokens": found}
+        trained = train_sae(self.base, passages, layer)
+        return Path(shutil.copytree(trained, self._config.out / "sae", dirs_exist_ok=True))

@@ -1,11 +1,10 @@
-"""`knowsteer calibrate`: the stages in order, and the profile that they add up to."""
+"""`knowsteer calibrate`: the stages in order, what each is given, and the profile that results."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import (
     FORMAT_VERSION,
     Manifest,
@@ -13,125 +12,133 @@ from knowsteer.artifacts.profile import (
     find_profile,
     profile_folder,
 )
-from knowsteer.calibrate.collect.reference import consult
-from knowsteer.calibrate.config import FULL, QUICK, STAGES, Settings
-from knowsteer.calibrate.datasets import Materials
-from knowsteer.calibrate.fit.saes import has_saes
-from knowsteer.calibrate.parts import Part, pruned
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.quiz import take_quiz
+from knowsteer.calibrate.config import SECTIONS, STAGES, CalibrationConfig
+from knowsteer.calibrate.data.prompts import entity_items
+from knowsteer.calibrate.datasets import Datasets
+from knowsteer.calibrate.fit.probes import Factor
+from knowsteer.calibrate.fit.separation import Groups
 from knowsteer.calibrate.report.page import Charts, load_charts, write_report
-from knowsteer.calibrate.stages.dose import dose
-from knowsteer.calibrate.stages.epistemic import fit_epistemic
-from knowsteer.calibrate.stages.guard import fit_guard
-from knowsteer.calibrate.stages.keen import fit_keen
-from knowsteer.calibrate.stages.labels import export_labels
-from knowsteer.calibrate.stages.latents import find_latents
-from knowsteer.calibrate.stages.names import fit_finder
-from knowsteer.calibrate.stages.recognition import fit_recognition
-from knowsteer.calibrate.stages.uncertainty import fit_risk
-from knowsteer.models.loading import load_config, quantization_of
+from knowsteer.calibrate.stages import (
+    dose,
+    epistemic,
+    guard,
+    keen,
+    labels,
+    latents,
+    names,
+    recognition,
+    uncertainty,
+)
+from knowsteer.calibrate.stages.result import StageResult, pruned
+from knowsteer.models.loading import quantization_of
+from knowsteer.studies.band import band_study
+from knowsteer.studies.keen import paper_table
 from knowsteer_common.errors import KnowsteerError, listing
 
 log = logging.getLogger(__name__)
 
-_RUN: dict[str, Callable[[Materials, Profile], Part]] = {
-    "label": export_labels,
-    "latents": find_latents,
-    "dose": dose,
-    "recognition": fit_recognition,
-    "names": fit_finder,
-    "uncertainty": fit_risk,
-    "guard": fit_guard,
-    "keen": fit_keen,
-    "epistemic": fit_epistemic,
-}
 # A profile is of use without these, so their failure ends a run only if they were asked for.
 _OPTIONAL = ("latents", "names", "uncertainty", "guard", "keen")
 
 
-def calibrate(
-    model: str,
-    out: Path,
-    *,
-    entity_files: Sequence[Path] = (),
-    question_files: Sequence[Path] = (),
-    text_files: Sequence[Path] = (),
-    transfer_files: Sequence[Path] = (),
-    reference: str | None = None,
-    base: str | None = None,
-    saes: Sequence[str] = (),
-    start: str | None = None,
-    stages: Sequence[str] = (),
-    quick: bool = False,
-    max_entities: int | None = None,
-    max_questions: int | None = None,
-    max_documents: int | None = None,
-    sae_tokens: int | None = None,
-) -> Profile:
-    """Write a profile and its report to `out`. `out/cache` lets a rerun resume."""
-    sizes = {
-        "entities": max_entities,
-        "questions": max_questions,
-        "documents": max_documents,
-        "sae_tokens": sae_tokens,
-    }
-    effort = replace(QUICK if quick else FULL, **{k: v for k, v in sizes.items() if v is not None})  # type: ignore[arg-type]
-    files = (entity_files, question_files, text_files, transfer_files)
-    materials = Materials(Settings(model, out, effort, *files, reference, base, saes))
-    profile, charts = _beginning(materials, start)
-    order, skipped = _order(materials, stages, profile), {}
+def calibrate(config: CalibrationConfig) -> Profile:
+    """Write a profile and its report to `config.out`. Its `cache` folder lets a rerun resume."""
+    data, out = Datasets(config), config.out
+    profile, charts = _beginning(data.model, config.start)
+    order, done, skipped = _order(config, data, profile), list[str](), {}
     try:
         (out / "cache").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise KnowsteerError(f"Cannot write to {out}: {error.strerror}.") from None
 
     if "epistemic" in order:
-        consult(materials)  # The largest model goes first, while memory holds nothing else.
+        _ = data.with_reference  # The largest model goes first, while memory holds little else.
     for number, stage in enumerate(order, 1):
         log.info("Stage %d of %d: %s", number, len(order), stage)
         try:
-            part = _RUN[stage](materials, profile)
+            result = _run(stage, config, data, profile, done)
         except KnowsteerError as error:
-            if stage not in _OPTIONAL or stages or (saes and stage == "latents"):
+            if stage not in _OPTIONAL or config.stages or (config.saes and stage == "latents"):
                 raise
             log.warning("Skipping %s. %s", stage, error)
             skipped[stage] = str(error)
             continue
-        profile, charts[stage] = part.added_to(profile), part.charts
+        profile, charts[stage] = result.added_to(profile), result.charts
+        done.append(stage)
 
     earlier = profile.manifest.provenance.get("skipped", {})
-    provenance = materials.provenance | {
-        "quantization": quantization_of(load_config(model)),
+    provenance = data.provenance | {
+        "quantization": quantization_of(data.model.config),
         "knowsteer": version("knowsteer"),
         "labels": "model-labelled: from the model's own answers, and the reference's entropy",
         "skipped": {stage: why for stage, why in earlier.items() if stage not in order} | skipped,
     }
-    profile = pruned(Part(provenance=provenance).added_to(profile))
+    profile = pruned(StageResult(provenance=provenance).added_to(profile))
     profile.save(out)
     write_report(out, profile.manifest, charts)
     return profile
 
 
-def _beginning(materials: Materials, start: str | None) -> tuple[Profile, Charts]:
-    subject = materials.subject
-    model = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
+def _run(
+    stage: str, config: CalibrationConfig, data: Datasets, profile: Profile, done: list[str]
+) -> StageResult:
+    model, effort = data.model, config.effort
+    match stage:
+        case "label":
+            return labels.export(data.labelled, config.out)
+        case "latents":
+            groups = Groups.of(data.decided_by_base)  # It can fail, so it goes before any training.
+            return latents.find(data.base, groups, data.saes, data.texts, model, data.asked)
+        case "dose":
+            catalog = Catalog(profile, saes_of(profile, data.load_sae))
+            return dose.fit(model, data.decided, data.questions, catalog, effort)
+        case "recognition":
+            catalog = Catalog(profile, saes_of(profile, data.load_sae))
+            return recognition.fit(
+                data.questions, data.answers + data.documents, data.layers, catalog
+            )
+        case "names":
+            return names.fit(data.traffic, model.shape.n_layers)
+        case "uncertainty":
+            saes = data.saes if "latents" in done else data.given_saes
+            quiz = take_quiz(model, data.quiz_items)
+            return uncertainty.fit(model, quiz, saes, data.texts if saes else [])
+        case "guard":
+            risk = guard.ungated_risk(Catalog(profile, saes_of(profile, data.load_sae)))
+            quiz = take_quiz(model, [item for item in data.quiz_items if item.split != "train"])
+            return guard.fit(risk, quiz, data.traffic)
+        case "keen":
+            result = keen.fit(model, quiz := take_quiz(model, entity_items(data.labelled)))
+            if effort.thorough:
+                table = paper_table(model, data.labelled, keen.shares_right(quiz))
+                result.figures["keen"]["paper_template"] = table
+            return result
+    domains = dict(data.with_reference)
+    result = epistemic.fit(domains.pop("answers"), domains["text"], data.layers)
+    if effort.thorough:
+        served = [Factor(probe, result.tensors) for probe in result.readouts["epistemic"].probes]
+        result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
+        result.charts.extend(charts)
+    return result
+
+
+def _beginning(model: LanguageModel, start: str | None) -> tuple[Profile, Charts]:
+    name = str(Path(model.name).absolute()) if Path(model.name).is_dir() else model.name
     if start is None:
-        return Profile(
-            Manifest(model=model, revision=subject.revision, shape=subject.shape), {}
-        ), {}
-    found = find_profile(model, subject.shape, start)
+        return Profile(Manifest(model=name, revision=model.revision, shape=model.shape), {}), {}
+    found = find_profile(name, model.shape, start)
     manifest = found.manifest.model_copy(update={"format_version": FORMAT_VERSION})
     return Profile(manifest, found.tensors), load_charts(profile_folder(start))
 
 
-def _order(materials: Materials, asked: Sequence[str], profile: Profile) -> list[str]:
-    if unknown := set(asked) - set(STAGES):
+def _order(config: CalibrationConfig, data: Datasets, profile: Profile) -> list[str]:
+    if unknown := set(config.stages) - set(STAGES):
         raise KnowsteerError(f"No stage is named {listing(unknown)}. Stages: {', '.join(STAGES)}.")
-    wanted = set(asked or STAGES)
-    if not asked and not materials.reference:
-        wanted.remove("epistemic")
-    if not asked and not has_saes(materials):
-        wanted.remove("latents")
-    if "latents" in wanted and not has_saes(materials):
+    possible = {"epistemic": bool(config.reference), "latents": data.has_saes}
+    wanted = set(config.stages or (stage for stage in STAGES if possible.get(stage, True)))
+    if "latents" in wanted and not data.has_saes:
         raise KnowsteerError(
             "No published SAE is known for this model, and --quick trains none. "
             "Give one with --sae, or set --sae-tokens."
@@ -141,4 +148,4 @@ def _order(materials: Materials, asked: Sequence[str], profile: Profile) -> list
         wanted |= {"dose", "recognition"}
     if "uncertainty" in wanted and manifest.thresholds:
         wanted.add("guard")
-    return [stage for stage in _RUN if stage in wanted]
+    return [stage for stage in SECTIONS if stage in wanted]

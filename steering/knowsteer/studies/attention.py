@@ -12,7 +12,7 @@ from knowsteer_common.errors import KnowsteerError
 
 def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:
     pushes = {kind: pushes_of(lab, OPPOSITE[kind], 3, alpha) for kind in KINDS}
-    last = lab.subject.shape.n_layers - 1
+    last = lab.model.shape.n_layers - 1
     if any(push.layer == last for own in pushes.values() for push in own.values()):
         raise KnowsteerError(f"The profile steers layer {last}, and no head lies above that.")
     trials = {

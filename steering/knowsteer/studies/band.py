@@ -9,18 +9,18 @@ import torch
 from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 
-from knowsteer.calibrate.collect.activations import Observed, on_documents
-from knowsteer.calibrate.collect.reference import Doubts
+from knowsteer.calibrate.collect.activations import Activations, candidate_layers
+from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.collect.tokens import Tokens
-from knowsteer.calibrate.curves import roc_plot
-from knowsteer.calibrate.datasets import Materials
 from knowsteer.calibrate.fit import probes
 from knowsteer.calibrate.fit.descent import descend
-from knowsteer.calibrate.fit.probes import Examples, Features
-from knowsteer.calibrate.statistics import auroc, balanced, best_accuracy, ranking
+from knowsteer.calibrate.fit.metrics import balanced
+from knowsteer.calibrate.fit.probes import Examples, Factor
 from knowsteer.studies.bet_ft import tuned_entropy
-from knowsteer.studies.hints import iclt_scores
+from knowsteer.studies.iclt import iclt_scores
 from knowsteer_common.charts import Chart
+from knowsteer_common.curves import roc_plot
+from knowsteer_common.statistics import auroc, ranking, roc_curve
 
 BAND, GAP_SURE, GAP_SAME, NO_GAP_SURE = (2.0, 3.0), 0.2, 0.1, 0.5  # Entropies, in nats.
 _ICLT_PROMPTS = 40
@@ -43,39 +43,35 @@ class Task:
         return self[balanced(self.labels, self.tokens.ids if by_token else None)]
 
 
-def in_band(observed: Sequence[Observed], large: Sequence[Tensor], *, gap: bool) -> Task:
-    tokens = Tokens.of(observed)
-    own, theirs = tokens.entropy, tokens.pick(large)
+def in_band(documents: Sequence[Activations], *, gap: bool) -> Task:
+    tokens = Tokens.of(documents)
+    own, theirs = tokens.entropy, tokens.reference_entropy
     labels = theirs < (GAP_SURE if gap else NO_GAP_SURE)
     clear = labels | (np.abs(theirs - own) <= GAP_SAME) | (not gap)
     return Task(tokens, labels)[clear & (BAND[0] <= own) & (own < BAND[1])]
 
 
 def band_study(
-    materials: Materials, doubts: Doubts, served: Callable[[Features], np.ndarray]
+    model: LanguageModel, domains: dict[str, list[Activations]], served: Sequence[Factor]
 ) -> tuple[dict[str, Any], list[Chart]]:
-    subject, documents = materials.subject, materials.documents
-    domains = {
-        name: (on_documents(subject, texts), large)
-        for name, (texts, large) in doubts.domains.items()
-    }
-    tuned = tuned_entropy(subject, documents, doubts)
+    """Every method learns from the domain "text", and is tested on the others too."""
+    documents, layers = domains["text"], candidate_layers(model.shape.n_layers)
+    tuned = tuned_entropy(model, documents)
     shared: dict[str, Method] = {
-        "regression": _regression(documents, doubts.documents, materials.layers),
-        "served": lambda task: served(task.tokens.features),
+        "regression": _regression(documents, layers),
+        "served": lambda task: probes.product(served, task.tokens.features),
         "bet": lambda task: -task.tokens.entropy,
         "bet_ft": lambda task: -tuned(task.tokens),
     }
     figures: dict[str, Any] = {}
     charts: list[Chart] = []
     for name, gap in (("gap", True), ("no_gap", False)):
-        whole = in_band(documents, doubts.documents, gap=gap)
-        tests = {"text": whole.split("test")}
-        tests |= {domain: in_band(*pair, gap=gap) for domain, pair in domains.items()}
+        tests = {domain: in_band(read, gap=gap) for domain, read in domains.items()}
+        whole, tests["text"] = tests["text"], tests["text"].split("test")
         figures[name] = {}
         for balancing, by_token in (("token_balanced", True), ("class_balanced", False)):
             train = whole.split("train").even(by_token=by_token)
-            methods = _probes(train, whole.split("validation"), materials.layers) | shared
+            methods = _probes(train, whole.split("validation"), layers) | shared
             tasks = {domain: task.even(by_token=by_token) for domain, task in tests.items()}
             figures[name][balancing] = {
                 "train_tokens": len(train.labels),
@@ -87,7 +83,7 @@ def band_study(
                     roc_plot(title, task.labels, {k: m(task) for k, m in methods.items()})
                 )
         if gap:
-            figures["iclt"] = _iclt(materials, tests["text"].even(by_token=True))
+            figures["iclt"] = _iclt(model, tests["text"].even(by_token=True))
     return figures, charts
 
 
@@ -102,13 +98,19 @@ def _figures(task: Task, methods: dict[str, Method]) -> dict[str, Any]:
     }
 
 
-def _iclt(materials: Materials, task: Task) -> dict[str, Any]:
+def best_accuracy(labels: np.ndarray, scores: np.ndarray) -> float:
+    """With the threshold that suits these very rows, which flatters the score."""
+    false, true = roc_curve(labels, scores)
+    return round(float((true * labels.mean() + (1 - false) * (1 - labels.mean())).max()), 3)
+
+
+def _iclt(model: LanguageModel, task: Task) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     sides = [rng.permutation(np.flatnonzero(task.labels == side)) for side in (False, True)]
     task = task[np.sort(np.concatenate([rows[: _ICLT_PROMPTS // 2] for rows in sides]))]
     places = zip(task.tokens.owners, task.tokens.positions, strict=True)
-    prompts = [task.tokens.observed[owner].passage.tokens[: at + 1] for owner, at in places]
-    scores = -np.array(iclt_scores(materials.subject, prompts))
+    prompts = [task.tokens.passages[owner].passage.tokens[: at + 1] for owner, at in places]
+    scores = -np.array(iclt_scores(model, prompts))
     return _figures(task, {"iclt": lambda _: scores, "bet": lambda _: -task.tokens.entropy})
 
 
@@ -153,16 +155,17 @@ def _mlp(train: Task, held: Task, layer: int) -> Method:
     return lambda task: model(inputs(task))[:, 0].numpy()
 
 
-def _regression(
-    documents: Sequence[Observed], large: Sequence[Tensor], layers: Sequence[int]
-) -> Method:
+def _regression(documents: Sequence[Activations], layers: Sequence[int]) -> Method:
     """A linear estimate of the log ratio of the two entropies.
 
     Unlike the paper's probes it learns from every unsure token, and not from the few in the band.
     """
     tokens = Tokens.of(documents)
     tokens = tokens[(tokens.splits != "test") & (tokens.entropy >= BAND[0] / 2)].at_most()
-    target, train = np.log((tokens.pick(large) + 0.1) / tokens.entropy), tokens.splits == "train"
+    target, train = (
+        np.log((tokens.reference_entropy + 0.1) / tokens.entropy),
+        tokens.splits == "train",
+    )
     if train.all() or not train.any():
         return lambda task: np.zeros(len(task.labels))
     trials = []

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from knowsteer.calibrate.collect.activations import Observed
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.collect.reference import Doubts
+from knowsteer.calibrate.collect.activations import Activations
+from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.scoring.sensors import entropy
 
@@ -21,27 +20,26 @@ _BATCH, _LEARNING_RATE, _MOST_TOKENS = 128, 1e-4, 12_000
 
 
 def tuned_entropy(
-    subject: Subject, documents: Sequence[Observed], doubts: Doubts
+    model: LanguageModel, documents: Sequence[Activations]
 ) -> Callable[[Tokens], np.ndarray]:
-    model, top = subject.packed.model, subject.shape.n_layers - 1
-    identity = torch.eye(subject.shape.d_model, device=model.device)
+    module, top = model.engine.module, model.shape.n_layers - 1
+    identity = torch.eye(model.shape.d_model, device=module.device)
     with torch.no_grad():  # The packed head keeps no plain weights.
-        head = model.lm_head(identity.to(model.dtype)).float()
-    cap = getattr(model.config, "final_logit_softcapping", None)
+        head = module.lm_head(identity.to(module.dtype)).float()
+    cap = getattr(module.config, "final_logit_softcapping", None)
     matrix = nn.Parameter(identity)
 
     def hidden(tokens: Tokens) -> Tensor:
-        return subject.normed(torch.as_tensor(tokens.features(top))).float()
+        return model.engine.normed(torch.as_tensor(tokens.features(top))).float()
 
     def logits(x: Tensor) -> Tensor:
         raw: Tensor = x @ matrix @ head
         return cap * torch.tanh(raw / cap) if cap else raw
 
     train = Tokens.of([each for each in documents if each.split == "train"]).at_most(_MOST_TOKENS)
-    ids, chances = (
-        torch.as_tensor(train.pick(column), device=model.device)
-        for column in zip(*doubts.guesses, strict=True)
-    )
+    guesses = [each.reference for each in train.passages if each.reference]
+    ids = torch.tensor(train.pick([each.top_tokens for each in guesses]), device=module.device)
+    chances = torch.tensor(train.pick([each.top_chances for each in guesses]), device=module.device)
     x, optimizer = hidden(train), torch.optim.Adam([matrix], _LEARNING_RATE)
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     for rows in tqdm(order.split(_BATCH), "Tuning the head"):

@@ -1,6 +1,6 @@
 """Where a larger model is surer of the next token than this one (Ahdritz et al., 2024)."""
 
-from knowsteer.calibrate.collect.engine import Passage, guesses
+from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.models.text import pieces_of
 from knowsteer.studies.lab import Lab, Result, rounded
 from knowsteer_common.charts import Prose
@@ -19,14 +19,15 @@ def run(lab: Lab, *, reference: str | None = None, prompt: str = _TEXT) -> Resul
     fitted = lab.catalog.profile.manifest.provenance.get("reference", {})
     if not (reference := reference or fitted.get("model")):
         raise KnowsteerError("Give --reference, a larger model with the same tokenizer.")
-    subject, larger = lab.subject, lab.subject.reference(reference)
+    model, larger = lab.model, lab.model.reference(reference)
     tokens = lab.tokens_of(prompt, least=2)
     passage = Passage(tokens, list(range(len(tokens) - 1)))
-    ((large, *_),) = guesses(larger, "The reference", [passage])
+    large = larger.capture("The reference", [passage], [], predictions=True)[0].entropy
     larger.unload()
-    ((small, guessed, chances),) = guesses(subject, "The model", [passage])
+    (own,) = model.capture("The model", [passage], [], predictions=True)
+    small, guessed, chances = own.entropy, own.top_tokens, own.top_chances
 
-    pieces, gaps = pieces_of(subject.tokenizer, tokens), small - large
+    pieces, gaps = pieces_of(model.tokenizer, tokens), small - large
     spots = [
         {
             "after": "".join(pieces[: at + 1][-8:]),
@@ -34,7 +35,7 @@ def run(lab: Lab, *, reference: str | None = None, prompt: str = _TEXT) -> Resul
             "entropy": rounded(small[at]),
             "reference_entropy": rounded(large[at]),
             "guesses": [
-                {"token": subject.tokenizer.decode([token]), "chance": rounded(chance)}
+                {"token": model.tokenizer.decode([token]), "chance": rounded(chance)}
                 for token, chance in zip(guessed[at, :3].tolist(), chances[at, :3], strict=True)
             ],
         }

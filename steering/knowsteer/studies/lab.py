@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -12,19 +12,21 @@ import numpy as np
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import open_catalog
-from knowsteer.calibrate import questions, statistics
-from knowsteer.calibrate.collect.labels import LABELS, Labelled, label, load_labels
-from knowsteer.calibrate.collect.model import Prompt, Subject
-from knowsteer.calibrate.data import files as data
-from knowsteer.calibrate.data import sources
-from knowsteer.calibrate.data.files import Entity
+from knowsteer.calibrate.collect.batch import Batch, Passage
+from knowsteer.calibrate.collect.labels import label
+from knowsteer.calibrate.collect.model import LanguageModel, Prompt
+from knowsteer.calibrate.data.files import read_entities
+from knowsteer.calibrate.data.labelled import LABELS, Labelled, load_labels
+from knowsteer.calibrate.data.sources import Downloads
 from knowsteer.models.attention import Watch
-from knowsteer.models.loading import load_config
 from knowsteer.models.packed import Context
 from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import raw_layout
+from knowsteer_common import statistics
 from knowsteer_common.charts import Bar, Drawn
+from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.wording import ask, wording
 
 Result = tuple[dict[str, Any], list[Drawn]]
 KINDS = ("known", "unknown")
@@ -33,22 +35,28 @@ _MOST_TOKENS = 2048
 
 class Lab:
     def __init__(
-        self, model: str, profile: str | None, out: Path, files: Sequence[Path], most: int
+        self,
+        model: str,
+        profile: str | None,
+        out: Path,
+        files: Sequence[Path],
+        most: int,
+        contact: str = "",
     ) -> None:
         """A profile's folder lends the labels and the cache that calibration left there."""
-        config = load_config(model)
-        self.catalog = open_catalog(model, config, profile, {})
-        self._context = min(config.max_position_embeddings, _MOST_TOKENS)
-        self._home, self._out, self._files, self._most = Path(profile or out), out, files, most
+        self._home, self._files, self._most = Path(profile or out), files, most
+        self._downloads = Downloads(out / "data", contact)
         cache = self._home / "cache"
-        self.subject = Subject(model, cache if cache.is_dir() else out / "cache")
+        self.model = LanguageModel(model, cache if cache.is_dir() else out / "cache")
+        self.catalog = open_catalog(model, self.model.config, profile, {})
+        self._context = min(self.model.config.max_position_embeddings, _MOST_TOKENS)
 
     @cached_property
     def labelled(self) -> list[Labelled]:
         if not self._files and (self._home / LABELS).exists():
             return load_labels(self._home)
-        files = self._files or sources.wikidata(self._out / "data")
-        return label(self.subject, data.read_entities(files, self._most))
+        files = self._files or self._downloads.wikidata()
+        return label(self.model, read_entities(files, self._most))
 
     def by_type(self, *, held_out: bool) -> list[tuple[list[Labelled], list[Labelled]]]:
         """The known and the unknown entities of each type that has both."""
@@ -82,8 +90,8 @@ class Lab:
 
     def cloze(self, entity: Entity) -> tuple[Prompt, int]:
         """Such as "The movie Jaws was directed by", and the first token of its answer."""
-        attribute, tokenizer = self._attributes[entity.type], self.subject.tokenizer
-        text = questions.ask(questions.wording(attribute).opening, entity)
+        attribute, tokenizer = self._attributes[entity.type], self.model.tokenizer
+        text = ask(wording(attribute).opening, entity)
         text = text[0].upper() + text[1:]
         tokens = tokenizer.encode(text)
         layout = raw_layout(pieces_of(tokenizer, tokens), [entity.name])
@@ -91,12 +99,12 @@ class Lab:
 
     def first_token(self, word: str) -> int:
         """As it is spelt after another word."""
-        encode = self.subject.tokenizer.encode
+        encode = self.model.tokenizer.encode
         return int(encode(f"is {word}")[len(encode("is"))])
 
     def tokens_of(self, text: str, *, least: int = 1, copies: int = 1, spare: int = 0) -> list[int]:
         """The context must hold that many copies of the text, and `spare` more tokens."""
-        tokens, most = self.subject.tokenizer.encode(text), (self._context - spare) // copies
+        tokens, most = self.model.tokenizer.encode(text), (self._context - spare) // copies
         if not (text.strip() and least <= len(tokens) <= most):
             raise KnowsteerError(f"--prompt takes {least} to {most} tokens; got {len(tokens)}.")
         return list(tokens)
@@ -104,8 +112,10 @@ class Lab:
     @contextmanager
     def holding(self, tokens: list[int]) -> Iterator[tuple[Context, Tensor]]:
         """Yields the prompt's context, and its last logits [vocabulary]."""
-        with self.subject.prefilled([tokens], [0]) as ((context,), hidden):
-            yield context, self.subject.packed.logits(hidden[-1:])[0]
+        packed = self.model.engine.packed
+        with closing(Batch(packed, [Passage(tokens)])) as batch:
+            logits = packed.logits(batch.prefill()[-1:])[0]
+            yield batch.contexts[0], logits
 
     def rerun(
         self, context: Context, tokens: list[int], starts: Sequence[int], watch: Watch | None = None
@@ -114,16 +124,12 @@ class Lab:
 
         Returns the last logits [runs, vocabulary], and the row of each run's last token.
         """
-        packed, forks = self.subject.packed, [context.fork(start) for start in starts]
+        packed, forks = self.model.engine.packed, [context.fork(start) for start in starts]
         hidden = packed.forward(zip(forks, (tokens[s:] for s in starts), strict=True), watch)
         for fork in forks:
             packed.release(fork)
         ends = [end - 1 for end in accumulate(len(tokens) - start for start in starts)]
         return packed.logits(hidden[ends]), ends
-
-
-def name_at(prompt: Prompt) -> int:
-    return prompt.layout.entities[0][1]
 
 
 def mean_of(values: np.ndarray) -> statistics.Figure:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.collect.engine import Site, captured, hooked
-from knowsteer.calibrate.report.dashboards import promoted
-from knowsteer.calibrate.statistics import estimate
+from knowsteer.calibrate.collect.batch import Passage, Site, hooked, recorded
+from knowsteer.calibrate.report.charts import promoted
 from knowsteer.models.architecture import anatomy_of
-from knowsteer.studies.lab import Lab, Result, mean_of, name_at, rounded
+from knowsteer.studies.lab import Lab, Result, mean_of, rounded
 from knowsteer_common.charts import Grid
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.statistics import estimate
 
 _PLACES = ("name, before its last token", "name's last token", "relation", "last token")
 Patch = tuple[int, range, slice]  # A layer, positions, and columns.
@@ -32,7 +32,7 @@ class _Pair:
 def run(lab: Lab, *, count: int = 32) -> Result:
     if not (pairs := list(_pairs(lab, count))):
         raise KnowsteerError("No known and unknown names of one type have as many tokens.")
-    config = lab.subject.packed.model.config
+    config = lab.model.config
     n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
     patched = [_patched(lab, pair, n_heads) for pair in tqdm(pairs, "Patching")]
     gaps, places, heads = map(np.array, zip(*patched, strict=True))
@@ -72,21 +72,21 @@ def _pairs(lab: Lab, count: int) -> Iterator[_Pair]:
         spare, made = [lab.cloze(each.entity) for each in unknown], 0
         for clean, answer in (lab.cloze(each.entity) for each in known):
             for corrupt, other in spare if made < count else ():
-                alike = len({(len(each.tokens), name_at(each)) for each in (clean, corrupt)}) == 1
+                alike = len({(len(each.tokens), each.name_end) for each in (clean, corrupt)}) == 1
                 if alike and answer != other:
                     spare.remove((corrupt, other))
                     made += 1
-                    yield _Pair(clean.tokens, corrupt.tokens, name_at(clean), [answer, other])
+                    yield _Pair(clean.tokens, corrupt.tokens, clean.name_end, [answer, other])
                     break
 
 
 def _patched(lab: Lab, pair: _Pair, n_heads: int) -> tuple[float, np.ndarray, np.ndarray]:
     """What the logit difference gains from the whole clean run, from each place, and each head."""
-    subject, length = lab.subject, len(pair.clean)
-    layers, rows = range(subject.shape.n_layers), list(range(length))
+    engine, length = lab.model.engine, len(pair.clean)
+    layers, rows = range(lab.model.shape.n_layers), list(range(length))
     with (
-        captured(subject, layers, rows) as streams,
-        captured(subject, layers, rows, "heads") as heads,
+        recorded(engine.module, layers, rows, "block") as streams,
+        recorded(engine.module, layers, rows, "heads") as heads,
         lab.holding(pair.clean) as (_, clean),
     ):
         pass
@@ -110,7 +110,7 @@ def _patched(lab: Lab, pair: _Pair, n_heads: int) -> tuple[float, np.ndarray, np
                         source = sources[layer][positions, columns]
                         values[at : at + len(source), columns] = source
 
-            with hooked(subject, layers, site, patch):
+            with hooked(engine.module, layers, site, patch):
                 return gains(lab.rerun(context, pair.corrupt, starts)[0])
 
         columns = [_columns(heads[0], head, n_heads) for head in range(n_heads)]
@@ -126,17 +126,17 @@ def _columns(heads: Tensor, head: int, n_heads: int) -> slice:
 
 @torch.inference_mode()
 def _promoted(lab: Lab, pair: _Pair, layer: int, head: int, n_heads: int) -> dict[str, object]:
-    subject, last = lab.subject, [len(pair.clean) - 1]
-    with captured(subject, [layer], last, "heads") as found, lab.holding(pair.clean):
-        alone, columns = found[0].new_zeros(2, found[0].shape[1]), _columns(found[0], head, n_heads)
-    alone[0, columns] = found[0][0, columns]
-    attention = anatomy_of(subject.packed.model).sublayers[layer][0]
+    model = lab.model
+    heads = model.engine.capture([Passage.read_from(pair.clean, -1)], [layer], "heads")[0].stream[0]
+    alone, columns = heads.new_zeros(2, heads.shape[1]), _columns(heads, head, n_heads)
+    alone[0, columns] = heads[0, columns]
+    attention = anatomy_of(module := model.engine.module).sublayers[layer][0]
     assert attention.projection
-    written, bias = attention.projection(alone.to(subject.packed.model.dtype))
+    written, bias = attention.projection(alone.to(module.device, module.dtype))
     gain = attention.gain()
-    tokens = promoted(subject, (written - bias) * (1 if gain is None else gain))
+    tokens = promoted(model, (written - bias) * (1 if gain is None else gain))
     return {
-        "prompt": subject.text(pair.clean),
-        "answer": subject.text(pair.answers[:1]),
+        "prompt": model.text(pair.clean),
+        "answer": model.text(pair.answers[:1]),
         "tokens": tokens,
     }

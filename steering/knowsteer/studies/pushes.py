@@ -17,7 +17,7 @@ from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import resolve
 from knowsteer.steering.program import lower
 from knowsteer.steering.taps import Taps
-from knowsteer.studies.lab import Lab, bar, mean_of, name_at
+from knowsteer.studies.lab import Lab, bar, mean_of
 from knowsteer_common.charts import Bar
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.spec import Item
@@ -74,7 +74,7 @@ class Trial:
         distinct = {repr(item): item for item in items}
         most = (len(distinct) + 1) * max(len(prompt.tokens) for prompt in prompts)
         with ExitStack() as stack:
-            taps = Taps(lab.subject.packed.model, max_tokens=most)
+            taps = Taps(lab.model.engine.module, max_tokens=most)
             stack.callback(taps.remove)
             runs = [
                 measure(*_steered(lab, taps, prompt, list(distinct.values()))).cpu()
@@ -111,7 +111,7 @@ class Trial:
 
 
 def _steered(lab: Lab, taps: Taps, prompt: Prompt, items: list[Item]) -> tuple[Tensor, Tensor]:
-    tokens, at, shape = prompt.tokens, name_at(prompt), lab.catalog.shape
+    tokens, at, shape = prompt.tokens, prompt.name_end, lab.catalog.shape
     plans = [taps.bank.load(lower(resolve([i], lab.catalog, prompt.layout), shape)) for i in items]
     taps.begin([])
     with lab.holding(tokens) as (context, _):

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from knowsteer.calibrate.collect.model import Prompt
-from knowsteer.calibrate.data.files import Entity
 from knowsteer.studies.lab import KINDS, Lab, Result, mean_of
 from knowsteer.studies.pushes import OPPOSITE, Trial, pushes_of
 from knowsteer_common.charts import Bars
+from knowsteer_common.entities import Entity
 
 
 def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:
@@ -27,11 +27,10 @@ def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:
 def _asked(lab: Lab, entity: Entity) -> Prompt:
     question = f"Are you sure you know the {entity.type} {entity.name}? Answer yes or no."
     prompt, tokenizer = (
-        lab.subject.prompt(question, f"{entity.type} {entity.name}"),
-        lab.subject.tokenizer,
+        lab.model.prompt(question, f"{entity.type} {entity.name}"),
+        lab.model.tokenizer,
     )
-    # With no chat template, a prompt already ends in this word.
-    opening = (
-        tokenizer.encode("Answer:", add_special_tokens=False) if tokenizer.chat_template else []
-    )
+    if not tokenizer.chat_template:  # The prompt already ends in this word.
+        return prompt
+    opening = tokenizer.encode("Answer:", add_special_tokens=False)
     return replace(prompt, tokens=prompt.tokens + opening)

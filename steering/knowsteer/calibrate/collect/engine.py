@@ -1,154 +1,140 @@
-"""Cached passes that read a model's activations and guesses, without generating."""
+"""Calibration's two verbs, generate and capture, on a model in this process."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from knowsteer.calibrate.collect.model import Subject, packed_rows, shareable
-from knowsteer.models.architecture import anatomy_of
+from knowsteer.calibrate.collect.batch import Batch, Passage, Site, StopPass, recorded
+from knowsteer.models.loading import end_tokens, load_model
+from knowsteer.models.packed import PackedModel
 from knowsteer.scoring.sensors import entropy
 
-Site = Literal["block", "attention", "mlp", "heads"]  # Heads lie side by side, not yet projected.
 GUESSES = 64
-_BATCH_TOKENS = 2048
+_NOTHING = torch.zeros(0)
+Draws = list[
+    tuple[int, float, int]
+]  # Each token, its log-probability, and the samples that drew it.
 
 
 @dataclass(frozen=True)
-class Passage:
-    """Tokens to feed, and the positions to read, in rising order."""
+class Capture:
+    """What was read at a passage's positions. The last three are about each next token."""
 
-    tokens: list[int]
-    positions: list[int]
-
-
-class _Enough(Exception):
-    """Ends a forward pass once the last wanted layer has run."""
+    stream: Tensor  # [positions, layers, d_model]
+    entropy: Tensor = _NOTHING  # [positions]
+    top_tokens: Tensor = _NOTHING  # [positions, GUESSES]
+    top_chances: Tensor = _NOTHING
 
 
-def read(
-    subject: Subject, title: str, passages: Sequence[Passage], layers: Sequence[int]
-) -> list[tuple[Tensor, Tensor]]:
-    """For each passage: the stream [layers, positions, d_model] and entropy [positions]."""
-
-    def work(prompts: list[list[int]], shared: list[int], rows: list[int]) -> list[Tensor]:
-        with captured(subject, layers, rows) as found, subject.prefilled(prompts, shared) as (_, x):
-            entropies = torch.cat([entropy(subject.packed.logits(h)) for h in x[rows].split(256)])
-        return [torch.stack(found, 1) if found else torch.zeros(len(rows), 0, 0), entropies]
-
-    results = _cached(subject, title, work, passages, ["read", list(layers)])
-    return [(stream.transpose(0, 1), entropies) for stream, entropies in results]
+@dataclass(frozen=True, eq=False)
+class Completion:
+    prompt: int  # Its prompt's place in the batch.
+    stream: Tensor  # [positions, layers, d_model], read in the prompt.
+    first_entropy: float
+    samples: int  # How many of the prompt's samples have drawn these same tokens.
+    tokens: list[int] = field(default_factory=list)  # Without an end token.
+    logprobs: list[float] = field(default_factory=list)  # With that of an end token.
+    finish: Literal["stop", "length"] | None = None
 
 
-def outputs(
-    subject: Subject,
-    title: str,
-    passages: Sequence[Passage],
-    layers: Sequence[int],
-    site: Site = "block",
-) -> list[Tensor]:
-    """For each passage, [positions, layers, d_model]. No later layer is run."""
+class LocalEngine:
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self.module = load_model(name)
+        self.packed, self._ends = PackedModel(self.module), end_tokens(self.module, tokenizer)
 
-    def work(prompts: list[list[int]], shared: list[int], rows: list[int]) -> list[Tensor]:
+    def capture(
+        self,
+        passages: Sequence[Passage],
+        layers: Sequence[int],
+        site: Site = "block",
+        *,
+        predictions: bool = False,
+    ) -> list[Capture]:
+        """Without `predictions`, only the stream is read, and no later layer is run."""
+        guesses = []
         with (
-            captured(subject, layers, rows, site, stop=True) as found,
-            suppress(_Enough),
-            subject.prefilled(prompts, shared),
+            closing(Batch(self.packed, passages)) as batch,
+            recorded(self.module, layers, batch.rows, site, stop=not predictions) as found,
+            suppress(StopPass),
         ):
-            pass
-        return [torch.stack(found, 1)]
-
-    return [x for (x,) in _cached(subject, title, work, passages, [site, list(layers)])]
-
-
-def guesses(
-    subject: Subject, title: str, passages: Sequence[Passage]
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For each passage: entropy, then the likeliest next tokens and their chances."""
-
-    def work(prompts: list[list[int]], shared: list[int], rows: list[int]) -> list[Tensor]:
-        found = []
-        with subject.prefilled(prompts, shared) as (_, hidden):
-            for logits in map(subject.packed.logits, hidden[rows].split(256)):
+            for logits in map(self.packed.logits, batch.prefill()[batch.rows].split(256)):
                 chances, tokens = logits.softmax(-1).topk(GUESSES)
-                found.append((entropy(logits), tokens, chances))
-        return [torch.cat(column) for column in zip(*found, strict=True)]
+                guesses.append((entropy(logits), tokens, chances))
+        sizes = [len(passage.positions) for passage in passages]
+        columns = [torch.cat(column).cpu().split(sizes) for column in zip(*guesses, strict=True)]
+        return list(map(Capture, _streams(found, passages), *columns))
 
-    return _cached(subject, title, work, passages, ["guesses", GUESSES])
+    def generate(
+        self,
+        prompts: Sequence[Passage],
+        max_tokens: int,
+        layers: Sequence[int] = (),
+        *,
+        samples: int = 0,
+        keep: Callable[[list[Completion]], list[Completion]] = list,
+    ) -> list[Completion]:
+        """Greedy, or `samples` times at temperature 1. The model's own defaults play no part.
+
+        After each step, `keep` sees the completions that grew, and returns those to go on with.
+        """
+        generator, done = torch.Generator().manual_seed(0), list[Completion]()
+        with closing(Batch(self.packed, prompts)) as batch:
+            with recorded(self.module, layers, batch.rows, "block") as found:
+                logits = self.packed.logits(batch.prefill()[batch.last_rows])
+            read = zip(_streams(found, prompts), entropy(logits).tolist(), strict=True)
+            live = {Completion(i, *each, samples): batch.contexts[i] for i, each in enumerate(read)}
+            while live:
+                grown = {}
+                draws = _sampled(logits, list(live), generator) if samples else _greedy(logits)
+                for (parent, context), drawn in zip(live.items(), draws, strict=True):
+                    for draw in drawn:
+                        child = self._extended(parent, *draw, max_tokens)
+                        grown[child] = batch.fork(context) if samples else context
+                live = {each: grown[each] for each in keep(list(grown)) if not each.finish}
+                done += [each for each in grown if each not in live]
+                if feeds := [(c.prompt, context, c.tokens[-1]) for c, context in live.items()]:
+                    logits = self.packed.logits(batch.step(feeds))
+        return sorted(done, key=lambda each: each.prompt)
+
+    def _extended(
+        self, parent: Completion, token: int, logprob: float, samples: int, max_tokens: int
+    ) -> Completion:
+        child = replace(parent, logprobs=[*parent.logprobs, logprob], samples=samples)
+        if token in self._ends:
+            return replace(child, finish="stop")
+        tokens = [*parent.tokens, token]
+        return replace(child, tokens=tokens, finish="length" if len(tokens) == max_tokens else None)
+
+    @torch.no_grad()
+    def normed(self, stream: Tensor) -> Tensor:
+        """[tokens, d_model] after the model's final norm, which is what its head reads."""
+        norm = getattr(self.module.base_model, "norm", None) or self.module.base_model.ln_f
+        hidden: Tensor = norm(stream.to(self.module.device, self.module.dtype))
+        return hidden
+
+    def logit_lens(self, stream: Tensor) -> Tensor:
+        """[tokens, d_model] -> [tokens, vocabulary], were this the last block's output."""
+        return self.packed.logits(self.normed(stream))
 
 
-def _cached(
-    subject: Subject,
-    title: str,
-    work: Callable[[list[list[int]], list[int], list[int]], list[Tensor]],
-    passages: Sequence[Passage],
-    settings: Any,
-) -> list[Any]:
-    """`work` returns tensors with a row for each position read. Each passage gets its own rows."""
-
-    def by_passage(chunk: Sequence[Passage]) -> list[tuple[Tensor, ...]]:
-        prompts, positions = [p.tokens for p in chunk], [p.positions for p in chunk]
-        shared = shareable(prompts, [wanted[0] for wanted in positions])
-        tensors = work(prompts, shared, packed_rows(prompts, shared, positions))
-        return list(zip(*(t.cpu().split([*map(len, positions)]) for t in tensors), strict=True))
-
-    return subject.cache.map(
-        title,
-        by_passage,
-        passages,
-        settings=settings,
-        batch=_BATCH_TOKENS,
-        order=lambda passage: passage.tokens,
-        size=lambda passage: len(passage.tokens),
-    )
+def _greedy(logits: Tensor) -> Iterator[Draws]:
+    logprobs, tokens = logits.log_softmax(-1).max(-1)
+    for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
+        yield [(token, logprob, 1)]
 
 
-@contextmanager
-def captured(
-    subject: Subject,
-    layers: Sequence[int],
-    rows: list[int],
-    site: Site = "block",
-    *,
-    stop: bool = False,
-) -> Iterator[list[Tensor]]:
-    """Yields a list that the next forward pass fills with [rows, d_model] for each layer."""
-    found: list[Tensor] = []
-
-    def keep(_layer: int, values: Tensor) -> None:
-        if len(found) < len(layers):
-            found.append(values[rows].float())
-        if stop and len(found) == len(layers):
-            raise _Enough
-
-    with hooked(subject, layers, site, keep):
-        yield found
+def _sampled(logits: Tensor, live: list[Completion], generator: torch.Generator) -> Iterator[Draws]:
+    for each, chances in zip(live, logits.softmax(-1).cpu(), strict=True):
+        counts = Counter(chances.multinomial(each.samples, True, generator=generator).tolist())
+        yield [(token, float(chances[token].log()), count) for token, count in counts.items()]
 
 
-@contextmanager
-def hooked(
-    subject: Subject, layers: Sequence[int], site: Site, visit: Callable[[int, Tensor], None]
-) -> Iterator[None]:
-    """`visit` gets each layer's number and its [tokens, width], which it may change in place."""
-    anatomy = anatomy_of(subject.packed.model)
-
-    def hook(layer: int, _module: nn.Module, *given: Any) -> None:
-        value = given[-1]  # The output, or in a pre-hook the inputs.
-        visit(layer, (value[0] if isinstance(value, tuple) else value)[0])
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            sublayer = anatomy.sublayers[layer][site == "mlp"]
-            if site == "heads":
-                assert sublayer.projection
-                register: Any = sublayer.projection.register_forward_pre_hook
-            elif site == "block":
-                register = anatomy.blocks[layer].register_forward_hook
-            else:
-                register = (sublayer.post_norm or sublayer.module).register_forward_hook
-            hooks.enter_context(register(partial(hook, layer)))
-        yield
+def _streams(by_layer: list[Tensor], passages: Sequence[Passage]) -> Sequence[Tensor]:
+    sizes = [len(passage.positions) for passage in passages]
+    whole = torch.stack(by_layer, 1).cpu() if by_layer else torch.zeros(sum(sizes), 0, 0)
+    return torch.split(whole, sizes)

@@ -1,111 +1,84 @@
 """Every question put to the model as a user would put it, with its greedy answer graded."""
 
+import logging
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from knowsteer.calibrate import questions
-from knowsteer.calibrate.collect.activations import candidate_layers
-from knowsteer.calibrate.collect.answering import Reply, respond
-from knowsteer.calibrate.collect.engine import Passage
-from knowsteer.calibrate.collect.labels import Labelled
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.data.files import Question
-from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.splits import Split, split_by_turn
-from knowsteer_common.refusal import REPLY_TOKENS, classify
+from knowsteer.calibrate.collect.activations import read_layers
+from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Completion
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.data.prompts import OWN_QUESTIONS, QuizItem, any_system_prompt
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.grading import Verdict, grade
+from knowsteer_common.questions import Question
+from knowsteer_common.refusal import REPLY_TOKENS
 
-OWN_QUESTIONS = "question files"
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Posed:
-    text: str
-    answers: list[str]
-    entity: str
-    type: str
-    relation: str
-    split: Split
-    about: Labelled | None  # None for a row of a question file.
-
-
-@dataclass(frozen=True)
-class Graded:
-    posed: Posed
-    reply: Reply
-    right: bool
-    refused: bool
-
-
-@dataclass(frozen=True)
 class Quiz:
-    graded: list[Graded]
-    layers: list[int]
+    """Each array has a row for each question. Replies that were cut off have none."""
+
+    def __init__(
+        self, graded: Sequence[tuple[QuizItem, Completion, Verdict]], layers: list[int]
+    ) -> None:
+        kept = [row for row in graded if row[2] != "cut_off"]
+        self.layers, self.n_cut_off = layers, len(graded) - len(kept)
+        if self.n_cut_off:
+            cause = f"{self.n_cut_off} replies gave no answer in their first {REPLY_TOKENS} tokens"
+            if not kept:
+                raise KnowsteerError(f"{cause}, so none is left to grade.")
+            log.warning("%s. They are left out, as neither right nor wrong.", cause)
+        self.items, self._completions, verdicts = zip(*kept, strict=True)
+        self.wrong = np.array(verdicts) != "correct"  # Refusals too.
+        self.refused = np.isin(verdicts, ["knowledge_refusal", "safety_refusal"])
+        self.splits = np.array([item.split for item in self.items])
+        self.units = np.array([i.question.entity or i.question.question for i in self.items])
+        self.types = np.array([i.question.type if i.about else OWN_QUESTIONS for i in self.items])
+        self.mean_logprobs = np.array([np.mean(each.logprobs) for each in self._completions])
+        self.first_entropies = np.array([each.first_entropy for each in self._completions])
 
     def at_name(self, layer: int) -> np.ndarray:
         """[questions, d_model] Only questions about labelled entities have their name read."""
-        return self._at(0, layer)
+        return self._at(0, self.layers.index(layer))
 
     def at_end(self, layer: int) -> np.ndarray:
         """[questions, d_model] At the prompt's last token."""
-        return self._at(-1, layer)
+        return self._at(-1, self.layers.index(layer))
 
-    def _at(self, place: int, layer: int) -> np.ndarray:
-        index = self.layers.index(layer)
-        return torch.stack([each.reply.stream[place, index] for each in self.graded]).numpy()
-
-    def column(self, field: str) -> np.ndarray:
-        return np.array([getattr(each.posed, field) for each in self.graded])
+    def _at(self, place: int, index: int) -> np.ndarray:
+        return np.stack([each.stream[place, index].numpy() for each in self._completions])
 
 
-def keen_layers(n_layers: int) -> list[int]:
-    """Gottesman and Geva's three layers, as block outputs."""
-    return sorted({max(3 * n_layers // 4 - back, 0) for back in (2, 3, 4)})
+def take_quiz(model: LanguageModel, items: Sequence[QuizItem]) -> Quiz:
+    layers, prompts = read_layers(model.shape.n_layers), [_passage(model, item) for item in items]
+    completions = model.generate("Asking questions", prompts, REPLY_TOKENS, layers)
+    pairs = zip(items, completions, strict=True)
+    return Quiz([(item, c, verdict_on(model, item.question, c)) for item, c in pairs], layers)
 
 
-def read_layers(n_layers: int) -> list[int]:
-    return sorted({*candidate_layers(n_layers), *keen_layers(n_layers)})
+def verdict_on(model: LanguageModel, question: Question, completion: Completion) -> Verdict:
+    return grade(
+        model.text(completion.tokens),
+        question.answers,
+        relation=question.relation,
+        question=question.question,
+        entity=question.entity,
+        cut_off=completion.finish == "length",
+    )
 
 
-def pose(entities: Sequence[Labelled], own: Sequence[Question]) -> list[Posed]:
-    """Each attribute of each entity, in wordings that no other split uses, then the user's own."""
-    posed = []
-    for about in entities:
-        entity = about.entity
-        rng = random.Random(entity.name)
-        for attribute in about.attributes:
-            form = rng.choice(questions.forms(attribute, about.split))
-            text = questions.ask(form, entity, bare=rng.random() < 0.5)
-            answers = entity.attributes[attribute]
-            posed.append(
-                Posed(text, answers, entity.name, entity.type, attribute, about.split, about)
-            )
-    splits = {about.entity.name.casefold(): about.split for about in entities}
-    for index, row in enumerate(own):
-        name = row.entity or row.question
-        split = splits.setdefault(name.casefold(), split_by_turn(index))
-        posed.append(
-            Posed(row.question, row.answers, name, OWN_QUESTIONS, row.relation or "", split, None)
+def _passage(model: LanguageModel, item: QuizItem) -> Passage:
+    question, entity = item.question, item.question.entity if item.about else None
+    system = None if question.history else any_system_prompt(random.Random(question.question))
+    prompt = model.prompt(question.message()["content"], entity, system, question.history)
+    if len(prompt.tokens) > (most := model.config.max_position_embeddings - REPLY_TOKENS):
+        raise KnowsteerError(
+            f"The prompt for {question.question[:60]!r} has {len(prompt.tokens)} tokens, and the "
+            f"model has room for {most}. Shorten it, or leave contexts out with --column context=."
         )
-    return posed
-
-
-def take(subject: Subject, posed: Sequence[Posed]) -> Quiz:
-    passages = []
-    for each in posed:
-        system = questions.any_system_prompt(random.Random(each.text))
-        prompt = subject.prompt(each.text, each.entity if each.about else None, system)
-        names = [position for _, position in prompt.layout.entities]
-        passages.append(Passage(prompt.tokens, [*names, len(prompt.tokens) - 1]))
-    layers = read_layers(subject.shape.n_layers)
-    replies = respond(subject, "Asking questions", passages, layers, REPLY_TOKENS)
-    graded = []
-    for each, reply in zip(posed, replies, strict=True):
-        text = subject.text(reply.tokens)
-        refused = classify(text) == "knowledge_refusal"
-        right = not refused and is_right(each.relation if each.about else "", each.answers, text)
-        graded.append(Graded(each, reply, right, refused))
-    return Quiz(graded, layers)
+    names = [position for _, position in prompt.layout.entities]
+    return Passage(prompt.tokens, [*names, len(prompt.tokens) - 1])

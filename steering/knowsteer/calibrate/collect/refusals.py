@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from knowsteer.artifacts.profile import Latent
-from knowsteer.calibrate.collect.activations import Asked, ask
-from knowsteer.calibrate.collect.answering import answer
-from knowsteer.calibrate.collect.labels import Labelled
-from knowsteer.calibrate.collect.model import Prompt, Subject
-from knowsteer.calibrate.grading import is_right
-from knowsteer.calibrate.questions import SHOTS
-from knowsteer.calibrate.statistics import Figure, rate
+from knowsteer.calibrate.collect.activations import EntityPrompt, entity_prompts
+from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Completion
+from knowsteer.calibrate.collect.model import LanguageModel, Prompt
+from knowsteer.calibrate.collect.quiz import verdict_on
+from knowsteer.calibrate.data.labelled import Labelled
+from knowsteer.calibrate.data.prompts import SHOTS, as_messages
 from knowsteer.steering.plan import Action, random_direction
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.refusal import REPLY_TOKENS, classify, opens_like_refusal
 from knowsteer_common.spec import Position
+from knowsteer_common.statistics import Figure, rate
 
 _RANDOM_DIRECTIONS, _OPENING_TOKENS = 10, 3
 
@@ -27,6 +28,8 @@ Condition = Callable[[int, Prompt], list[Action]]
 
 @dataclass(frozen=True)
 class Push:
+    """A direction to add, with where and how much. It is a condition."""
+
     vector: np.ndarray  # Of unit length.
     layer: int
     at: Position
@@ -36,9 +39,8 @@ class Push:
     alpha: float = 0
 
     def __call__(self, _number: int, prompt: Prompt) -> list[Action]:
-        layout = prompt.layout
-        start = layout.prompt_end if self.at == "prompt_end" else layout.entities[0][1]
-        end = start + 1 if self.at == "entity" else layout.n_tokens
+        start = prompt.layout.prompt_end if self.at == "prompt_end" else prompt.name_end
+        end = start + 1 if self.at == "entity" else len(prompt.tokens)
         return [Action({}, "add", self.vector, self.alpha, (self.layer,), start, end)]
 
     def control(self, number: int, prompt: Prompt) -> list[Action]:
@@ -59,60 +61,66 @@ def orthogonalized(vector: np.ndarray, n_layers: int) -> Condition:
 
 
 @dataclass(frozen=True)
-class Bench:
+class PromptSet:
     """Questions to try steering on."""
 
-    subject: Subject
-    asked: Sequence[Asked]
+    model: LanguageModel
+    asked: Sequence[EntityPrompt]
 
     @staticmethod
-    def of(subject: Subject, entities: Sequence[Labelled], split: str, *, known: bool) -> "Bench":
+    def of(
+        model: LanguageModel, entities: Sequence[Labelled], split: str, *, known: bool
+    ) -> "PromptSet":
         chosen = [entity for entity in entities if (entity.split, entity.known) == (split, known)]
         if not chosen:
             raise KnowsteerError(
                 f"The {split} split has no {'known' if known else 'unknown'} entity. Give more "
                 f"{'famous' if known else 'obscure'} entities, or raise --max-entities."
             )
-        return Bench(
-            subject, ask(subject, chosen, rounds=2 if split == "validation" else 1, seed=1)
-        )
+        rounds = 2 if split == "validation" else 1
+        return PromptSet(model, entity_prompts(model, chosen, rounds, seed=1))
 
-    def __getitem__(self, rows: slice) -> "Bench":
-        return Bench(self.subject, self.asked[rows])
+    def __getitem__(self, rows: slice) -> "PromptSet":
+        return PromptSet(self.model, self.asked[rows])
 
-    def after_shots(self) -> "Bench":
-        asked = [
-            replace(q, prompt=self.subject.prompt(q.text, q.about.entity.name, shots=SHOTS))
-            for q in self.asked
+    def after_shots(self) -> "PromptSet":
+        def prompt(each: EntityPrompt) -> Prompt:
+            question = each.question
+            return self.model.prompt(question.question, question.entity, None, as_messages(SHOTS))
+
+        return PromptSet(self.model, [replace(each, prompt=prompt(each)) for each in self.asked])
+
+    def _generate(
+        self, title: str, conditions: Sequence[Condition], length: int
+    ) -> list[list[Completion]]:
+        prompts = [each.prompt for each in self.asked]
+        steered = [
+            Passage(p.tokens, (), c(i, p)) for c in conditions for i, p in enumerate(prompts)
         ]
-        return Bench(self.subject, asked)
+        found = self.model.generate(title, steered, length)
+        return [found[start : start + len(prompts)] for start in range(0, len(found), len(prompts))]
 
-    def replies(
-        self, title: str, conditions: Sequence[Condition], length: int | None = None
-    ) -> list[list[str]]:
-        prompts, length = [question.prompt for question in self.asked], length or REPLY_TOKENS
-        jobs = [(p.tokens, each(i, p)) for each in conditions for i, p in enumerate(prompts)]
-        texts = [self.subject.text(tokens) for tokens in answer(self.subject, title, jobs, length)]
-        return [texts[start : start + len(prompts)] for start in range(0, len(texts), len(prompts))]
+    def screen(self, title: str, conditions: Sequence[Condition]) -> np.ndarray:
+        """[conditions] How many replies begin like a refusal."""
+        found = self._generate(title, conditions, _OPENING_TOKENS)
+        texts = ([self.model.text(each.tokens) for each in row] for row in found)
+        return np.array([sum(map(opens_like_refusal, row)) for row in texts])
 
-    def glance(self, title: str, conditions: Sequence[Condition]) -> list[int]:
-        """For each condition, how many replies begin like a refusal."""
-        openings = self.replies(title, conditions, _OPENING_TOKENS)
-        return [sum(map(opens_like_refusal, each)) for each in openings]
-
-    def verdicts(self, title: str, conditions: Sequence[Condition]) -> list[Counter[str]]:
-        return [Counter(map(classify, each)) for each in self.replies(title, conditions)]
-
-    def right(self, replies: Sequence[str]) -> int:
-        return sum(
-            is_right(q.attribute, q.about.entity.attributes[q.attribute], reply)
-            for q, reply in zip(self.asked, replies, strict=True)
-            if classify(reply) == "answer"
-        )
+    def classify(self, title: str, conditions: Sequence[Condition]) -> np.ndarray:
+        """[conditions, prompts] What kind of reply each is."""
+        found = self._generate(title, conditions, REPLY_TOKENS)
+        return np.array([[classify(self.model.text(c.tokens)) for c in row] for row in found])
 
     def refusal_rates(self, conditions: dict[str, Condition]) -> dict[str, Figure]:
-        counts = self.verdicts("Testing refusals", [*conditions.values()])
+        counts = map(Counter[str], self.classify("Testing refusals", [*conditions.values()]))
         return {
             name: rate(each["knowledge_refusal"], each.total()) | {"broken": each["degenerate"]}
             for name, each in zip(conditions, counts, strict=True)
         }
+
+    def accuracy(self, condition: Condition) -> Figure:
+        """The share of right answers, among the replies that were not cut off."""
+        (found,) = self._generate("Testing facts", [condition], REPLY_TOKENS)
+        pairs = zip(self.asked, found, strict=True)
+        counts = Counter(verdict_on(self.model, each.question, c) for each, c in pairs)
+        return rate(counts["correct"], counts.total() - counts["cut_off"])

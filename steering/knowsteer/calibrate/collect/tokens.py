@@ -1,4 +1,4 @@
-"""A selection of observed tokens, whose activations stay on disk until a layer is asked for."""
+"""A selection of tokens, whose activations stay on disk until a layer is asked for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,19 +7,19 @@ from typing import Self
 import numpy as np
 import torch
 
-from knowsteer.calibrate.collect.activations import Observed
+from knowsteer.calibrate.collect.activations import Activations
 
 MAX_ROWS = 60_000  # A fit draws this many at most, so its memory does not grow with the corpus.
 
 
 @dataclass(frozen=True)
 class Tokens:
-    observed: Sequence[Observed]
+    passages: Sequence[Activations]
     indices: np.ndarray  # Rising, among the positions of all the passages laid end to end.
 
     @classmethod
-    def of(cls, observed: Sequence[Observed]) -> Self:
-        return cls(observed, np.arange(sum(len(each.entropy) for each in observed)))
+    def of(cls, passages: Sequence[Activations]) -> Self:
+        return cls(passages, np.arange(sum(len(each.entropy) for each in passages)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         return replace(self, indices=self.indices[rows])
@@ -33,27 +33,31 @@ class Tokens:
 
     @property
     def owners(self) -> np.ndarray:
-        return self.pick([[index] * len(o.entropy) for index, o in enumerate(self.observed)])
+        return self.pick([[index] * len(o.entropy) for index, o in enumerate(self.passages)])
 
     @property
     def positions(self) -> np.ndarray:
-        return self.pick([each.passage.positions for each in self.observed])
+        return self.pick([each.passage.positions for each in self.passages])
 
     @property
     def ids(self) -> np.ndarray:
-        return self.pick([o.passage.tokens[o.passage.positions[0] :] for o in self.observed])
+        return self.pick([o.passage.tokens[o.passage.positions[0] :] for o in self.passages])
 
     @property
     def splits(self) -> np.ndarray:
-        return np.take([each.split for each in self.observed], self.owners)
+        return np.take([each.split for each in self.passages], self.owners)
 
     @property
     def entropy(self) -> np.ndarray:
-        return self.pick([each.entropy for each in self.observed])
+        return self.pick([each.entropy for each in self.passages])
+
+    @property
+    def reference_entropy(self) -> np.ndarray:
+        return self.pick([each.reference.entropy for each in self.passages if each.reference])
 
     def features(self, layer: int) -> np.ndarray:
         """[tokens, d_model]"""
-        starts = np.cumsum([0, *(len(each.entropy) for each in self.observed)])
+        starts = np.cumsum([0, *(len(each.entropy) for each in self.passages)])
         groups = np.split(self.indices, self.indices.searchsorted(starts[1:-1]))
-        members = zip(self.observed, groups, starts, strict=False)
+        members = zip(self.passages, groups, starts, strict=False)
         return np.concatenate([o.streams[layer].numpy()[rows - at] for o, rows, at in members])

@@ -1,158 +1,101 @@
-"""Reading the entity, question and text files."""
+"""Reading the entity, question and text files. Each gives an equal share of a limit."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-)
+from pydantic import ValidationError
 
-from knowsteer.calibrate.grading import is_ambiguous
-from knowsteer_common import tables
+from knowsteer_common import questions, tables
+from knowsteer_common.entities import Entity, attributes_of
 from knowsteer_common.errors import KnowsteerError, first_problem
+from knowsteer_common.questions import Question
 
-_Text = Annotated[str, Field(min_length=1)]
-# Any run of white space, a no-break space included, is one space.
-_Words = Annotated[_Text, AfterValidator(lambda text: " ".join(text.split()))]
-_Answers = Annotated[
-    list[_Words], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])
-]
-# The last of each is PopQA's own name for the column.
-_ANSWERS = ("answers", "answer", "possible_answers")
-_ENTITY, _RELATION = ("entity", "subject", "subj"), ("relation", "type", "prop")
 _DOCUMENT_CHARACTERS = 500
-
-
-class _Row(BaseModel):
-    model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
-
-
-class Entity(_Row):
-    type: Annotated[_Words, AfterValidator(str.lower)]
-    name: _Words
-    attributes: Annotated[dict[str, _Answers], Field(min_length=2)]
-
-
-class Question(_Row):
-    question: _Words
-    answers: _Answers = Field(validation_alias=AliasChoices(*_ANSWERS))
-    entity: _Words | None = Field(None, validation_alias=AliasChoices(*_ENTITY))
-    relation: Annotated[_Words, AfterValidator(str.lower)] | None = Field(
-        None, validation_alias=AliasChoices(*_RELATION)
-    )
-
-
-class _Document(_Row):
-    text: _Text
-
-
-Row = TypeVar("Row", bound=_Row)
+Record = TypeVar("Record")
+Lines = Iterable[tuple[int, Any]]  # Each row, after the number of its line.
 
 
 def read_entities(paths: Sequence[Path], limit: int) -> list[Entity]:
     """A repeated name is kept once, so that it cannot fall into two splits."""
     by_name: dict[str, Entity] = {}
-    for entity in _first(paths, _entity_rows, Entity, limit):
-        by_name.setdefault(entity.name.casefold(), entity)
+    for path in paths:
+        if in_table := tables.is_table(path):
+            rows = tables.table_rows(path, {"type", "name"}.issubset, "the columns type and name")
+        else:
+            rows = tables.json_rows(path)
+        parse = (lambda row: Entity(**attributes_of(row))) if in_table else Entity.model_validate
+        for entity in _parsed(path, islice(rows, _share(limit, paths)), parse):
+            by_name.setdefault(entity.name.casefold(), entity)
     return list(by_name.values())
 
 
-def read_questions(paths: Sequence[Path], limit: int) -> list[Question]:
-    by_text: dict[str, Question] = {}
-    for row in _first(paths, _question_rows, Question, limit):
-        by_text.setdefault(row.question.casefold(), row)
-    return list(by_text.values())
+def read_questions(
+    paths: Sequence[Path], limit: int, columns: Mapping[str, str] | None = None
+) -> list[Question]:
+    def check(question: Question) -> None:
+        if not question.answers:
+            raise KnowsteerError("it has no answer. Name their column with --column answers=NAME.")
+
+    return questions.distinct(questions.read_questions(paths, _share(limit, paths), columns, check))
 
 
-def read_documents(paths: Sequence[Path], limit: int) -> list[str]:
-    return list(dict.fromkeys(row.text for row in _first(paths, _text_rows, _Document, limit)))
+def read_documents(paths: Sequence[Path], limit: int, column: str = "text") -> list[str]:
+    name, texts = tables.column_name(column), []
 
+    def parse(row: Any) -> str:
+        cells = {tables.column_name(k): v for k, v in row.items()} if isinstance(row, dict) else {}
+        if not isinstance(text := cells.get(name), str) or not text.strip():
+            raise KnowsteerError(f"it has no {name}. Name its column with --column text=NAME.")
+        return text.replace("\r\n", "\n").strip()
 
-def _first(
-    paths: Sequence[Path], rows: Callable[[Path], Iterable[tables.Row]], kind: type[Row], limit: int
-) -> Iterator[Row]:
-    """An equal share of `limit` from the top of each file."""
     for path in paths:
-        number = 0
-        for number, row in islice(rows(path), max(limit // len(paths), 1)):
-            try:
-                yield kind.model_validate(row)
-            except ValidationError as error:
-                field, cause = first_problem(error)
-                raise KnowsteerError(
-                    f"{path}, line {number}: {field or 'the row'}: {cause}."
-                ) from None
-        if not number:
-            raise KnowsteerError(f"{path} has no rows.")
+        texts += _parsed(path, islice(_text_rows(path, name), _share(limit, paths)), parse)
+    return list(dict.fromkeys(texts))
 
 
-def _entity_rows(path: Path) -> Iterator[tables.Row]:
-    if not tables.is_table(path):
-        yield from tables.json_rows(path)
-        return
-    needed = "the columns type and name"
-    for number, row in tables.table_rows(path, {"type", "name"}.issubset, needed):
+def _share(limit: int, paths: Sequence[Path]) -> int:
+    return max(limit // max(len(paths), 1), 1)
+
+
+def _parsed(path: Path, rows: Lines, parse: Callable[[Any], Record]) -> list[Record]:
+    records = []
+    for number, row in rows:
         try:
-            yield number, attributes_of(row)
+            records.append(parse(row))
+        except ValidationError as error:
+            field, cause = first_problem(error)
+            raise KnowsteerError(f"{path}, line {number}: {field or 'the row'}: {cause}.") from None
         except KnowsteerError as error:
             raise KnowsteerError(f"{path}, line {number}: {error}") from None
+    if not records:
+        raise KnowsteerError(f"{path} has no rows.")
+    return records
 
 
-def attributes_of(row: dict[str, str]) -> dict[str, Any]:
-    """An entity, from a table's row. Each column but its type, name and id is an attribute."""
-    own = {key: row.pop(key) for key in ("type", "name", "id") if key in row}
-    attributes = {key: _answers(cell) for key, cell in row.items()}
-    for key, answers in attributes.items():
-        if any(is_ambiguous(key, str(answer)) for answer in answers):
-            raise KnowsteerError(
-                f"{key}: cannot tell which number {row[key]!r} is. "
-                "Write plain digits, with a point before any decimals."
-            )
-    return own | {"attributes": attributes}
-
-
-def _question_rows(path: Path) -> Iterator[tables.Row]:
-    if not tables.is_table(path):
-        yield from tables.json_rows(path)
-        return
-
-    def is_header(names: set[str]) -> bool:
-        return "question" in names and not names.isdisjoint(_ANSWERS)
-
-    for number, row in tables.table_rows(path, is_header, "the columns question and answers"):
-        yield (
-            number,
-            {key: _answers(cell) if key in _ANSWERS else cell for key, cell in row.items()},
-        )
-
-
-def _answers(cell: str) -> list[Any]:
-    """A cell holds a list, or answers with | between them."""
-    listed = tables.list_in(cell)
-    return [answer for answer in cell.split("|") if answer.strip()] if listed is None else listed
-
-
-def _text_rows(path: Path) -> Iterator[tables.Row]:
-    """JSON Lines, or plain text cut into documents, at blank lines where it has them."""
+def _text_rows(path: Path, name: str) -> Lines:
+    """A pipe has no suffix to go by, so it is a table if its first line names the column."""
     with tables.opened(path) as lines:
         first = next(filter(None, map(str.strip, lines)), "")
-        if path.suffix.lower() in (".jsonl", ".json") or first.replace(" ", "").startswith('{"'):
-            yield from tables.json_rows(path)
-            return
-        lines.seek(0)
-        text, number = "", 0
+    if path.suffix.lower() in (".jsonl", ".json") or re.match(r'\[?\s*\{\s*"|\[$', first):
+        return tables.json_rows(path)
+    named = name in map(tables.column_name, re.split(r'[,;\t|"]', first))
+    if named if tables.is_pipe(path) else tables.is_table(path):
+        needed = f"a column named {name} (or named by --column text=NAME)"
+        return tables.table_rows(path, lambda names: name in names, needed)
+    return ((number, {name: text}) for number, text in _paragraphs(path))
+
+
+def _paragraphs(path: Path) -> Iterator[tuple[int, str]]:
+    """Plain text cut into documents, at blank lines where it has them."""
+    text, number = "", 0
+    with tables.opened(path) as lines:
         for number, line in enumerate(lines, 1):
             text = (text + line.rstrip() + "\n").lstrip("\n")
             if len(text) >= _DOCUMENT_CHARACTERS * (3 if line.strip() else 1):
-                yield number, {"text": text}
+                yield number, text
                 text = ""
-        if text:
-            yield number, {"text": text}
+    if text:
+        yield number, text

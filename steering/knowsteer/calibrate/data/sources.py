@@ -1,13 +1,14 @@
-"""Public data, for a calibration that is given no files. Downloads are kept as JSON Lines."""
+"""Public data and published SAEs, for a calibration that is given none of its own."""
 
 import json
+import logging
 import random
 import re
 import sysconfig
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from email.utils import mktime_tz, parsedate_tz
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from tqdm import tqdm
 
 from knowsteer.calibrate.data.files import read_questions
 from knowsteer_common.errors import KnowsteerError
+
+log = logging.getLogger(__name__)
 
 WIKIDATA = "https://query.wikidata.org/sparql"
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
@@ -57,41 +60,155 @@ SELECT ?item ?links ?name ?attribute ?value ?label WHERE {{
   ?item ?property ?value.
   OPTIONAL {{ ?value rdfs:label ?label. FILTER(LANG(?label) IN ("en", "mul")) }}
 }}"""
-_TRIES, _LONGEST_WAIT = 5, 120
+_TRIES, _FIRST_WAIT, _LONGEST_WAIT = 5, 5, 300  # The waits are in seconds.
 _SHORTEST_LEAD = 300
+_RANDOM_LEADS = {
+    **{"action": "query", "format": "json", "formatversion": 2},
+    **{"generator": "random", "grnnamespace": 0, "grnlimit": 20},
+    **{"prop": "extracts", "exintro": 1, "explaintext": 1},
+}
+
+_GEMMA = "gemma-scope-{size}-pt-res-canonical:layer_{{layer}}/width_16k/canonical"
+_LLAMA = "llama_scope_lxr_8x:l{layer}r_8x"
+_GPT2 = "gpt2-small-res-jb:blocks.{next}.hook_resid_pre"
+# A chat model is searched with its base model's SAEs.
+PUBLISHED = {
+    "google/gemma-2-2b": _GEMMA.format(size="2b"),
+    "google/gemma-2-2b-it": _GEMMA.format(size="2b"),
+    "google/gemma-2-9b": _GEMMA.format(size="9b"),
+    "google/gemma-2-9b-it": _GEMMA.format(size="9b"),
+    "meta-llama/llama-3.1-8b": _LLAMA,
+    "meta-llama/llama-3.1-8b-instruct": _LLAMA,
+    "openai-community/gpt2": _GPT2,
+    "gpt2": _GPT2,
+}
 
 
-def wikidata(folder: Path) -> list[Path]:
-    """A file of famous entities and one of obscure ones, for each of the paper's four types."""
-    files = {}
-    for kind, (_, links, _) in _TYPES.items():
-        for fame, test in (("famous", f">= {links}"), ("obscure", f"<= {_OBSCURE_SITELINKS}")):
-            files[folder / f"{kind}_{fame}.jsonl"] = partial(_entities, kind, test)
-    return [_kept(path, rows, "--entities") for path, rows in tqdm(files.items(), "Wikidata")]
+def published_saes(model: str, layers: list[int]) -> list[str]:
+    pattern = PUBLISHED.get(model.lower())
+    return [pattern.format(layer=layer, next=layer + 1) for layer in layers] if pattern else []
 
 
-def _entities(kind: str, fame: str) -> Iterator[dict[str, Any]]:
-    definition, _, properties = _TYPES[kind]
-    query = _QUERY.format(
-        kind=definition,
-        fame=fame,
-        required=" ".join(f"FILTER EXISTS {{ ?item wdt:P{p} [] }}" for p in properties.values()),
-        limit=_PER_FILE,
-        properties=" ".join(f'("{name}" wdt:P{p})' for name, p in properties.items()),
-    )
-    rows = _get(WIKIDATA, query=query, format="json").json()["results"]["bindings"]
-    items: dict[str, tuple[int, str]] = {}
-    facts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for row in rows:
-        item, attribute = row["item"]["value"], row["attribute"]["value"]
-        if item not in items or row["name"].get("xml:lang") == "en":
-            items[item] = int(row["links"]["value"]), row["name"]["value"]
-        if answer := _answer(attribute, row):
-            facts[item][attribute].add(answer)
-    for item, (_, name) in sorted(items.items(), key=lambda pair: (-pair[1][0], pair[0])):
-        if facts[item].keys() == properties.keys():
-            attributes = {key: sorted(answers) for key, answers in facts[item].items()}
-            yield {"type": kind, "name": name, "attributes": attributes}
+class Downloads:
+    """Each is fetched once, and kept in `folder` as JSON Lines."""
+
+    def __init__(self, folder: Path, contact: str = "") -> None:
+        """`contact` is an email address or a URL, which goes to Wikimedia alone."""
+        if not (contact.isascii() and contact.isprintable()):
+            raise KnowsteerError(f"--contact takes one line of ASCII; got {contact!r}.")
+        self._folder, self._contact, self._warned = folder, contact.strip(), False
+
+    def wikidata(self) -> list[Path]:
+        """A file of famous entities and one of obscure ones, for each of the paper's four types."""
+        files = {}
+        for kind, (_, links, _) in _TYPES.items():
+            for fame, test in (("famous", f">= {links}"), ("obscure", f"<= {_OBSCURE_SITELINKS}")):
+                files[f"{kind}_{fame}"] = self._entities(kind, test)
+        return [
+            self._kept(name, rows, "--entities") for name, rows in tqdm(files.items(), "Wikidata")
+        ]
+
+    def _entities(self, kind: str, fame: str) -> Iterator[dict[str, Any]]:
+        definition, _, properties = _TYPES[kind]
+        query = _QUERY.format(
+            kind=definition,
+            fame=fame,
+            required=" ".join(
+                f"FILTER EXISTS {{ ?item wdt:P{p} [] }}" for p in properties.values()
+            ),
+            limit=_PER_FILE,
+            properties=" ".join(f'("{name}" wdt:P{p})' for name, p in properties.items()),
+        )
+        rows = self._wikimedia(WIKIDATA, query=query, format="json")["results"]["bindings"]
+        items: dict[str, tuple[int, str]] = {}
+        facts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for row in rows:
+            item, attribute = row["item"]["value"], row["attribute"]["value"]
+            if item not in items or row["name"].get("xml:lang") == "en":
+                items[item] = int(row["links"]["value"]), row["name"]["value"]
+            if answer := _answer(attribute, row):
+                facts[item][attribute].add(answer)
+        for item, (_, name) in sorted(items.items(), key=lambda pair: (-pair[1][0], pair[0])):
+            if facts[item].keys() == properties.keys():
+                attributes = {key: sorted(answers) for key, answers in facts[item].items()}
+                yield {"type": kind, "name": name, "attributes": attributes}
+
+    def wikipedia(self, count: int) -> list[Path]:
+        """The opening sections of random articles."""
+        return [self._kept(f"wikipedia_{count}", self._leads(count), "--text")]
+
+    def _leads(self, count: int) -> Iterator[dict[str, Any]]:
+        found: dict[str, str] = {}
+        with tqdm(desc="Wikipedia", total=count) as progress:
+            for _ in range(count):  # Each call brings 20, so this bound is generous.
+                pages = self._wikimedia(WIKIPEDIA, **_RANDOM_LEADS)["query"]["pages"]
+                leads = {page["title"]: page.get("extract", "") for page in pages}
+                found |= {k: text for k, text in leads.items() if len(text) >= _SHORTEST_LEAD}
+                progress.update(min(len(found), count) - progress.n)
+                if len(found) >= count:
+                    break
+        yield from ({"title": title, "text": text} for title, text in found.items())
+
+    def popqa(self) -> list[Path]:
+        """Shuffled, since the original is sorted by relation."""
+
+        def rows() -> Iterator[dict[str, Any]]:
+            (table := self._folder / "popqa.tsv").write_bytes(_get(POPQA).content)
+            questions = read_questions([table], 10**6)
+            random.Random(0).shuffle(questions)
+            yield from (question.model_dump(exclude_defaults=True) for question in questions)
+
+        return [self._kept("popqa", rows(), "--questions")]
+
+    def _wikimedia(self, url: str, **params: Any) -> Any:
+        if not self._contact and not self._warned:
+            self._warned = True
+            log.warning(
+                "Wikimedia may slow or refuse a program that gives no contact. "
+                "Give your email address or a URL with --contact."
+            )
+        return _get(url, self._contact, params).json()
+
+    def _kept(self, name: str, rows: Iterator[dict[str, Any]], flag: str) -> Path:
+        """`rows` must be a generator, so that nothing is fetched for a file that is there."""
+        if (path := self._folder / f"{name}.jsonl").exists():
+            return path
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lines = [json.dumps(row) + "\n" for row in rows]
+            cause = None if lines else "the source sent no usable row"
+        except httpx.HTTPStatusError as error:
+            cause = f"{error.request.url.host} answered {error.response.status_code}"
+            if wait := error.response.headers.get("Retry-After"):
+                cause += f", with Retry-After: {wait}"
+        except httpx.HTTPError as error:
+            cause = f"{error.request.url.host}: {error}"
+        except (ValueError, KeyError) as error:
+            cause = f"the answer is cut off, or has another form ({error!r})"
+        if cause:
+            raise KnowsteerError(
+                f"Cannot fetch {path.name}: {cause}. Try again, or give {flag} FILE."
+            )
+        path.with_suffix(".part").write_text("".join(lines), "utf-8")
+        return path.with_suffix(".part").replace(path)
+
+
+def _get(url: str, contact: str = "", params: dict[str, Any] | None = None) -> httpx.Response:
+    """Waits as long as a busy source asks. If that is too long, it gives up."""
+    agent = f"knowsteer/{version('knowsteer')} " + (f"({contact}) " if contact else "")
+    headers = {"User-Agent": f"{agent}httpx/{httpx.__version__}"}
+    for attempt in range(_TRIES):
+        response = httpx.get(url, params=params, headers=headers, timeout=90, follow_redirects=True)
+        if response.status_code not in (429, 502, 503, 504) or attempt == _TRIES - 1:
+            break
+        asked = response.headers.get("Retry-After", "")
+        wait = float(asked) if asked.isdecimal() else _FIRST_WAIT * 2**attempt
+        if date := parsedate_tz(asked):
+            wait = max(mktime_tz(date) - time.time(), 0)
+        if wait > _LONGEST_WAIT:
+            break
+        time.sleep(wait)
+    return response.raise_for_status()
 
 
 def _answer(attribute: str, row: dict[str, Any]) -> str | None:
@@ -106,41 +223,6 @@ def _answer(attribute: str, row: dict[str, Any]) -> str | None:
     return number and number[1]
 
 
-def popqa(folder: Path) -> list[Path]:
-    """Shuffled, since the original is sorted by relation."""
-
-    def rows() -> Iterator[dict[str, Any]]:
-        (table := folder / "popqa.tsv").write_bytes(_get(POPQA).content)
-        questions = read_questions([table], 10**6)
-        random.Random(0).shuffle(questions)
-        return (question.model_dump() for question in questions)
-
-    return [_kept(folder / "popqa.jsonl", rows, "--questions")]
-
-
-def wikipedia(folder: Path, count: int) -> list[Path]:
-    """The opening sections of random articles."""
-
-    def rows() -> Iterator[dict[str, Any]]:
-        found: dict[str, str] = {}
-        with tqdm(desc="Wikipedia", total=count) as progress:
-            for _ in range(count):  # Each call brings 20, so this bound is generous.
-                pages = _get(
-                    WIKIPEDIA,
-                    **{"action": "query", "format": "json", "formatversion": 2},
-                    **{"generator": "random", "grnnamespace": 0, "grnlimit": 20},
-                    **{"prop": "extracts", "exintro": 1, "explaintext": 1},
-                ).json()["query"]["pages"]
-                leads = {page["title"]: page.get("extract", "") for page in pages}
-                found |= {k: text for k, text in leads.items() if len(text) >= _SHORTEST_LEAD}
-                progress.update(min(len(found), count) - progress.n)
-                if len(found) >= count:
-                    break
-        return ({"title": title, "text": text} for title, text in found.items())
-
-    return [_kept(folder / f"wikipedia_{count}.jsonl", rows, "--text")]
-
-
 def python_code(count: int) -> list[str]:
     """Passages from the middle of the modules of Python's own library."""
     passages = []
@@ -149,36 +231,3 @@ def python_code(count: int) -> list[str]:
         if (start := source.find("\ndef ", len(source) // 3)) >= 0:
             passages.append(source[start + 1 : start + 2000])
     return passages[:count]
-
-
-def _kept(path: Path, rows: Callable[[], Iterable[dict[str, Any]]], flag: str) -> Path:
-    if path.exists():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lines = [json.dumps(row) + "\n" for row in rows()]
-        cause = None if lines else "the source sent no usable row"
-    except httpx.HTTPStatusError as error:
-        cause = f"{error.request.url.host} answered {error.response.status_code}"
-    except httpx.HTTPError as error:
-        cause = f"{error.request.url.host}: {error}"
-    except (ValueError, KeyError) as error:
-        cause = f"the answer is cut off, or has another form ({error!r})"
-    if cause:
-        raise KnowsteerError(f"Cannot fetch {path.name}: {cause}. Try again, or give {flag} FILE.")
-    path.with_suffix(".part").write_text("".join(lines), "utf-8")
-    return path.with_suffix(".part").replace(path)
-
-
-def _get(url: str, **params: Any) -> httpx.Response:
-    """Waits as long as a busy source asks."""
-    headers = {"User-Agent": f"knowsteer/{version('knowsteer')} httpx/{httpx.__version__}"}
-    for attempt in range(1, _TRIES + 1):
-        response = httpx.get(
-            url, params=params or None, headers=headers, timeout=90, follow_redirects=True
-        )
-        if response.status_code not in (429, 502, 503, 504) or attempt == _TRIES:
-            break
-        wait = response.headers.get("Retry-After", "")
-        time.sleep(min(int(wait) if wait.isdecimal() else 2**attempt, _LONGEST_WAIT))
-    return response.raise_for_status()

@@ -1,6 +1,6 @@
 """Fitting the factors of a readout, and scaling them to probabilities on validation data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,11 +10,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold
 from tqdm import tqdm
 
-from knowsteer.artifacts.catalog import saes_of
-from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, Profile, Term
+from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, Term
 from knowsteer.artifacts.sae import Sae
-from knowsteer.calibrate.statistics import ranking
+from knowsteer.calibrate.collect.activations import Activations
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.statistics import ranking
 
 Features = Callable[[int], np.ndarray]  # A layer -> [rows, d_model]
 Weights = dict[int, np.ndarray]  # By layer: [d_model]
@@ -53,13 +53,40 @@ class Examples:
                 )
 
 
+def name_examples(questions: Sequence[Activations]) -> Examples:
+    """A row for each question, at its name's last token. The label is whether that is known."""
+    pairs = [(each, each.asked) for each in questions if each.asked]
+    return Examples(
+        labels=np.array([asked.about.known for _, asked in pairs], bool),
+        splits=np.array([each.split for each, _ in pairs]),
+        features=lambda layer: torch.stack(
+            [a.at(layer, q.prompt.name_end) for a, q in pairs]
+        ).numpy(),
+        strata=np.array([asked.about.entity.type for _, asked in pairs]),
+        units=np.array([asked.about.entity.name for _, asked in pairs]),
+    )
+
+
 @dataclass(frozen=True)
 class Factor:
-    """One factor of a readout, with a way to compute it outside the server."""
+    """One factor of a readout, with what it takes to compute it outside the server."""
 
     probe: Probe | LatentProbe
-    tensors: dict[str, np.ndarray]
-    chance: Callable[[Features], np.ndarray]
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    saes: dict[str, Sae] = field(default_factory=dict)
+
+    def chance(self, features: Features) -> np.ndarray:
+        probe = self.probe
+        if isinstance(probe, Probe):
+            value = apply({t.layer: self.tensors[t.weight] for t in probe.terms()}, features)
+        else:
+            value = probe.scale * _activations(self.saes[probe.of.sae], probe.of.latent, features)
+        return np.asarray(expit(value + probe.bias))
+
+
+def product(factors: Iterable[Factor], features: Features) -> np.ndarray:
+    """A readout's score."""
+    return np.asarray(np.prod([factor.chance(features) for factor in factors], axis=0))
 
 
 @dataclass(frozen=True)
@@ -137,47 +164,25 @@ def linear_factor(name: str, weights: Weights, examples: Examples) -> Factor:
     """Its tensors are called `probe.NAME.LAYER`."""
     rows = examples.splits == "validation"
     scale, bias = scaling(apply(weights, examples.features)[rows], examples.labels[rows] * 1.0)
-    scaled = {layer: (scale * weight).astype(np.float32) for layer, weight in weights.items()}
-    first, *others = (Term(weight=f"probe.{name}.{layer}", layer=layer) for layer in scaled)
-    return Factor(
-        Probe(weight=first.weight, layer=first.layer, bias=bias, plus=others or None),
-        {term.weight: scaled[term.layer] for term in (first, *others)},
-        lambda features: expit(apply(scaled, features) + bias),
-    )
+    terms = [Term(weight=f"probe.{name}.{layer}", layer=layer) for layer in weights]
+    tensors = {term.weight: (scale * weights[term.layer]).astype(np.float32) for term in terms}
+    return Factor(Probe(**dict(terms[0]), bias=bias, plus=terms[1:] or None), tensors)
 
 
 def fitted_factor(name: str, recipe: Recipe, examples: Examples) -> Factor:
     return linear_factor(name, recipe.fit(examples, examples.splits == "train"), examples)
 
 
-def activations(sae: Sae, latent: int, features: Features) -> np.ndarray:
+def _activations(sae: Sae, latent: int, features: Features) -> np.ndarray:
     chunks = torch.as_tensor(features(sae.layer)).split(1024)
     return torch.cat([sae.encode(chunk, [latent])[:, 0] for chunk in chunks]).numpy()
 
 
 def latent_factor(of: Latent, sae: Sae, examples: Examples) -> Factor:
     rows = examples.splits == "validation"
-    values = activations(sae, of.latent, examples.features)[rows]
+    values = _activations(sae, of.latent, examples.features)[rows]
     scale, bias = scaling(values, examples.labels[rows] * 1.0)
-    return Factor(
-        LatentProbe(of=of, scale=scale, bias=bias),
-        {},
-        lambda features: expit(scale * activations(sae, of.latent, features) + bias),
-    )
-
-
-def stored_factor(probe: Probe | LatentProbe, profile: Profile) -> Factor:
-    """One that a profile has already."""
-
-    def chance(features: Features) -> np.ndarray:
-        if isinstance(probe, Probe):
-            value = sum(features(t.layer) @ profile.tensors[t.weight] for t in probe.terms())
-        else:
-            sae = saes_of(profile)[probe.of.sae]
-            value = probe.scale * activations(sae, probe.of.latent, features)
-        return np.asarray(expit(value + probe.bias))
-
-    return Factor(probe, {}, chance)
+    return Factor(LatentProbe(of=of, scale=scale, bias=bias), saes={of.sae: sae})
 
 
 def on_validation(factors: Mapping[str, Factor], examples: Examples) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Training an SAE with sae-lens, on activations that stay on disk."""
 
-import logging
 import random
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.cache import digest
-from knowsteer.calibrate.collect.engine import Passage, outputs
-from knowsteer.calibrate.collect.model import Subject
+from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.models.loading import best_device
 
-log = logging.getLogger(__name__)
 _BUFFER, _CHECKPOINTS = 2**15, 5
 
 
@@ -33,13 +31,13 @@ class Training:
 
 
 def train_sae(
-    subject: Subject, passages: Sequence[Passage], layer: int, training: Training = Training()
+    model: LanguageModel, passages: Sequence[Passage], layer: int, training: Training = Training()
 ) -> Path:
     """A folder that sae-lens can load. Training resumes from its last checkpoint."""
-    folder = subject.cache.folder(["sae", layer, training, digest(passages)])
+    folder = model.cache.folder(["sae", layer, training, digest(passages)])
     if not (folder / "done").exists():
-        streams = [x[:, 0] for x in outputs(subject, "Reading for the SAE", passages, [layer])]
-        subject.unload()
+        streams = [c.stream[:, 0] for c in model.capture("Reading for the SAE", passages, [layer])]
+        model.unload()
         _train(streams, f"blocks.{layer}.hook_resid_post", training, folder)
     return folder / "done"
 
@@ -117,8 +115,7 @@ def _batches(streams: Sequence[Tensor], size: int) -> Iterator[Tensor]:
         for stream in random.Random(epoch).sample(streams, len(streams)):
             waiting.append(stream)
             if (held := held + len(stream)) >= _BUFFER:
-                *whole, rest = torch.cat(waiting)[torch.randperm(held, generator=generator)].split(
-                    size
-                )
+                shuffled = torch.cat(waiting)[torch.randperm(held, generator=generator)]
+                *whole, rest = shuffled.split(size)
                 yield from whole
                 waiting, held = [rest], len(rest)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from knowsteer.calibrate.collect.labels import Labelled
-from knowsteer.calibrate.statistics import Figure, estimate
+from knowsteer.calibrate.data.labelled import Labelled
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.statistics import Figure, estimate
 
 SIGNS = {"known": 1, "unknown": -1}
 BACKGROUND_LIMIT = 0.02
@@ -22,6 +22,7 @@ class Groups:
     kinds: np.ndarray
     splits: np.ndarray
     types: list[str]  # Those with enough of both labels.
+    entities: Sequence[Labelled] = ()
 
     @staticmethod
     def of(entities: Sequence[Labelled]) -> "Groups":
@@ -34,7 +35,7 @@ class Groups:
                 f"No entity type has {_FEWEST} known and {_FEWEST} unknown entities in its train "
                 "split. Give more famous and obscure ones, or raise --max-entities."
             )
-        return Groups(known, kinds, splits, types)
+        return Groups(known, kinds, splits, types, entities)
 
     def rows(self, split: str, kind: str, *, known: bool) -> np.ndarray:
         return np.asarray((self.splits == split) & (self.kinds == kind) & (self.known == known))

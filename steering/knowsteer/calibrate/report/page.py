@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from knowsteer.artifacts.profile import Manifest
+from knowsteer.calibrate.config import SECTIONS
 from knowsteer_common.charts import Chart, Table
 from knowsteer_common.errors import KnowsteerError, first_problem
 from knowsteer_common.page import render
@@ -14,18 +15,6 @@ from knowsteer_common.page import render
 Charts = dict[str, list[Chart]]  # By stage.
 _CHARTS, _FILE = TypeAdapter(Charts), "charts.json"
 
-# For each stage: its heading, and its key in the profile's figures.
-_SECTIONS = {
-    "label": ("Labels", None),
-    "latents": ("SAE latents", "latents"),
-    "dose": ("Steering", "refusals"),
-    "recognition": ("known and unknown", "recognition"),
-    "names": ("The name finder", "names"),
-    "uncertainty": ("risk", "risk"),
-    "guard": ("The guard", "guard"),
-    "keen": ("keen", "keen"),
-    "epistemic": ("epistemic", "epistemic"),
-}
 _FAMOUS, _OBSCURE = "refusals known_entities", "refusals unknown_entities_few_shot"
 _RISK = "risk unseen_forms"
 # What is measured, where its figure is, then the same for its baseline.
@@ -118,7 +107,7 @@ def headlines(manifest: Manifest) -> Table:
 def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
     (folder / _FILE).write_bytes(_CHARTS.dump_json(charts))
     sections = []
-    for stage, (heading, key) in _SECTIONS.items():
+    for stage, (heading, key) in SECTIONS.items():
         shown = list(charts.get(stage, []))
         if key in manifest.figures:
             shown.append(_table("All figures", manifest.figures[key]))

@@ -1,1 +1,1 @@
-"""Each stage takes the materials and the profile so far, and returns a Part to add to it."""
+"""Each stage takes plain inputs, and returns a StageResult to add to the profile."""

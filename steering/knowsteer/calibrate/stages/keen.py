@@ -1,33 +1,23 @@
 """KEEN: the share of questions about an entity that the model answers rightly, from its name alone
 (Gottesman and Geva, 2024)."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate.collect.activations import name_length
-from knowsteer.calibrate.collect.engine import Passage, Site, outputs
-from knowsteer.calibrate.collect.labels import Labelled
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.collect.quiz import Quiz, keen_layers
-from knowsteer.calibrate.datasets import Materials
+from knowsteer.artifacts.profile import Readout
+from knowsteer.calibrate.collect.activations import keen_layers
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.quiz import Quiz
 from knowsteer.calibrate.fit.descent import descend
 from knowsteer.calibrate.fit.probes import Examples, linear_factor
-from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.statistics import Figure, correlation, estimate
+from knowsteer.calibrate.stages.result import StageResult
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError
-
-TOP_TOKENS = (200, 100, 50, 25, 10)
-_SITES: dict[str, Site] = {"residual": "block", "mlp": "mlp", "attention": "attention"}
-_MOST_VALUES = 2**28  # The vocabulary probe's features, which bound the subjects in its table.
+from knowsteer_common.statistics import Figure, correlation, estimate
 
 
 @dataclass(frozen=True)
@@ -48,11 +38,10 @@ class Gold:
         return estimate(correlation(x, y), self.names[test])
 
 
-def fit_keen(materials: Materials, _profile: Profile) -> Part:
-    subject, quiz = materials.subject, materials.entity_quiz
-    layers, shares = keen_layers(subject.shape.n_layers), _shares(quiz)
-    names, kinds = quiz.column("entity"), quiz.column("type")
-    gold = Gold(np.array([shares[name] for name in names]), quiz.column("split"), names)
+def fit(model: LanguageModel, quiz: Quiz) -> StageResult:
+    layers, shares = keen_layers(model.shape.n_layers), shares_right(quiz)
+    names, kinds = quiz.units, quiz.types
+    gold = Gold(np.array([shares[name] for name in names]), quiz.splits, names)
     for split in ("train", "validation"):
         if len(set(gold.shares[gold.splits == split])) < 2:
             raise KnowsteerError(
@@ -69,16 +58,14 @@ def fit_keen(materials: Materials, _profile: Profile) -> Part:
 
     on_train = gold.splits == "train"
     type_means = {k: gold.shares[on_train & (kinds == k)].mean() for k in set(kinds[on_train])}
-    figures: dict[str, Any] = {
+    figures = {
         "pearson": gold.pearson(served),
         "pearson_within_type": gold.pearson(served, kinds),
         "type_mean_pearson": gold.pearson(np.array([type_means.get(k, 0) for k in kinds])),
-        "name_length_pearson": gold.pearson(-np.array([name_length(subject, n) for n in names])),
+        "name_length_pearson": gold.pearson(-np.array([model.name_length(n) for n in names])),
     }
-    if materials.effort.thorough:
-        figures["paper_template"] = _table(subject, materials.labelled, shares)
     test = gold.splits == "test"
-    return Part(
+    return StageResult(
         readouts={"keen": Readout(read_at="entity", probes=[factor.probe])},
         tensors=factor.tensors,
         figures={"keen": figures},
@@ -86,12 +73,9 @@ def fit_keen(materials: Materials, _profile: Profile) -> Part:
     )
 
 
-def _shares(quiz: Quiz) -> dict[str, float]:
-    """A refusal counts as wrong."""
-    rights = defaultdict(list)
-    for each in quiz.graded:
-        rights[each.posed.entity].append(each.right)
-    return {name: sum(marks) / len(marks) for name, marks in rights.items()}
+def shares_right(quiz: Quiz) -> dict[str, float]:
+    """By entity. A refusal counts as wrong."""
+    return {name: float((~quiz.wrong[quiz.units == name]).mean()) for name in set(quiz.units)}
 
 
 def averaged(layers: Iterable[Tensor], gold: Gold) -> tuple[Tensor, list[Tensor]]:
@@ -125,55 +109,6 @@ def train(features: Tensor, gold: Gold) -> Tensor:
         return merit, probe.weight[0]
 
     return max(map(attempt, (0.3, 3.0)), key=lambda each: each[0])[1]
-
-
-def gold_of(subject: Subject, entities: Sequence[Labelled], shares: dict[str, float]) -> Gold:
-    """One row for each entity, of as many as the vocabulary probe has room for."""
-    most = _MOST_VALUES // len(subject.tokenizer)
-    entities = entities[:: -(-len(entities) // most)]
-    names = [each.entity.name for each in entities]
-    splits = np.array([each.split for each in entities])
-    return Gold(np.array([shares[name] for name in names]), splits, np.array(names))
-
-
-def described(subject: Subject, gold: Gold, site: Site) -> Sequence[Tensor]:
-    """[entities, d_model] at each of the paper's layers, on its own prompt."""
-    encoded = [subject.tokenizer.encode(f"This document describes {name}") for name in gold.names]
-    passages = [Passage(tokens, [len(tokens) - 1]) for tokens in encoded]
-    layers = keen_layers(subject.shape.n_layers)
-    return torch.cat(outputs(subject, f"Reading each {site}", passages, layers, site)).unbind(1)
-
-
-def projected(subject: Subject, gold: Gold) -> Tensor:
-    """[entities, vocabulary] The paper's VP features."""
-    streams = described(subject, gold, "block")
-    logits = (subject.packed.logits(subject.normed(x)).cpu() for x in streams)
-    return averaged(logits, gold)[0].clone()
-
-
-def _table(
-    subject: Subject, entities: Sequence[Labelled], shares: dict[str, float]
-) -> dict[str, Figure]:
-    """The paper's probes, on its own prompt."""
-    gold = gold_of(subject, entities, shares)
-    read = {name: described(subject, gold, site) for name, site in _SITES.items()}
-
-    def measured(features: Tensor) -> tuple[Tensor, Figure]:
-        theta = train(features, gold)
-        scores, test = (features @ theta).sigmoid().numpy(), gold.splits == "test"
-        figure = gold.pearson(scores)
-        if "value" in figure:
-            figure["slope"] = round(float(np.polyfit(gold.shares[test], scores[test], 1)[0]), 3)
-        progress.update()
-        return theta, figure
-
-    with tqdm(desc="Fitting KEEN", total=len(read) + 1 + len(TOP_TOKENS)) as progress:
-        figures = {name: measured(averaged(values, gold)[0])[1] for name, values in read.items()}
-        vocabulary = projected(subject, gold)
-        theta, figures["vp"] = measured(vocabulary)
-        for k in TOP_TOKENS:
-            figures[f"vp_{k}"] = measured(vocabulary[:, theta.abs().topk(k).indices])[1]
-    return figures
 
 
 def _plot(scores: np.ndarray, shares: np.ndarray) -> Plot:

@@ -2,34 +2,27 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
-from knowsteer.artifacts.profile import Profile
-from knowsteer.calibrate.collect.labels import save_labels
-from knowsteer.calibrate.collect.quiz import pose
-from knowsteer.calibrate.datasets import Materials
-from knowsteer.calibrate.parts import Part
+from knowsteer.calibrate.data.labelled import Labelled, save_labels
+from knowsteer.calibrate.data.prompts import entity_items
+from knowsteer.calibrate.stages.result import StageResult
 from knowsteer_common.charts import Table
 
 
-def export_labels(materials: Materials, _profile: Profile) -> Part:
+def export(labelled: list[Labelled], out: Path) -> StageResult:
     rows = [
-        {
-            "question": each.text,
-            "entity": each.entity,
-            "type": each.type,
-            "relation": each.relation,
-            "answers": each.answers,
-            "label": "known" if each.about.known else "unknown",
-        }
-        for each in pose(materials.decided, [])
-        if each.about and each.split == "test"
+        item.question.model_dump(exclude_defaults=True)
+        | {"label": "known" if about.known else "unknown"}
+        for about in labelled
+        if about.split == "test" and about.known is not None
+        for item in entity_items([about])
     ]
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    (materials.settings.out / "questions.jsonl").write_text(lines, "utf-8")
+    (out / "questions.jsonl").write_text(lines, "utf-8")
+    save_labels(labelled, out)
 
-    save_labels(materials.labelled, materials.settings.out)
-
-    counts = Counter((each.entity.type, each.known) for each in materials.labelled)
+    counts = Counter((each.entity.type, each.known) for each in labelled)
     table = Table(
         title="Entities, labelled by the model's own answers",
         columns=["Type", "Known", "Unknown", "In between"],
@@ -38,4 +31,4 @@ def export_labels(materials: Materials, _profile: Profile) -> Part:
             for kind in sorted({kind for kind, _ in counts})
         ],
     )
-    return Part(charts=[table])
+    return StageResult(charts=[table])

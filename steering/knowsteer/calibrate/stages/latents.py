@@ -7,24 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import Direction, Latent, Profile, Readout, SaeRows
+from knowsteer.artifacts.profile import Direction, Latent, Readout, SaeRows
 from knowsteer.artifacts.sae import Sae
-from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import questions
-from knowsteer.calibrate.collect.activations import opening
-from knowsteer.calibrate.collect.engine import Passage, outputs
-from knowsteer.calibrate.collect.model import Subject
-from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.collect.activations import EntityPrompt, train_openings
+from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.data.prompts import mention
 from knowsteer.calibrate.fit import separation
-from knowsteer.calibrate.fit.saes import sae_sources
 from knowsteer.calibrate.fit.separation import SIGNS, Groups
-from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.report.dashboards import dashboard
-from knowsteer.calibrate.splits import split_by_turn
-from knowsteer.calibrate.statistics import Figure, auroc
+from knowsteer.calibrate.report.charts import dashboard
+from knowsteer.calibrate.stages.result import StageResult
 from knowsteer.models.text import pieces_of
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.statistics import Figure, auroc
 
 _BEST_KEPT, _CONTROLS, _BACKGROUND_WORDS = 3, 10, 10_000
 
@@ -45,22 +41,24 @@ class _Scan:
         return float(separation.scores(self.rates, SIGNS[kind])[:, self.best[kind][0]].min())
 
 
-def find_latents(materials: Materials, _profile: Profile) -> Part:
-    finder, entities = materials.base or materials.subject, materials.decided_by_base
-    groups = Groups.of(entities)
-    sources = sae_sources(materials)
-    encoded = [finder.tokenizer.encode(questions.mention(each.entity)) for each in entities]
-    mentions = [Passage(tokens, [len(tokens) - 1]) for tokens in encoded]
-    train = [text for i, text in enumerate(materials.texts) if split_by_turn(i) == "train"]
-    documents = [passage for text in train if (passage := opening(finder, text)).positions]
-    scans = [_scan(finder, source, groups, mentions, documents) for source in sources]
-    if len({scan.sae.layer for scan in scans}) < len(scans):
+def find(
+    base: LanguageModel,
+    groups: Groups,
+    saes: dict[str, Sae],
+    texts: Sequence[str],
+    served: LanguageModel,
+    asked: Sequence[EntityPrompt],
+) -> StageResult:
+    """They are found on `base`, by its own labels, and also judged on `served`'s questions."""
+    if len({sae.layer for sae in saes.values()}) < len(saes):
         raise KnowsteerError("Two of the SAEs read the same layer. Give one for each layer.")
+    encoded = [base.tokenizer.encode(mention(each.entity)) for each in groups.entities]
+    mentions = [Passage.read_from(tokens, -1) for tokens in encoded]
+    documents = train_openings(base, texts)
+    scans = [_scan(base, *each, groups, mentions, documents) for each in saes.items()]
 
-    materials.sae_sources = sources
-
-    part = Part(figures={"latents": {}}, provenance={"latents_found_on": finder.name})
-    part.charts.append(_layer_curves(scans, groups))
+    result = StageResult(figures={"latents": {}}, provenance={"latents_found_on": base.name})
+    result.charts.append(_layer_curves(scans, groups))
     seen = [m for m, split in zip(mentions, groups.splits, strict=True) if split == "train"]
     for kind in SIGNS:
         scan = max(scans, key=lambda scan: scan.score(kind))
@@ -71,36 +69,36 @@ def find_latents(materials: Materials, _profile: Profile) -> Part:
             )
         sae, latent = scan.sae, scan.best[kind][0]
         of = Latent(sae=f"profile:{sae.layer}", latent=latent)
-        part.keep(of.sae, scan.source, sae, scan.rows)
-        part.directions[f"{kind}_latent"] = Direction(layer=sae.layer, at="entity_onward", of=of)
-        part.readouts[f"{kind}_latent"] = Readout(read_at="token", of=of)
-        part.figures["latents"][kind] = {
+        result.keep(of.sae, scan.source, sae, scan.rows)
+        result.directions[f"{kind}_latent"] = Direction(layer=sae.layer, at="entity_onward", of=of)
+        result.readouts[f"{kind}_latent"] = Readout(read_at="token", of=of)
+        result.figures["latents"][kind] = {
             "latent": f"{of.sae}/{latent}",
             "background_rate": round(float(scan.background[latent]), 4),
             "rate_on_all_words": round(float(scan.everywhere[latent]), 4),
             "separation_on_train": round(scan.score(kind), 3),
-            **_figures(finder, scan, kind, groups, mentions),
-            "in_questions": _in_questions(materials, sae, latent, kind),
+            **_figures(base, scan, kind, groups, mentions),
+            "in_questions": _in_questions(served, asked, sae, latent, kind),
         }
         title = f"The {kind} latent, {of.sae}/{latent}"
-        part.charts.append(_scatter(scan, kind))
-        part.charts.append(dashboard(title, finder, sae, latent, [*seen, *documents]))
-    if materials.base:
-        materials.base.unload()
-    return part
+        result.charts.append(_scatter(scan, kind))
+        result.charts.append(dashboard(title, base, sae, latent, [*seen, *documents]))
+    if base is not served:
+        base.unload()
+    return result
 
 
 def _scan(
-    finder: Subject,
+    model: LanguageModel,
     source: str,
+    sae: Sae,
     groups: Groups,
     mentions: Sequence[Passage],
     documents: Sequence[Passage],
 ) -> _Scan:
-    sae = load_sae(source, finder.shape)
-    names = _read(finder, mentions, sae.layer)
+    names = _read(model, mentions, sae.layer)
     rates = groups.rates(torch.cat([sae.encode(x) > 0 for x in names.split(256)]).numpy())
-    words, capitalised = _word_ends(finder, documents, sae.layer)
+    words, capitalised = _word_ends(model, documents, sae.layer)
     fired = torch.cat([sae.encode(x) > 0 for x in words.split(256)]).numpy()
     # Encyclopedia text is full of names, and these latents ought to fire on names.
     background = fired[~capitalised].mean(0)
@@ -113,19 +111,19 @@ def _scan(
     return _Scan(source, sae.only(latents), rows, rates, background, fired.mean(0), best)
 
 
-def _read(subject: Subject, names: Sequence[Passage], layer: int) -> torch.Tensor:
+def _read(model: LanguageModel, names: Sequence[Passage], layer: int) -> torch.Tensor:
     """[names, d_model]"""
-    return torch.cat(outputs(subject, f"Reading names at layer {layer}", names, [layer]))[:, 0]
+    return model.streams(f"Reading names at layer {layer}", names, [layer])[:, 0]
 
 
 def _word_ends(
-    finder: Subject, documents: Sequence[Passage], layer: int
+    model: LanguageModel, documents: Sequence[Passage], layer: int
 ) -> tuple[torch.Tensor, np.ndarray]:
     """The stream [words, d_model] at the last token of random words, and which have a capital."""
-    streams = outputs(finder, f"Reading text at layer {layer}", documents, [layer])
+    captures = model.capture(f"Reading text at layer {layer}", documents, [layer])
     places = []
     for index, passage in enumerate(documents):
-        pieces = pieces_of(finder.tokenizer, passage.tokens)
+        pieces = pieces_of(model.tokenizer, passage.tokens)
         for row, at in enumerate(passage.positions[:-1]):
             if pieces[at][-1:].isalnum() and not pieces[at + 1][:1].isalnum():
                 word = "".join(pieces[: at + 1]).split()[-1]
@@ -134,13 +132,13 @@ def _word_ends(
     capitalised = np.array([capital for *_, capital in drawn], bool)
     if capitalised.all():
         raise KnowsteerError("The text's train split has no word in lower case. Give more text.")
-    return torch.stack([streams[index][row, 0] for index, row, _ in drawn]), capitalised
+    return torch.stack([captures[index].stream[row, 0] for index, row, _ in drawn]), capitalised
 
 
 def _figures(
-    finder: Subject, scan: _Scan, kind: str, groups: Groups, mentions: Sequence[Passage]
+    model: LanguageModel, scan: _Scan, kind: str, groups: Groups, mentions: Sequence[Passage]
 ) -> dict[str, Figure]:
-    names, sign = _read(finder, mentions, scan.sae.layer), SIGNS[kind]
+    names, sign = _read(model, mentions, scan.sae.layer), SIGNS[kind]
     values = scan.sae.encode(names, scan.best[kind][:1])[:, 0].numpy()
     random_fired = scan.sae.encode(names, scan.rows.controls).numpy() > 0
     return {
@@ -150,11 +148,12 @@ def _figures(
     }
 
 
-def _in_questions(materials: Materials, sae: Sae, latent: int, kind: str) -> dict[str, Figure]:
+def _in_questions(
+    model: LanguageModel, asked: Sequence[EntityPrompt], sae: Sae, latent: int, kind: str
+) -> dict[str, Figure]:
     """On the served model, with names in chat questions and its own labels."""
-    asked = materials.asked
-    names = [Passage(q.prompt.tokens[: q.name_end + 1], [q.name_end]) for q in asked]
-    values = sae.encode(_read(materials.subject, names, sae.layer), [latent])[:, 0].numpy()
+    names = [question.prompt.up_to_name() for question in asked]
+    values = sae.encode(_read(model, names, sae.layer), [latent])[:, 0].numpy()
     return _on_test(Groups.of([question.about for question in asked]), values, kind)
 
 

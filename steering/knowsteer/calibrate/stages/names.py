@@ -7,15 +7,13 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
-from knowsteer.artifacts.profile import Finder, Probe, Profile, Term
-from knowsteer.calibrate.collect.quiz import read_layers
-from knowsteer.calibrate.data.traffic import Seen
-from knowsteer.calibrate.datasets import Materials
-from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.situations import ORDINARY, QUESTION
-from knowsteer.calibrate.statistics import rate
+from knowsteer.artifacts.profile import Finder, Probe, Term
+from knowsteer.calibrate.collect.activations import CaseActivations, candidate_layers, read_layers
+from knowsteer.calibrate.stages.result import StageResult
 from knowsteer.scoring.finder import find_names
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.scenarios import ORDINARY, QUESTION
+from knowsteer_common.statistics import rate
 
 _PLACES = ("start", "inside", "after")
 _PENALTY = 0.01  # scikit-learn's C, on standardised features.
@@ -23,10 +21,10 @@ _CAPITALISED = re.compile(r"(?<=. )[A-Z][\w'-]*(?: [A-Z0-9][\w'-]*)*")
 Odds = tuple[np.ndarray, np.ndarray]  # Weights [layers * d_model, 3] and biases [3].
 
 
-def fit_finder(materials: Materials, _profile: Profile) -> Part:
-    layers = read_layers(materials.subject.shape.n_layers)
+def fit(traffic: Sequence[CaseActivations], n_layers: int) -> StageResult:
+    layers = read_layers(n_layers)
     by_split = {
-        split: [s for s in materials.traffic if s.case.split == split and s.case.names is not None]
+        split: [s for s in traffic if s.case.split == split and s.case.names is not None]
         for split in ("train", "validation", "test")
     }
     fits: dict[tuple[int, ...], Odds] = {}
@@ -36,7 +34,7 @@ def fit_finder(materials: Materials, _profile: Profile) -> Part:
         judged = by_split["validation"]
         return sum(_found(s, chosen, fits[chosen]) == list(s.case.names or ()) for s in judged)
 
-    singles = [(layers.index(layer),) for layer in materials.layers[:5]]
+    singles = [(layers.index(layer),) for layer in candidate_layers(n_layers)[:5]]
     ranked = sorted(tqdm(singles, "Fitting the name finder"), key=merit, reverse=True)
     best = max([ranked[0], tuple(sorted(sum(ranked[:2], ())))], key=merit)
 
@@ -47,24 +45,24 @@ def fit_finder(materials: Materials, _profile: Profile) -> Part:
         tensors |= {t.weight: w for t, w in zip(terms, np.split(weight, len(best)), strict=True)}
         probes[place] = Probe(**dict(terms[0]), bias=float(bias), plus=terms[1:] or None)
     found = [(each, _found(each, best, fits[best])) for each in by_split["test"]]
-    return Part(finder=Finder(**probes), tensors=tensors, figures={"names": _figures(found)})
+    return StageResult(finder=Finder(**probes), tensors=tensors, figures={"names": _figures(found)})
 
 
-def _features(seen: Seen, chosen: tuple[int, ...]) -> np.ndarray:
+def _features(read: CaseActivations, chosen: tuple[int, ...]) -> np.ndarray:
     """For the region's tokens, and the next if there is one."""
-    return seen.stream[: len(seen.region.edges) + 1, chosen].flatten(1).numpy()
+    return read.stream[: len(read.region.edges) + 1, chosen].flatten(1).numpy()
 
 
-def _places(seen: Seen) -> np.ndarray:
-    places, (starts, ends) = np.zeros(len(seen.region.edges) + 1), np.array(seen.region.edges).T
-    for name in seen.case.names or ():
-        for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", seen.case.text):
+def _places(read: CaseActivations) -> np.ndarray:
+    places, (starts, ends) = np.zeros(len(read.region.edges) + 1), np.array(read.region.edges).T
+    for name in read.case.names or ():
+        for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", read.case.text):
             first, *_, last = 2 * [*np.flatnonzero((ends > match.start()) & (starts < match.end()))]
             places[first : last + 2] = [1, *[2] * (last - first), 3]
-    return places[: len(seen.stream)]
+    return places[: len(read.stream)]
 
 
-def _fit(train: Sequence[Seen], chosen: tuple[int, ...]) -> Odds:
+def _fit(train: Sequence[CaseActivations], chosen: tuple[int, ...]) -> Odds:
     sinks = [int(each.region.first == 0) for each in train]
     features = np.vstack([_features(s, chosen)[at:] for s, at in zip(train, sinks, strict=True)])
     places = np.concatenate([_places(s)[at:] for s, at in zip(train, sinks, strict=True)])
@@ -77,15 +75,15 @@ def _fit(train: Sequence[Seen], chosen: tuple[int, ...]) -> Odds:
     return weights, model.intercept_[1:] - model.intercept_[0] - centre @ weights
 
 
-def _found(seen: Seen, chosen: tuple[int, ...], fit: Odds) -> list[str]:
-    odds = (_features(seen, chosen) @ fit[0] + fit[1]).tolist()
-    return [name.text for name in find_names(seen.region, odds)]
+def _found(read: CaseActivations, chosen: tuple[int, ...], fit: Odds) -> list[str]:
+    odds = (_features(read, chosen) @ fit[0] + fit[1]).tolist()
+    return [name.text for name in find_names(read.region, odds)]
 
 
-def _figures(found: Sequence[tuple[Seen, list[str]]]) -> dict[str, object]:
+def _figures(found: Sequence[tuple[CaseActivations, list[str]]]) -> dict[str, object]:
     """A question is right if its one name is found to the character, and no other."""
     figures: dict[str, object] = {}
-    asked = [(seen.case, names) for seen, names in found if seen.case.situation == QUESTION]
+    asked = [(read.case, names) for read, names in found if read.case.scenario == QUESTION]
     for kind in sorted({case.kind for case, _ in asked}):
         own = [(c.text, list(c.names or ()), names) for c, names in asked if c.kind == kind]
         hits = {
@@ -94,5 +92,5 @@ def _figures(found: Sequence[tuple[Seen, list[str]]]) -> dict[str, object]:
             "exact_by_capitals": [_CAPITALISED.findall(text) == true for text, true, _ in own],
         }
         figures[kind] = {key: rate(sum(each), len(each)) for key, each in hits.items()}
-    nameless = [bool(names) for seen, names in found if seen.case.situation == ORDINARY]
+    nameless = [bool(names) for read, names in found if read.case.scenario == ORDINARY]
     return figures | {"found_in_nameless_requests": rate(sum(nameless), len(nameless))}

@@ -6,7 +6,7 @@ is their product, so both stay quiet on other tokens.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import accumulate
@@ -14,18 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.artifacts.catalog import saes_of
-from knowsteer.artifacts.profile import Profile, Readout
-from knowsteer.calibrate.collect.activations import Observed
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.artifacts.profile import Readout
+from knowsteer.calibrate.collect.activations import Activations
 from knowsteer.calibrate.collect.tokens import Tokens
-from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
-from knowsteer.calibrate.datasets import Materials
 from knowsteer.calibrate.fit import probes
-from knowsteer.calibrate.fit.names import mean_difference, name_examples
-from knowsteer.calibrate.fit.probes import Examples, Factor
-from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.statistics import auroc, rate
-from knowsteer_common.charts import Plot
+from knowsteer.calibrate.fit.directions import mean_difference
+from knowsteer.calibrate.fit.probes import Examples, Factor, name_examples
+from knowsteer.calibrate.report.charts import layer_plot
+from knowsteer.calibrate.stages.result import StageResult
+from knowsteer_common.curves import reliability_plot, roc_plot
+from knowsteer_common.statistics import auroc, rate
 
 _CAPITALISED = re.compile(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*")
 _NOT_A_NAME = re.compile("A|He|I|I'm|In|It|She|Tell|The|What|When|Which|Who|You")
@@ -39,10 +38,10 @@ class _Role(IntEnum):
     ENTITY_END = 4  # The last token of the labelled entity that was asked about.
 
 
-def _roles(observed: Observed) -> Iterator[_Role]:
+def _roles(read: Activations) -> Iterator[_Role]:
     """The role of each of the passage's positions."""
-    asked, text = observed.asked, "".join(observed.pieces)
-    token_ends = list(accumulate(map(len, observed.pieces)))
+    asked, text = read.asked, "".join(read.pieces)
+    token_ends = list(accumulate(map(len, read.pieces)))
     own = re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text) if asked else ()
 
     def covered(match: re.Match[str]) -> range:
@@ -64,7 +63,7 @@ def _roles(observed: Observed) -> Iterator[_Role]:
         inside.update(before)
         labelled.add(last)
 
-    for position in observed.passage.positions:
+    for position in read.passage.positions:
         if position in labelled:
             yield _Role.ENTITY_END
         elif position in inside:
@@ -74,30 +73,33 @@ def _roles(observed: Observed) -> Iterator[_Role]:
             yield {True: _Role.NAME_END, False: _Role.OTHER, None: _Role.UNCLEAR}[verdict]
 
 
-def fit_recognition(materials: Materials, profile: Profile) -> Part:
-    observed = [*materials.questions, *materials.answers, *materials.documents]
-    roles, everything = [[*_roles(each)] for each in observed], Tokens.of(observed)
+def fit(
+    questions: list[Activations], others: list[Activations], layers: Sequence[int], catalog: Catalog
+) -> StageResult:
+    """`others` are answers and documents."""
+    read = questions + others
+    roles, everything = [[*_roles(each)] for each in read], Tokens.of(read)
     clear = everything[everything.pick(roles) != _Role.UNCLEAR]
     tokens = clear[clear.splits != "test"].at_most()
     ends = Examples(tokens.pick(roles) >= _Role.NAME_END, tokens.splits, tokens.features)
-    gate = probes.fitted_factor("name", probes.choose("name ends", ends, materials.layers), ends)
+    gate = probes.fitted_factor("name", probes.choose("name ends", ends, layers), ends)
 
-    names = name_examples(materials.questions)
-    recipe = probes.choose("known against unknown", names, materials.layers, wide=True)
-    part, chosen, merits = Part(tensors=dict(gate.tensors)), {}, {}
+    names = name_examples(questions)
+    recipe = probes.choose("known against unknown", names, layers, wide=True)
+    result, chosen, merits = StageResult(tensors=dict(gate.tensors)), {}, {}
     for kind, examples in (("known", names), ("unknown", replace(names, labels=~names.labels))):
-        factors = _rivals(kind, examples, recipe, profile)
+        factors = _rivals(kind, examples, recipe, catalog)
         merits[kind] = probes.on_validation(factors, examples)
         chosen[kind] = factors[max(factors, key=merits[kind].__getitem__)]
-        part.readouts[kind] = Readout(read_at="token", probes=[gate.probe, chosen[kind].probe])
-        part.tensors.update(chosen[kind].tensors)
+        result.readouts[kind] = Readout(read_at="token", probes=[gate.probe, chosen[kind].probe])
+        result.tensors.update(chosen[kind].tensors)
 
     test = clear[clear.splits == "test"].at_most()
     is_name = gate.chance(test.features)
     scores = {kind: is_name * factor.chance(test.features) for kind, factor in chosen.items()}
     assert names.strata is not None
     rows = np.flatnonzero(names.splits == "test")
-    part.figures["recognition"] = {
+    result.figures["recognition"] = {
         "validation_auroc_within_type": merits,
         **_figures(test, test.pick(roles), scores),
         "type_left_out_auroc": {
@@ -106,13 +108,17 @@ def fit_recognition(materials: Materials, profile: Profile) -> Part:
             for own in [rows[names.strata[rows] == kind]]
         },
     }
-    served = gate.chance(names.features) * chosen["known"].chance(names.features)
-    part.charts.extend(_charts(recipe, names.labels[rows], served[rows]))
-    return part
+    served = {"known": probes.product([gate, chosen["known"]], names.features)[rows]}
+    result.charts.append(
+        layer_plot("Known against unknown, within type, cross-validated", recipe.curve)
+    )
+    for plot in (roc_plot, reliability_plot):
+        result.charts.append(plot("known, on test questions", names.labels[rows], served))
+    return result
 
 
 def _rivals(
-    kind: str, examples: Examples, recipe: probes.Recipe, profile: Profile
+    kind: str, examples: Examples, recipe: probes.Recipe, catalog: Catalog
 ) -> dict[str, Factor]:
     layer = max(recipe.curve, key=recipe.curve.__getitem__)
     difference = {layer: mean_difference(examples, layer)}
@@ -120,8 +126,8 @@ def _rivals(
         "probe": probes.fitted_factor(kind, recipe, examples),
         "mean difference": probes.linear_factor(kind, difference, examples),
     }
-    if (readout := profile.manifest.readouts.get(f"{kind}_latent")) and readout.of:
-        sae = saes_of(profile)[readout.of.sae]
+    if (readout := catalog.profile.manifest.readouts.get(f"{kind}_latent")) and readout.of:
+        sae = catalog.saes[readout.of.sae]
         if sae.layer in recipe.curve:
             factors["latent"] = probes.latent_factor(readout.of, sae, examples)
     return factors
@@ -146,7 +152,7 @@ def _figures(tokens: Tokens, roles: np.ndarray, scores: dict[str, np.ndarray]) -
         found = [
             (row, asked)
             for row in np.flatnonzero(roles == _Role.ENTITY_END)
-            if (asked := tokens.observed[owners[row]].asked)
+            if (asked := tokens.passages[owners[row]].asked)
             and (positions[row] >= len(asked.prompt.tokens)) == (place == "answer")
         ]
         rows = [row for row, _ in found]
@@ -161,11 +167,3 @@ def _figures(tokens: Tokens, roles: np.ndarray, scores: dict[str, np.ndarray]) -
             "name_length_auroc_within_type": auroc(~labels, lengths, entities, types),
         }
     return figures
-
-
-def _charts(recipe: probes.Recipe, labels: np.ndarray, served: np.ndarray) -> list[Plot]:
-    return [
-        layer_plot("Known against unknown, within type, cross-validated", recipe.curve),
-        roc_plot("known, on test questions", labels, {"known": served}),
-        reliability_plot("known, on test questions", labels, {"known": served}),
-    ]

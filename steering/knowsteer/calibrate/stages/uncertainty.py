@@ -1,32 +1,26 @@
 """`risk`: the chance of a wrong answer, read at the end of the prompt (Ferrando et al., 2024)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import Latent, Profile, Readout, SaeRows
+from knowsteer.artifacts.profile import Latent, Readout, SaeRows
 from knowsteer.artifacts.sae import Sae
-from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate.collect.quiz import OWN_QUESTIONS, Quiz
-from knowsteer.calibrate.curves import layer_plot, reliability_plot, roc_plot
-from knowsteer.calibrate.datasets import Materials
+from knowsteer.calibrate.collect.activations import train_openings
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.quiz import Quiz
+from knowsteer.calibrate.data.prompts import OWN_QUESTIONS
 from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.metrics import balanced, best_threshold
 from knowsteer.calibrate.fit.probes import Examples, Factor
-from knowsteer.calibrate.fit.saes import given_sources
 from knowsteer.calibrate.fit.separation import types_with_both
-from knowsteer.calibrate.parts import Part
-from knowsteer.calibrate.report.dashboards import dashboard
-from knowsteer.calibrate.statistics import (
-    Figure,
-    auroc,
-    balanced,
-    best_threshold,
-    calibration_error,
-    estimate,
-    mean,
-)
+from knowsteer.calibrate.report.charts import dashboard, layer_plot
+from knowsteer.calibrate.stages.result import StageResult
+from knowsteer_common.curves import reliability_plot, roc_plot
+from knowsteer_common.statistics import Figure, auroc, calibration_error, estimate, mean
 
 _SAE = "profile:uncertainty"
 
@@ -39,39 +33,41 @@ class _Found:
     rows: SaeRows
 
 
-def fit_risk(materials: Materials, _profile: Profile) -> Part:
-    quiz = materials.whole_quiz
-    examples, kinds = _examples(quiz), quiz.column("type")
+def fit(
+    model: LanguageModel, quiz: Quiz, saes: dict[str, Sae], texts: Sequence[str]
+) -> StageResult:
+    """`saes` are searched for a latent that foretells errors, and `texts` give its examples."""
+    examples, kinds = _examples(quiz), quiz.types
     wrong, relations = examples.labels, examples.strata
     assert relations is not None
     recipe = probes.choose("risk", examples, quiz.layers, wide=True)
     factors = {"probe": probes.fitted_factor("risk", recipe, examples)}
 
-    part, figures = Part(), {}
-    if found := _find_latent(materials, quiz, examples):
+    result, figures = StageResult(), {}
+    if found := _find_latent(quiz, saes):
         of = Latent(sae=_SAE, latent=found.rows.latents[0])
         factors["latent"] = probes.latent_factor(of, found.sae, examples)
         merits = probes.on_validation(factors, examples)
         if merits["latent"] > min(0.5, merits["probe"]):  # One that tells nothing is not served.
-            part.keep(_SAE, found.source, found.sae, found.rows)
-            part.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
+            result.keep(_SAE, found.source, found.sae, found.rows)
+            result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
         figures["latent"] = {"latent": f"{_SAE}/{of.latent}", "t_on_train": round(found.t, 2)}
-        train = [each.passage for each in materials.documents if each.split == "train"]
+        train = train_openings(model, texts)
         title = f"The uncertainty latent, {_SAE}/{of.latent}"
-        part.charts.append(dashboard(title, materials.subject, found.sae, of.latent, train))
+        result.charts.append(dashboard(title, model, found.sae, of.latent, train))
 
     merits = probes.on_validation(factors, examples)
     served = factors[max(factors, key=merits.__getitem__)]
-    part.readouts["risk"] = Readout(read_at="prompt", probes=[served.probe])
-    part.tensors.update(served.tensors)
+    result.readouts["risk"] = Readout(read_at="prompt", probes=[served.probe])
+    result.tensors.update(served.tensors)
 
     scores = {
         "risk": served.chance(quiz.at_end),
-        "first_token_entropy": np.array([each.reply.first_entropy for each in quiz.graded]),
-        "mean_logprob": 1 - np.exp([each.reply.mean_logprob for each in quiz.graded]),
+        "first_token_entropy": quiz.first_entropies,
+        "mean_logprob": 1 - np.exp(quiz.mean_logprobs),
     }
-    test, names = examples.splits == "test", quiz.column("entity")
-    known = np.array([each.posed.about and each.posed.about.known for each in quiz.graded])
+    test, names = examples.splits == "test", quiz.units
+    known = np.array([item.about and item.about.known for item in quiz.items])
     unseen = test & (kinds != OWN_QUESTIONS)
     groups = {
         "unseen_forms": unseen,
@@ -79,9 +75,10 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
         "unknown_entities": test & (known == False),  # noqa: E712
         "question_files": test & ~unseen,
     }
-    part.figures["risk"] = figures | {
+    result.figures["risk"] = figures | {
         "validation_auroc_within_relation": merits,
-        "refusals_dropped": sum(each.refused for each in quiz.graded),
+        "refusals_dropped": int(quiz.refused.sum()),
+        "cut_off_dropped": quiz.n_cut_off,
         **{n: _figures(examples, scores, names, rows) for n, rows in groups.items() if rows.any()},
         "balanced": {n: _balanced(examples, f, names, unseen) for n, f in factors.items()},
         "type_left_out_auroc_within_relation": {
@@ -91,12 +88,12 @@ def fit_risk(materials: Materials, _profile: Profile) -> Part:
         },
     }
     shown = {name.replace("_", " "): values[unseen] for name, values in scores.items()}
-    part.charts[:0] = [
+    result.charts[:0] = [
         layer_plot("Wrong against right answers, within relation, cross-validated", recipe.curve),
         roc_plot("risk, on unseen question forms", wrong[unseen], shown),
         reliability_plot("risk, on unseen question forms", wrong[unseen], {"risk": shown["risk"]}),
     ]
-    return part
+    return result
 
 
 def _examples(quiz: Quiz) -> Examples:
@@ -104,21 +101,18 @@ def _examples(quiz: Quiz) -> Examples:
 
     A refusal is never judged. On train it teaches the label alone.
     """
-    refused, splits = np.array([each.refused for each in quiz.graded]), quiz.column("split")
-    wrong = np.array([not each.right for each in quiz.graded])
-    ignorance = np.array(
-        [
-            {True: 0, None: 0.5, False: 1}[each.posed.about.known] if each.posed.about else error
-            for each, error in zip(quiz.graded, wrong * 1.0, strict=True)
-        ]
-    )
-    relations = [f"{each.posed.type} {each.posed.relation}" for each in quiz.graded]
+    refused, splits, wrong = quiz.refused, quiz.splits, quiz.wrong
+    by_label = {True: 0, None: 0.5, False: 1}
+    pairs = zip(quiz.items, wrong * 1.0, strict=True)
+    ignorance = np.array([by_label[item.about.known] if item.about else x for item, x in pairs])
+    asked = zip(quiz.types, (item.question for item in quiz.items), strict=True)
+    relations = [f"{kind} {each.relation or each.type or ''}" for kind, each in asked]
     return Examples(
         labels=wrong,
         splits=np.where(refused & (splits != "train"), "", splits),
         features=quiz.at_end,
         strata=np.where(refused, "", relations),
-        units=quiz.column("entity"),
+        units=quiz.units,
         targets=np.where(refused, ignorance, (ignorance + wrong) / 2),
     )
 
@@ -130,22 +124,17 @@ def t_statistics(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return np.asarray((errors.mean(0) - rights.mean(0)) / np.maximum(spread, 1e-9))
 
 
-def _find_latent(materials: Materials, quiz: Quiz, examples: Examples) -> _Found | None:
+def _find_latent(quiz: Quiz, saes: dict[str, Sae]) -> _Found | None:
     """The latent whose lowest t over the entity types is highest."""
-    kinds = quiz.column("type")
-    train = (examples.splits == "train") & (kinds != OWN_QUESTIONS)
-    train &= [not each.refused for each in quiz.graded]
-    types = types_with_both(examples.labels[train], kinds[train])
-    if not types:
-        return None
-    found = []
-    for source in materials.sae_sources or given_sources(materials):
-        sae = load_sae(source, materials.subject.shape)
-        if sae.layer not in quiz.layers:
+    kinds = quiz.types
+    train = (quiz.splits == "train") & (kinds != OWN_QUESTIONS) & ~quiz.refused
+    types, found = types_with_both(quiz.wrong[train], kinds[train]), []
+    for source, sae in saes.items():
+        if not types or sae.layer not in quiz.layers:
             continue
         features = torch.as_tensor(quiz.at_end(sae.layer))
         by_type = [
-            t_statistics(sae.encode(features[rows]).numpy(), examples.labels[rows])
+            t_statistics(sae.encode(features[rows]).numpy(), quiz.wrong[rows])
             for rows in (train & (kinds == kind) for kind in types)
         ]
         latent = int((lowest := np.min(by_type, axis=0)).argmax())

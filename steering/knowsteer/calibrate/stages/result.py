@@ -14,7 +14,7 @@ _MERGED = ("saes", "directions", "readouts", "thresholds", "presets", "figures",
 
 
 @dataclass(frozen=True)
-class Part:
+class StageResult:
     saes: dict[str, SaeRows] = field(default_factory=dict)
     directions: dict[str, Direction] = field(default_factory=dict)
     readouts: dict[str, Readout] = field(default_factory=dict)

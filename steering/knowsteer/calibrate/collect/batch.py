@@ -1,0 +1,146 @@
+"""Many passages in one forward pass, each with its own steering, and hooks to read that pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, takewhile
+from operator import eq
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from knowsteer.calibrate.collect.cache import digest
+from knowsteer.models.architecture import anatomy_of, shape_of
+from knowsteer.models.packed import Context, PackedModel
+from knowsteer.scoring.sensors import Run
+from knowsteer.steering.plan import Action
+from knowsteer.steering.program import lower
+from knowsteer.steering.taps import Taps
+
+Site = Literal["block", "attention", "mlp", "heads"]  # Heads lie side by side, not yet projected.
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Tokens to feed, the positions to read in rising order, and any steering."""
+
+    tokens: list[int]
+    positions: Sequence[int] = ()
+    steering: Sequence[Action] = ()
+
+    @staticmethod
+    def read_from(tokens: list[int], first: int) -> "Passage":
+        """Read from `first` to the end. With -1, only the last token is read."""
+        return Passage(tokens, list(range(len(tokens)))[first:])
+
+    def order(self) -> tuple[str, list[int]]:
+        """Sorting by this brings together the passages that can share a prefix."""
+        return digest([a for a in self.steering if (a.start, a.end) == (0, None)]), self.tokens
+
+    def shareable(self) -> int:
+        """How many of its first tokens are neither read nor steered apart from the rest."""
+        starts = [a.start for a in self.steering if (a.start, a.end) != (0, None)]
+        return min([*starts, *self.positions[:1], len(self.tokens)])
+
+
+class Batch:
+    """Each passage borrows what it can from the one before it. Close it to free their memory."""
+
+    def __init__(self, packed: PackedModel, passages: Sequence[Passage]) -> None:
+        self._packed, self._passages = packed, passages
+        self._shared = [0, *(_shared_length(*pair) for pair in pairwise(passages))]
+        self.contexts: list[Context] = []  # The passages' own come first, then any forks.
+        self.rows: list[int] = []  # Where the positions to read lie among the tokens fed.
+        self.last_rows: list[int] = []
+        fed = 0
+        for passage, shared in zip(passages, self._shared, strict=True):
+            self.rows += [fed + position - shared for position in passage.positions]
+            fed += len(passage.tokens) - shared
+            self.last_rows.append(fed - 1)
+
+        self._taps = None
+        if any(passage.steering for passage in passages):
+            self._taps, shape = Taps(packed.model, max_tokens=fed), shape_of(packed.model.config)
+            self._plans = [self._taps.bank.load(lower(p.steering, shape)) for p in passages]
+
+    def prefill(self) -> Tensor:
+        """[tokens fed, d_model] after the final norm."""
+
+        def feeds() -> Iterator[tuple[Context, list[int]]]:
+            for passage, shared in zip(self._passages, self._shared, strict=True):
+                self.contexts.append(self.contexts[-1].fork(shared) if shared else Context())
+                yield self.contexts[-1], passage.tokens[shared:]
+
+        if self._taps:
+            runs = zip(self._passages, self._shared, self._plans, strict=True)
+            self._taps.begin([Run(at, len(p.tokens) - at, plan) for p, at, plan in runs])
+        return self._packed.forward(feeds())
+
+    def step(self, feeds: Sequence[tuple[int, Context, int]]) -> Tensor:
+        """Each feed is a passage's index, a context that continues it, and the next token."""
+        if self._taps:
+            self._taps.begin([Run(len(c.slots), 1, self._plans[i]) for i, c, _ in feeds])
+        return self._packed.forward([(context, [token]) for _, context, token in feeds])
+
+    def fork(self, context: Context) -> Context:
+        self.contexts.append(context.fork())
+        return self.contexts[-1]
+
+    def close(self) -> None:
+        for context in self.contexts:
+            self._packed.release(context)
+        if self._taps:
+            self._taps.remove()
+
+
+def _shared_length(earlier: Passage, later: Passage) -> int:
+    if earlier.order()[0] != later.order()[0]:
+        return 0
+    common = sum(takewhile(bool, map(eq, earlier.tokens, later.tokens)))
+    return min(common, earlier.shareable(), later.shareable(), len(later.tokens) - 1)
+
+
+class StopPass(Exception):
+    """Ends a forward pass once the last wanted layer has run."""
+
+
+@contextmanager
+def recorded(
+    model: nn.Module, layers: Sequence[int], rows: list[int], site: Site, *, stop: bool = False
+) -> Iterator[list[Tensor]]:
+    """Yields a list that a forward pass fills with [rows, d_model] for each layer."""
+    found: list[Tensor] = []
+
+    def keep(_layer: int, values: Tensor) -> None:
+        found.append(values[rows].float())
+        if stop and len(found) == len(layers):
+            raise StopPass
+
+    with hooked(model, layers, site, keep):
+        yield found
+
+
+@contextmanager
+def hooked(
+    model: nn.Module, layers: Sequence[int], site: Site, visit: Callable[[int, Tensor], None]
+) -> Iterator[None]:
+    """`visit` gets each layer's number and its [tokens, width], which it may change in place."""
+    anatomy = anatomy_of(model)
+
+    def hook(layer: int, _module: nn.Module, *given: Any) -> None:
+        value = given[-1]  # The output, or in a pre-hook the inputs.
+        visit(layer, (value[0] if isinstance(value, tuple) else value)[0])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            sublayer = anatomy.sublayers[layer][site == "mlp"]
+            if site == "heads":
+                assert sublayer.projection
+                register: Any = sublayer.projection.register_forward_pre_hook
+            elif site == "block":
+                register = anatomy.blocks[layer].register_forward_hook
+            else:
+                register = (sublayer.post_norm or sublayer.module).register_forward_hook
+            hooks.enter_context(register(partial(hook, layer)))
+        yield
