@@ -144,7 +144,7 @@ def test_attention_and_patching_match_transformers_on_every_family(family, folde
     )
 
     pair = patching._Pair(tokens, [*tokens[:at], 9, *tokens[at + 1 :]], at, [5, 6])
-    gap, places, heads = patching._patched(lab, pair, 2)
+    gap, places, heads = patching._patched(lab, pair)
     assert (places[-1], places[0]) == pytest.approx((gap, 0), abs=1e-3)
     assert np.abs(heads).max() > 1e-3
-    assert len(patching._promoted(lab, pair, 1, 0, 2)["tokens"]) == 10
+    assert len(patching._promoted(lab, pair, 1, 0)["tokens"]) == 10

@@ -1,25 +1,19 @@
 """What the studies share: the model, its profile, its labelled entities, and reruns of a prompt."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from knowsteer.artifacts.catalog import open_catalog
-from knowsteer.calibrate.collect.batch import Batch, Passage
 from knowsteer.calibrate.collect.labels import label
 from knowsteer.calibrate.collect.model import LanguageModel, Prompt
 from knowsteer.calibrate.data.files import read_entities
 from knowsteer.calibrate.data.labelled import LABELS, Labelled, load_labels
 from knowsteer.calibrate.data.sources import Downloads
-from knowsteer.models.attention import Watch
-from knowsteer.models.packed import Context
 from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import raw_layout
 from knowsteer_common import statistics
@@ -108,28 +102,6 @@ class Lab:
         if not (text.strip() and least <= len(tokens) <= most):
             raise KnowsteerError(f"--prompt takes {least} to {most} tokens; got {len(tokens)}.")
         return list(tokens)
-
-    @contextmanager
-    def holding(self, tokens: list[int]) -> Iterator[tuple[Context, Tensor]]:
-        """Yields the prompt's context, and its last logits [vocabulary]."""
-        packed = self.model.engine.packed
-        with closing(Batch(packed, [Passage(tokens)])) as batch:
-            logits = packed.logits(batch.prefill()[-1:])[0]
-            yield batch.contexts[0], logits
-
-    def rerun(
-        self, context: Context, tokens: list[int], starts: Sequence[int], watch: Watch | None = None
-    ) -> tuple[Tensor, list[int]]:
-        """Run the prompt again from each start, in one pass, for hooks to make each run differ.
-
-        Returns the last logits [runs, vocabulary], and the row of each run's last token.
-        """
-        packed, forks = self.model.engine.packed, [context.fork(start) for start in starts]
-        hidden = packed.forward(zip(forks, (tokens[s:] for s in starts), strict=True), watch)
-        for fork in forks:
-            packed.release(fork)
-        ends = [end - 1 for end in accumulate(len(tokens) - start for start in starts)]
-        return packed.logits(hidden[ends]), ends
 
 
 def mean_of(values: np.ndarray) -> statistics.Figure:

@@ -1,6 +1,7 @@
 """Copying activations from a known name's run into an unknown one's (Ferrando et al., 2024)."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.collect.batch import Passage, Site, hooked, recorded
+from knowsteer.calibrate.collect.batch import Batch, Passage, Site, hooked
 from knowsteer.calibrate.report.charts import promoted
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.studies.lab import Lab, Result, mean_of, rounded
@@ -18,7 +19,7 @@ from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.statistics import estimate
 
 _PLACES = ("name, before its last token", "name's last token", "relation", "last token")
-Patch = tuple[int, range, slice]  # A layer, positions, and columns.
+Patch = tuple[range, int, slice]  # Positions, a layer, and columns.
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ class _Pair:
 def run(lab: Lab, *, count: int = 32) -> Result:
     if not (pairs := list(_pairs(lab, count))):
         raise KnowsteerError("No known and unknown names of one type have as many tokens.")
-    config = lab.model.config
-    n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
-    patched = [_patched(lab, pair, n_heads) for pair in tqdm(pairs, "Patching")]
+    n_layers, n_heads = lab.model.shape.n_layers, lab.model.config.num_attention_heads
+    patched = [_patched(lab, pair) for pair in tqdm(pairs, "Patching")]
     gaps, places, heads = map(np.array, zip(*patched, strict=True))
     if gaps.mean() <= 0:
         raise KnowsteerError(
@@ -48,21 +48,16 @@ def run(lab: Lab, *, count: int = 32) -> Result:
     top = []
     for layer, head in sorted(np.ndindex(by_head.shape), key=lambda at: -by_head[at])[:5]:
         gains = heads[:, layer * n_heads + head]
-        examples = [_promoted(lab, pairs[i], layer, head, n_heads) for i in np.argsort(-gains)[:3]]
+        examples = [_promoted(lab, pairs[i], layer, head) for i in np.argsort(-gains)[:3]]
         top.append(
             {"layer": layer, "head": head, "recovery": recovery(gains), "promotes": examples}
         )
     figures = {"logit_difference": mean_of(gaps), "heads": top}
-    title = f"Recovery from patching a block's output ({len(pairs)} pairs)"
-    names = [str(head) for head in range(n_heads)]
+    place_title = f"Recovery from patching a block's output ({len(pairs)} pairs)"
+    head_title, names = "And from one head, at the last token", [*map(str, range(n_heads))]
     return figures, [
-        Grid(title=title, y_label="", rows=list(_PLACES), values=rounded(by_place)),
-        Grid(
-            title="And from one head, at the last token",
-            y_label="head",
-            rows=names,
-            values=rounded(by_head),
-        ),
+        Grid(title=place_title, y_label="", rows=list(_PLACES), values=rounded(by_place)),
+        Grid(title=head_title, y_label="head", rows=names, values=rounded(by_head)),
     ]
 
 
@@ -80,55 +75,52 @@ def _pairs(lab: Lab, count: int) -> Iterator[_Pair]:
                     break
 
 
-def _patched(lab: Lab, pair: _Pair, n_heads: int) -> tuple[float, np.ndarray, np.ndarray]:
+def _patched(lab: Lab, pair: _Pair) -> tuple[float, np.ndarray, np.ndarray]:
     """What the logit difference gains from the whole clean run, from each place, and each head."""
     engine, length = lab.model.engine, len(pair.clean)
-    layers, rows = range(lab.model.shape.n_layers), list(range(length))
-    with (
-        recorded(engine.module, layers, rows, "block") as streams,
-        recorded(engine.module, layers, rows, "heads") as heads,
-        lab.holding(pair.clean) as (_, clean),
-    ):
-        pass
-    first = next(i for i in rows if pair.clean[i] != pair.corrupt[i])
+    layers = range(lab.model.shape.n_layers)
+    first = next(i for i in range(length) if pair.clean[i] != pair.corrupt[i])
     edges = (min(first, pair.name_at), pair.name_at, pair.name_at + 1, length - 1, length)
     places = [range(*ends) for ends in pairwise(edges)]
 
-    with lab.holding(pair.corrupt) as (context, corrupt):
+    def differences(batch: Batch) -> np.ndarray:
+        with closing(batch):
+            logits = engine.packed.logits(batch.prefill()[batch.last_rows])[:, pair.answers].cpu()
+        return (logits[:, 0] - logits[:, 1]).numpy()
 
-        def gains(logits: Tensor) -> np.ndarray:
-            own, other = (logits - corrupt)[..., pair.answers].cpu().unbind(-1)
-            return (own - other).numpy()
+    def patched(site: Site, patches: list[Patch]) -> np.ndarray:
+        """Each patch gets a run of its own, which shares the tokens before it with the others."""
+        source = engine.capture([Passage.read_from(pair.clean, 0)], layers, site)[0].stream
+        starts = [min(positions.start, length - 1) for positions, _, _ in patches]
+        batch = Batch(engine.packed, [Passage(pair.corrupt, [start]) for start in starts])
 
-        def tried(site: Site, sources: list[Tensor], patches: list[Patch]) -> np.ndarray:
-            starts = [min(positions.start, length - 1) for _, positions, _ in patches]
-            offsets = np.cumsum([0, *(length - start for start in starts)])
+        def patch(here: int, values: Tensor) -> None:
+            for (positions, layer, columns), row in zip(patches, batch.rows, strict=True):
+                if layer == here and positions:
+                    values[row : row + len(positions), columns] = source[positions, layer, columns]
 
-            def patch(here: int, values: Tensor) -> None:
-                for (layer, positions, columns), at in zip(patches, offsets, strict=False):
-                    if layer == here and positions:
-                        source = sources[layer][positions, columns]
-                        values[at : at + len(source), columns] = source
+        with hooked(engine.module, layers, site, patch):
+            return np.asarray(differences(batch) - corrupt)
 
-            with hooked(engine.module, layers, site, patch):
-                return gains(lab.rerun(context, pair.corrupt, starts)[0])
-
-        columns = [_columns(heads[0], head, n_heads) for head in range(n_heads)]
-        by_place = tried("block", streams, list(product(layers, places, [slice(None)])))
-        by_head = tried("heads", heads, list(product(layers, places[-1:], columns)))
-        return float(gains(clean)), by_place, by_head
+    clean, corrupt = differences(Batch(engine.packed, [Passage(pair.clean), Passage(pair.corrupt)]))
+    by_place = patched("block", list(product(places, layers, [slice(None)])))
+    by_head = patched("heads", list(product(places[-1:], layers, _head_columns(lab))))
+    return float(clean - corrupt), by_place.reshape(len(places), -1).T.ravel(), by_head
 
 
-def _columns(heads: Tensor, head: int, n_heads: int) -> slice:
-    width = heads.shape[-1] // n_heads
-    return slice(head * width, (head + 1) * width)
+def _head_columns(lab: Lab) -> list[slice]:
+    """Where each head lies among the attention's outputs."""
+    config = lab.model.config
+    n_heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // n_heads
+    return [slice(head * width, (head + 1) * width) for head in range(n_heads)]
 
 
 @torch.inference_mode()
-def _promoted(lab: Lab, pair: _Pair, layer: int, head: int, n_heads: int) -> dict[str, object]:
+def _promoted(lab: Lab, pair: _Pair, layer: int, head: int) -> dict[str, object]:
     model = lab.model
     heads = model.engine.capture([Passage.read_from(pair.clean, -1)], [layer], "heads")[0].stream[0]
-    alone, columns = heads.new_zeros(2, heads.shape[1]), _columns(heads, head, n_heads)
+    alone, columns = heads.new_zeros(2, heads.shape[1]), _head_columns(lab)[head]
     alone[0, columns] = heads[0, columns]
     attention = anatomy_of(module := model.engine.module).sublayers[layer][0]
     assert attention.projection

@@ -1,7 +1,7 @@
 """Steering a name's last token, beside random controls of the same layer and length."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,10 @@ from scipy.stats import ttest_ind
 from torch import Tensor
 from tqdm import tqdm
 
+from knowsteer.calibrate.collect.batch import Batch, Passage
 from knowsteer.calibrate.collect.model import Prompt
 from knowsteer.models.attention import Watch
-from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import resolve
-from knowsteer.steering.program import lower
-from knowsteer.steering.taps import Taps
 from knowsteer.studies.lab import Lab, bar, mean_of
 from knowsteer_common.charts import Bar
 from knowsteer_common.errors import KnowsteerError
@@ -72,14 +70,10 @@ class Trial:
             i for p in pushes.values() for own in ([p.item], *p.controls.values()) for i in own
         ]
         distinct = {repr(item): item for item in items}
-        most = (len(distinct) + 1) * max(len(prompt.tokens) for prompt in prompts)
-        with ExitStack() as stack:
-            taps = Taps(lab.model.engine.module, max_tokens=most)
-            stack.callback(taps.remove)
-            runs = [
-                measure(*_steered(lab, taps, prompt, list(distinct.values()))).cpu()
-                for prompt in tqdm(prompts, "Steering")
-            ]
+        runs = [
+            measure(*_steered(lab, p, [*distinct.values()])).cpu()
+            for p in tqdm(prompts, "Steering")
+        ]
         self.plain, *steered = torch.stack(runs, 1).double().numpy()
         self._steered = dict(zip(distinct, steered, strict=True))
 
@@ -110,13 +104,10 @@ class Trial:
         return figures, bars
 
 
-def _steered(lab: Lab, taps: Taps, prompt: Prompt, items: list[Item]) -> tuple[Tensor, Tensor]:
-    tokens, at, shape = prompt.tokens, prompt.name_end, lab.catalog.shape
-    plans = [taps.bank.load(lower(resolve([i], lab.catalog, prompt.layout), shape)) for i in items]
-    taps.begin([])
-    with lab.holding(tokens) as (context, _):
-        taps.begin([Run(at, len(tokens) - at, plan) for plan in (None, *plans)])
-        logits, ends = lab.rerun(context, tokens, [at] * (len(plans) + 1), watch := Watch(at))
-    for plan in plans:
-        taps.bank.unload(plan)
-    return logits, torch.stack(watch.paid, 1)[ends]
+def _steered(lab: Lab, prompt: Prompt, items: list[Item]) -> tuple[Tensor, Tensor]:
+    """The plain run comes first. All of them share the tokens before the name's last."""
+    steerings = [[], *(resolve([item], lab.catalog, prompt.layout) for item in items)]
+    packed, watch = lab.model.engine.packed, Watch(prompt.name_end)
+    with closing(Batch(packed, [Passage(prompt.tokens, (), each) for each in steerings])) as batch:
+        logits = packed.logits(batch.prefill(watch)[batch.last_rows])
+    return logits, torch.stack(watch.paid, 1)[batch.last_rows]

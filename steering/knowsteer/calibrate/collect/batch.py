@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from knowsteer.calibrate.collect.cache import digest
 from knowsteer.models.architecture import anatomy_of, shape_of
+from knowsteer.models.attention import Watch
 from knowsteer.models.packed import Context, PackedModel
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import Action
@@ -64,7 +65,7 @@ class Batch:
             self._taps, shape = Taps(packed.model, max_tokens=fed), shape_of(packed.model.config)
             self._plans = [self._taps.bank.load(lower(p.steering, shape)) for p in passages]
 
-    def prefill(self) -> Tensor:
+    def prefill(self, watch: Watch | None = None) -> Tensor:
         """[tokens fed, d_model] after the final norm."""
 
         def feeds() -> Iterator[tuple[Context, list[int]]]:
@@ -75,7 +76,7 @@ class Batch:
         if self._taps:
             runs = zip(self._passages, self._shared, self._plans, strict=True)
             self._taps.begin([Run(at, len(p.tokens) - at, plan) for p, at, plan in runs])
-        return self._packed.forward(feeds())
+        return self._packed.forward(feeds(), watch)
 
     def step(self, feeds: Sequence[tuple[int, Context, int]]) -> Tensor:
         """Each feed is a passage's index, a context that continues it, and the next token."""

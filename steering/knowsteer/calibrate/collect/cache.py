@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,8 @@ class Cache:
     def __init__(self, folder: Path, identity: Any) -> None:
         """`identity` names the model. It is part of every key."""
         self._folder, self._identity = folder, identity
-        self._loaded: dict[Path, dict[str, Any]] = {}
+        # Mapped, so that activations stay on disk until they are used.
+        self._load = cache(partial(torch.load, weights_only=True, mmap=True))
 
     def folder(self, settings: Any) -> Path:
         """Where work of this kind is kept."""
@@ -56,12 +58,6 @@ class Cache:
                 done |= self._load(path)
                 bar.update(sum(sizes[key] for key in chunk))
         return [done[key] for key in keys]
-
-    def _load(self, path: Path) -> dict[str, Any]:
-        """Mapped, so that activations stay on disk until they are used."""
-        if path not in self._loaded:
-            self._loaded[path] = torch.load(path, weights_only=True, mmap=True)
-        return self._loaded[path]
 
 
 def _batches(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import Direction, Latent, Readout, SaeRows
+from knowsteer.artifacts.profile import Direction, Latent, Readout
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect.activations import EntityPrompt, train_openings
 from knowsteer.calibrate.collect.batch import Passage
@@ -30,12 +30,12 @@ class _Scan:
     """One SAE's latents, measured on the train split."""
 
     source: str
-    sae: Sae  # Only the rows in `rows`.
-    rows: SaeRows
+    sae: Sae
     rates: np.ndarray  # [types, 2, latents]
     background: np.ndarray  # [latents] On words in lower case.
     everywhere: np.ndarray  # [latents] On all words.
     best: dict[str, list[int]]  # By kind.
+    controls: list[int]
 
     def score(self, kind: str) -> float:
         return float(separation.scores(self.rates, SIGNS[kind])[:, self.best[kind][0]].min())
@@ -69,7 +69,8 @@ def find(
             )
         sae, latent = scan.sae, scan.best[kind][0]
         of = Latent(sae=f"profile:{sae.layer}", latent=latent)
-        result.keep(of.sae, scan.source, sae, scan.rows)
+        kept = [*dict.fromkeys(scan.best["known"] + scan.best["unknown"] + scan.controls)]
+        result.keep(of.sae, scan.source, sae, kept, scan.controls)
         result.directions[f"{kind}_latent"] = Direction(layer=sae.layer, at="entity_onward", of=of)
         result.readouts[f"{kind}_latent"] = Readout(read_at="token", of=of)
         result.figures["latents"][kind] = {
@@ -106,9 +107,7 @@ def _scan(
     if not best["known"]:
         raise KnowsteerError(f"Every latent of {source} fires on 2% or more of general text.")
     controls = separation.controls(rates, background, _CONTROLS)
-    latents = list(dict.fromkeys([*best["known"], *best["unknown"], *controls]))
-    rows = SaeRows(layer=sae.layer, n_latents=sae.n_latents, latents=latents, controls=controls)
-    return _Scan(source, sae.only(latents), rows, rates, background, fired.mean(0), best)
+    return _Scan(source, sae, rates, background, fired.mean(0), best, controls)
 
 
 def _read(model: LanguageModel, names: Sequence[Passage], layer: int) -> torch.Tensor:
@@ -140,7 +139,7 @@ def _figures(
 ) -> dict[str, Figure]:
     names, sign = _read(model, mentions, scan.sae.layer), SIGNS[kind]
     values = scan.sae.encode(names, scan.best[kind][:1])[:, 0].numpy()
-    random_fired = scan.sae.encode(names, scan.rows.controls).numpy() > 0
+    random_fired = scan.sae.encode(names, scan.controls).numpy() > 0
     return {
         **_on_test(groups, values, kind),
         "separation_of_random_latents": groups.on_test(random_fired, sign),

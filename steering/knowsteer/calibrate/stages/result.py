@@ -26,8 +26,16 @@ class StageResult:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     charts: list[Chart] = field(default_factory=list)
 
-    def keep(self, name: str, source: str, sae: Sae, rows: SaeRows) -> None:
+    def keep(
+        self,
+        name: str,
+        source: str,
+        sae: Sae,
+        latents: list[int],
+        controls: list[int] | None = None,
+    ) -> None:
         """Store some latents' rows. Where rows are not enough, name the SAE's source."""
+        rows = SaeRows(layer=sae.layer, n_latents=sae.n_latents, latents=latents, controls=controls)
         if not sae.separable:
             self.saes[name] = rows.model_copy(update={"source": source})
             return

@@ -1,13 +1,12 @@
 """`risk`: the chance of a wrong answer, read at the end of the prompt (Ferrando et al., 2024)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import Latent, Readout, SaeRows
+from knowsteer.artifacts.profile import Latent, Readout
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect.activations import train_openings
 from knowsteer.calibrate.collect.model import LanguageModel
@@ -25,14 +24,6 @@ from knowsteer_common.statistics import Figure, auroc, calibration_error, estima
 _SAE = "profile:uncertainty"
 
 
-@dataclass(frozen=True)
-class _Found:
-    t: float
-    source: str
-    sae: Sae
-    rows: SaeRows
-
-
 def fit(
     model: LanguageModel, quiz: Quiz, saes: dict[str, Sae], texts: Sequence[str]
 ) -> StageResult:
@@ -45,16 +36,17 @@ def fit(
 
     result, figures = StageResult(), {}
     if found := _find_latent(quiz, saes):
-        of = Latent(sae=_SAE, latent=found.rows.latents[0])
-        factors["latent"] = probes.latent_factor(of, found.sae, examples)
+        t, source, latent = found
+        of, sae = Latent(sae=_SAE, latent=latent), saes[source]
+        factors["latent"] = probes.latent_factor(of, sae, examples)
         merits = probes.on_validation(factors, examples)
         if merits["latent"] > min(0.5, merits["probe"]):  # One that tells nothing is not served.
-            result.keep(_SAE, found.source, found.sae, found.rows)
+            result.keep(_SAE, source, sae, [latent])
             result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
-        figures["latent"] = {"latent": f"{_SAE}/{of.latent}", "t_on_train": round(found.t, 2)}
+        figures["latent"] = {"latent": f"{_SAE}/{latent}", "t_on_train": round(t, 2)}
         train = train_openings(model, texts)
-        title = f"The uncertainty latent, {_SAE}/{of.latent}"
-        result.charts.append(dashboard(title, model, found.sae, of.latent, train))
+        title = f"The uncertainty latent, {_SAE}/{latent}"
+        result.charts.append(dashboard(title, model, sae, latent, train))
 
     merits = probes.on_validation(factors, examples)
     served = factors[max(factors, key=merits.__getitem__)]
@@ -124,8 +116,8 @@ def t_statistics(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return np.asarray((errors.mean(0) - rights.mean(0)) / np.maximum(spread, 1e-9))
 
 
-def _find_latent(quiz: Quiz, saes: dict[str, Sae]) -> _Found | None:
-    """The latent whose lowest t over the entity types is highest."""
+def _find_latent(quiz: Quiz, saes: dict[str, Sae]) -> tuple[float, str, int] | None:
+    """The highest of the latents' lowest t over the entity types, with its source and latent."""
     kinds = quiz.types
     train = (quiz.splits == "train") & (kinds != OWN_QUESTIONS) & ~quiz.refused
     types, found = types_with_both(quiz.wrong[train], kinds[train]), []
@@ -137,10 +129,9 @@ def _find_latent(quiz: Quiz, saes: dict[str, Sae]) -> _Found | None:
             t_statistics(sae.encode(features[rows]).numpy(), quiz.wrong[rows])
             for rows in (train & (kinds == kind) for kind in types)
         ]
-        latent = int((lowest := np.min(by_type, axis=0)).argmax())
-        rows = SaeRows(layer=sae.layer, n_latents=sae.n_latents, latents=[latent])
-        found.append(_Found(float(lowest[latent]), source, sae.only([latent]), rows))
-    return max(found, key=lambda each: each.t, default=None)
+        lowest = np.min(by_type, axis=0)
+        found.append((float(lowest.max()), source, int(lowest.argmax())))
+    return max(found, key=lambda each: each[0], default=None)
 
 
 def _figures(
