@@ -17,7 +17,7 @@ from knowsteer.models.architecture import shape_of
 from knowsteer.models.chat import render_chat
 from knowsteer.models.loading import commit_of, load_config, load_tokenizer
 from knowsteer.models.text import pieces_of
-from knowsteer.steering.prompt import Layout, MarkedChat, Message, raw_layout
+from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer_common.errors import KnowsteerError, RequestError
 
 _BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 96, 512
@@ -126,7 +126,9 @@ class LanguageModel:
         messages: list[Message] = [*history, {"role": "user", "content": question}]
         if not self.tokenizer.chat_template:
             heads = {"user": "Question: ", "assistant": "Answer: "}
-            text = "".join(f"{heads.get(m['role'], '')}{m['content']}\n" for m in messages)
+            text = "".join(
+                f"{heads.get(m.get('role', ''), '')}{message_text(m)}\n" for m in messages
+            )
             tokens = self.tokenizer.encode(text + "Answer:")
             return Prompt(tokens, raw_layout(pieces_of(self.tokenizer, tokens), entities))
         if system and self._has_system_role:
