@@ -23,6 +23,7 @@ from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.data.prompts import any_system_prompt
 from knowsteer.calibrate.fit import sae_training
+from knowsteer.calibrate.report.page import headlines
 from knowsteer.models.packed import PackedModel
 from knowsteer_server.cli import main
 from support import scripted, servers, tiny
@@ -175,6 +176,12 @@ def test_the_server_gives_the_scores_that_were_judged(whole, model):
         judged["wrong_removed"]["value"], abs=1e-3
     )
     assert 1 - fired[known].mean() == pytest.approx(judged["right_kept"]["value"], abs=1e-3)
+
+
+def test_every_headline_has_its_figure_and_its_baseline(whole):
+    rows = headlines(load_profile(whole).manifest).rows
+    assert len(rows) == 14
+    assert all(value and its_value for _, value, _, _, its_value in rows)
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(whole):

@@ -48,7 +48,7 @@ class Passage:
 class Batch:
     """Each passage borrows what it can from the one before it. Close it to free their memory."""
 
-    def __init__(self, packed: PackedModel, passages: Sequence[Passage]) -> None:
+    def __init__(self, packed: PackedModel, passages: Sequence[Passage], samples: int = 1) -> None:
         self._packed, self._passages = packed, passages
         self._shared = [0, *(_shared_length(*pair) for pair in pairwise(passages))]
         self.contexts: list[Context] = []  # The passages' own come first, then any forks.
@@ -62,7 +62,8 @@ class Batch:
 
         self._taps = None
         if any(passage.steering for passage in passages):
-            self._taps, shape = Taps(packed.model, max_tokens=fed), shape_of(packed.model.config)
+            self._taps = Taps(packed.model, max_tokens=max(fed, samples * len(passages)))
+            shape = shape_of(packed.model.config)
             self._plans = [self._taps.bank.load(lower(p.steering, shape)) for p in passages]
 
     def prefill(self, watch: Watch | None = None) -> Tensor:

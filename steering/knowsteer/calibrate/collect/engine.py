@@ -83,7 +83,7 @@ class LocalEngine:
         After each step, `keep` sees the completions that grew, and returns those to go on with.
         """
         generator, done = torch.Generator().manual_seed(0), list[Completion]()
-        with closing(Batch(self.packed, prompts)) as batch:
+        with closing(Batch(self.packed, prompts, samples)) as batch:
             with recorded(self.module, layers, batch.rows, "block") as found:
                 logits = self.packed.logits(batch.prefill()[batch.last_rows])
             read = zip(_streams(found, prompts), entropy(logits).tolist(), strict=True)

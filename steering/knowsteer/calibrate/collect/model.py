@@ -20,7 +20,7 @@ from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer_common.errors import KnowsteerError, RequestError
 
-_BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 96, 512
+_BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 192, 512
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class LanguageModel:
             settings=["generate", max_tokens, list(layers)],
             batch=_BATCH_PROMPTS,
             order=Passage.order,
-            size=lambda prompt: 1 + len(prompt.tokens) // _SHORT_PROMPT,
+            size=lambda prompt: (2 if prompt.steering else 1) + len(prompt.tokens) // _SHORT_PROMPT,
         )
         return [Completion(**each) for each in results]
 

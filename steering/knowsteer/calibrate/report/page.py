@@ -16,67 +16,37 @@ Charts = dict[str, list[Chart]]  # By stage.
 _CHARTS, _FILE = TypeAdapter(Charts), "charts.json"
 
 _FAMOUS, _OBSCURE = "refusals known_entities", "refusals unknown_entities_few_shot"
-_RISK = "risk unseen_forms"
-# What is measured, where its figure is, then the same for its baseline.
+_NAMES, _RISK = "recognition in_question", "risk unseen_forms"
+# Each figure's name and its path among the figures. The row after each is its baseline.
 _HEADLINES = [
-    (
-        "known: AUROC within type",
-        "recognition in_question known_auroc_within_type",
-        "name length",
-        "recognition in_question name_length_auroc_within_type",
-    ),
-    *(
-        (
-            f"{kind}_latent: separation",
-            f"latents {kind} separation",
-            "random latents",
-            f"latents {kind} separation_of_random_latents",
-        )
-        for kind in ("known", "unknown")
-    ),
-    ("unknown: refusals", f"{_FAMOUS} unknown", "random direction", f"{_FAMOUS} random"),
-    (
-        "unknown_latent: refusals",
-        f"{_FAMOUS} unknown_latent",
-        "random latents",
-        f"{_FAMOUS} random_latents",
-    ),
-    ("known: few-shot refusals", f"{_OBSCURE} known", "plain", f"{_OBSCURE} plain"),
-    (
-        "unknown orthogonalized: few-shot refusals",
-        f"{_OBSCURE} orthogonalized",
-        "plain",
-        f"{_OBSCURE} plain",
-    ),
-    *(
-        (
-            f"risk: {name}",
-            f"{_RISK} {key} risk",
-            "mean log-probability",
-            f"{_RISK} {key} mean_logprob",
-        )
-        for name, key in (
-            ("AUROC within relation", "auroc_within_relation"),
-            ("calibration error", "calibration_error"),
-        )
-    ),
-    *(
-        (
-            f"guard: {key.replace('_', ' ')}",
-            f"guard all risk {key}",
-            "mean log-probability",
-            f"guard all mean_logprob {key}",
-        )
-        for key in ("wrong_removed", "right_kept")
-    ),
-    ("names: exact span", "names entities exact", "capitals", "names entities exact_by_capitals"),
-    ("keen: Pearson", "keen pearson", "the type's mean", "keen type_mean_pearson"),
-    (
-        "epistemic: AUROC on unsure tokens",
-        "epistemic unsure_tokens auroc",
-        "entropy",
-        "epistemic unsure_tokens baseline_auroc",
-    ),
+    ("known: AUROC within type", f"{_NAMES} known_auroc_within_type"),
+    ("name length", f"{_NAMES} name_length_auroc_within_type"),
+    ("known_latent: separation", "latents known separation"),
+    ("random latents", "latents known separation_of_random_latents"),
+    ("unknown_latent: separation", "latents unknown separation"),
+    ("random latents", "latents unknown separation_of_random_latents"),
+    ("unknown: refusals", f"{_FAMOUS} unknown"),
+    ("random direction", f"{_FAMOUS} random"),
+    ("unknown_latent: refusals", f"{_FAMOUS} unknown_latent"),
+    ("random latents", f"{_FAMOUS} random_latents"),
+    ("known: few-shot refusals", f"{_OBSCURE} known"),
+    ("plain", f"{_OBSCURE} plain"),
+    ("unknown orthogonalized: few-shot refusals", f"{_OBSCURE} orthogonalized"),
+    ("plain", f"{_OBSCURE} plain"),
+    ("risk: AUROC within relation", f"{_RISK} auroc_within_relation risk"),
+    ("mean log-probability", f"{_RISK} auroc_within_relation mean_logprob"),
+    ("risk: calibration error", f"{_RISK} calibration_error risk"),
+    ("mean log-probability", f"{_RISK} calibration_error mean_logprob"),
+    ("guard: wrong removed", "guard all risk wrong_removed"),
+    ("mean log-probability", "guard all mean_logprob wrong_removed"),
+    ("guard: right kept", "guard all risk right_kept"),
+    ("mean log-probability", "guard all mean_logprob right_kept"),
+    ("names: exact span", "names entities exact"),
+    ("capitals", "names entities exact_by_capitals"),
+    ("keen: Pearson", "keen pearson"),
+    ("the type's mean", "keen type_mean_pearson"),
+    ("epistemic: AUROC on unsure tokens", "epistemic unsure_tokens auroc"),
+    ("entropy", "epistemic unsure_tokens baseline_auroc"),
 ]
 
 
@@ -93,12 +63,13 @@ def load_charts(folder: Path) -> Charts:
 
 def headlines(manifest: Manifest) -> Table:
     flat = dict(_flattened(manifest.figures))
+    pairs = zip(_HEADLINES[::2], _HEADLINES[1::2], strict=True)
     return Table(
         title="On the test split, with 95% intervals",
         columns=["Figure", "Value", "n", "Baseline", "Its value"],
         rows=[
             [name, *_cells(flat[path])[:2], baseline, _cells(flat.get(other, ""))[0]]
-            for name, path, baseline, other in _HEADLINES
+            for (name, path), (baseline, other) in pairs
             if path in flat
         ],
     )
