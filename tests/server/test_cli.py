@@ -14,7 +14,7 @@ from knowsteer_server import cli
 def test_the_schema_the_client_and_the_command_load_no_torch():
     code = (
         "import sys, knowsteer, knowsteer_common.spec, knowsteer_server.cli;"
-        "import knowsteer_client.evaluation.command, knowsteer.calibrate.curves;"
+        "import knowsteer_client.evaluation.command, knowsteer_common.curves;"
         "print(sorted({'torch', 'transformers', 'sae_lens', 'vllm'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
