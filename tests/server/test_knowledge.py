@@ -63,6 +63,17 @@ def test_found_names_serve_as_the_entities_of_steering(server):
     assert several[0].steering != several[1].steering == alone.steering
 
 
+def test_the_template_gets_its_variables_and_the_tools(server):
+    options = {"chat_template_kwargs": {"enable_thinking": False}, "prompt_scores": True}
+    options["tools"] = [{"type": "function", "function": {"name": "look"}}]
+    found = server.post(PATH, messages=QUESTION, entities=["Jaws"], **options).json()
+    prompt = "".join(entry["token"] for entry in found["prompt_scores"])
+    assert prompt == f"<start>tool\nlook<end>\n{server.rendered()}In short:"
+    assert close(found["risk"], server.post(PATH, prompt=prompt).json()["risk"])
+    options |= {"tool_choice": "none", "entities": ["Jaws"], "scores": []}
+    assert close(server.chat(extra=options).knowledge, found)
+
+
 def test_a_batch_is_its_prompts_one_by_one(server):
     alone = [server.post(PATH, messages=each).json() for each in (QUESTION, CHAT)]
     assert close(server.post(PATH, messages=[QUESTION, CHAT]).json()["data"], alone)
@@ -82,6 +93,7 @@ def test_a_batch_is_its_prompts_one_by_one(server):
         ({"prompt": ["a"] * 257}, 400, "at most 256"),
         ({"prompt": [5] * 400}, 400, "320"),
         ({"messages": [{"role": "user", "content": 5}]}, 400, "content"),
+        ({"prompt": "a", "tools": []}, 400, "goes with messages"),
         ({"prompt": "a", "model": "other"}, 404, "other"),
     ],
 )

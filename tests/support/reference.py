@@ -26,8 +26,18 @@ class Pass:
     streams: list[torch.Tensor]  # Each block's output before it is steered, [tokens, d_model].
 
 
+_BLOCKS = {
+    "gpt2": "transformer.h",
+    "bloom": "transformer.h",
+    "gemma3": "model.language_model.layers",
+    "gpt_neox": "gpt_neox.layers",
+    "mamba": "backbone.layers",
+    "opt": "model.decoder.layers",
+}
+
+
 def blocks(model):
-    return model.transformer.h if model.config.model_type == "gpt2" else model.model.layers
+    return model.get_submodule(_BLOCKS.get(model.config.model_type, "model.layers"))
 
 
 def _projector(vectors):
@@ -50,14 +60,22 @@ def edited(model, removals, as_published=False):
                 weight -= weight @ _projector(vectors)
             continue
         gains = [1, 1]
-        if family == "gemma2" and not as_published:
+        if family.startswith(("gemma", "olmo")) and not as_published:
             norms = (block.post_attention_layernorm, block.post_feedforward_layernorm)
-            gains = [1 + norm.weight for norm in norms]
-        down = block.mlp.experts.down_proj if family == "qwen3_moe" else block.mlp.down_proj.weight
-        for weight, gain in zip([block.self_attn.o_proj.weight, down], gains, strict=True):
-            weight -= _projector([vector * gain for vector in vectors]) @ weight
+            gains = [family.startswith("gemma") + norm.weight for norm in norms]
+        attention, mlp = (_projector([vector * gain for vector in vectors]) for gain in gains)
+        block.self_attn.o_proj.weight -= attention @ block.self_attn.o_proj.weight
+        if family == "gpt_oss":
+            block.self_attn.o_proj.bias -= attention @ block.self_attn.o_proj.bias
+            for weight in (block.mlp.experts.down_proj, block.mlp.experts.down_proj_bias):
+                weight -= weight @ mlp
+        else:
+            experts = getattr(block.mlp, "experts", None)
+            down = block.mlp.down_proj.weight if experts is None else experts.down_proj
+            down -= mlp @ down
         if layer == 0:
-            model.model.embed_tokens.weight -= model.model.embed_tokens.weight @ _projector(vectors)
+            embedding = model.get_input_embeddings().weight
+            embedding -= embedding @ _projector(vectors)
     return model
 
 
@@ -74,7 +92,9 @@ class Reference:
         elif "direction" in step:
             raw = self.profile.vector(step["direction"])
         elif "random" in step:
-            raw = np.random.RandomState(step["random"]).randn(self.model.config.hidden_size)
+            raw = np.random.RandomState(step["random"]).randn(
+                self.model.config.get_text_config().hidden_size
+            )
         elif "sae" in step:
             raw = _sae(step["sae"]).W_dec[step["latent"]].numpy()
         else:
@@ -90,7 +110,7 @@ class Reference:
         streams = []
 
         def hook(_module, _inputs, output):
-            layer = len(streams)
+            layer, output = len(streams), output[0] if isinstance(output, tuple) else output
             streams.append(output[0].clone())
             here = [s for s in steps if s["op"] != "orthogonalize" and layer in s["layers"]]
 

@@ -28,10 +28,12 @@ D_MODEL, N_LAYERS, N_LATENTS, VOCABULARY, CONTEXT, WINDOW = 64, 3, 48, 384, 320,
 BOS, EOS, THINK = "<bos>", "<end>", ["<think>", "</think>"]
 
 _CHATML = (
+    "{% for tool in tools or [] %}<start>tool\n{{ tool.function.name }}<end>\n{% endfor %}"
     "{% if messages[0].role != 'system' %}"
     "<start>system\nYou are Tiny, from Paris.<end>\n{% endif %}"
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+    "{% if enable_thinking is defined and not enable_thinking %}In short:{% endif %}"
 )
 # Like Gemma's: it writes the BOS itself, trims each message, and has no system role.
 _GEMMA = (
@@ -67,6 +69,43 @@ FAMILIES = {
         "moe_intermediate_size": 64,
     },
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_SOME_SLIDE = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+# These have only the tests of test_families.py.
+MORE_FAMILIES = {
+    "smollm3": {**_ROTARY, "no_rope_layers": [1, 0, 1]},
+    "gemma3_text": {**_ROTARY, **_SOME_SLIDE, "query_pre_attn_scalar": 24},
+    "gemma3": {**_ROTARY, **_SOME_SLIDE},
+    "phi3": {"intermediate_size": 128},
+    "olmo2": {"intermediate_size": 128},
+    "granite": {
+        **_ROTARY,
+        "logits_scaling": 2.0,
+        "residual_multiplier": 0.5,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+    },
+    "gpt_oss": {**_ROTARY, **_EXPERTS, **_SOME_SLIDE},
+    "mixtral": {**_ROTARY, **_EXPERTS},
+    "qwen3_5_text": {
+        **_ROTARY,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    # The product knows none of these by name.
+    "gpt_neox": {"intermediate_size": 128},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": D_MODEL, "init_std": 0.15},
+    "cohere": {"intermediate_size": 128, "logit_scale": 0.5},
+    "starcoder2": {"intermediate_size": 128, "num_key_value_heads": 1, "sliding_window": WINDOW},
+    "glm4": _ROTARY,
+    "bloom": {},
+    "mamba": {"state_size": 4},
+}
 
 
 @cache
@@ -99,7 +138,7 @@ def tokenizer(family="llama"):
 
 def model(family, seed=0):
     config = AutoConfig.for_model(
-        family,
+        "gemma3_text" if family == "gemma3" else family,
         hidden_size=D_MODEL,
         num_hidden_layers=N_LAYERS,
         num_attention_heads=2,
@@ -109,8 +148,13 @@ def model(family, seed=0):
         bos_token_id=0,
         eos_token_id=1,
         pad_token_id=None,
-        **FAMILIES[family],
+        **(FAMILIES | MORE_FAMILIES)[family],
     )
+    if family == "gemma3":  # Its vision tower has as many blocks, to mislead a search for them.
+        tower = _TOWER | {"num_hidden_layers": N_LAYERS, "image_size": 28, "patch_size": 14}
+        config = AutoConfig.for_model(
+            family, text_config=config, vision_config=tower, mm_tokens_per_image=4
+        )
     torch.manual_seed(seed)
     built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     built.requires_grad_(False)
@@ -227,6 +271,14 @@ def save(family, folder):
     own.update(do_sample=True, repetition_penalty=5.0, temperature=0.1, top_k=2)
     own.save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
+    if family == "mistral":  # Official repositories also hold Mistral's own format.
+        for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+            (folder / name).write_text("{}")
+        index = {
+            "metadata": {},
+            "weight_map": dict.fromkeys(built.state_dict(), "model.safetensors"),
+        }
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     profile(built.config, str(folder)).save(folder / "profile")
     for name, each in saes().items():
         each.save_model(folder / name)

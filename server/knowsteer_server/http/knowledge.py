@@ -28,6 +28,8 @@ class Check(Closed):
     entities: SkipValidation[Entities | list[list[Entity]] | None] = None
     scores: Scores | None = None
     prompt_scores: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
 
 
 async def check(service: Service, engine: Engine, http: Request, body: Json) -> Response:
@@ -44,14 +46,22 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
     if len(prompts) > MAX_BATCH:
         raise RequestError(key, f"a batch holds at most {MAX_BATCH}; got {len(prompts)}.")
     entities = _entities_of_each(request.entities, len(prompts))
-    model = {"model": service.split_preset(request.model)[0]} if request.model else {}
+    shared = request.model_dump(include={"chat_template_kwargs", "tools"}, exclude_none=True)
+    if shared and not chat:
+        raise RequestError(
+            next(iter(shared)), "goes with messages, since a prompt has no template."
+        )
+    if request.tools:  # The template shows them, and no parser is needed.
+        shared["tool_choice"] = "none"
+    if request.model:
+        shared["model"] = service.split_preset(request.model)[0]
     fields = {"scores": request.scores or [], "prompt_scores": request.prompt_scores}
 
     plans = []
     for index, prompt in enumerate(prompts):
         try:
             spec = parse_spec(fields | {"entities": entities[index]})
-            one = GenerationRequest(chat, {**model, key: prompt, "max_tokens": 1}, spec)
+            one = GenerationRequest(chat, {**shared, key: prompt, "max_tokens": 1}, spec)
             async with engine.render(one, http) as rendered:
                 if len(rendered.prompts) != 1:
                     raise RequestError(key, "must be a text or a list of token ids.")

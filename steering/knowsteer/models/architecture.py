@@ -1,29 +1,28 @@
-"""Where the residual stream is written, in Transformers' and vLLM's model classes alike."""
+"""Finding a model's blocks, and what writes to its stream, in Transformers' and vLLM's classes."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from knowsteer.models.families import POST_NORMS, Family
 from knowsteer.models.shape import ModelShape
-from knowsteer_common.errors import KnowsteerError, listing
+from knowsteer_common.errors import KnowsteerError
 
-# A family is listed once its tests pass: a wrong guess about a block would steer silently wrong.
-SUPPORTED = ("gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+_OTHER_TOWER = re.compile("vision|visual|audio")
 
 
 def shape_of(config: Any) -> ModelShape:
-    """The shape of the model with this Transformers config, if it can be steered."""
-    if config.model_type not in SUPPORTED:
+    """The shape of the language model in this Transformers config."""
+    text = config.get_text_config()
+    sizes = getattr(text, "num_hidden_layers", None), getattr(text, "hidden_size", None)
+    if config.is_encoder_decoder or not (sizes[0] and sizes[1]):
         raise KnowsteerError(
-            f"Models of type {config.model_type!r} are not supported. "
-            f"Supported types: {listing(SUPPORTED)}."
+            f"Models of type {config.model_type!r} are not supported, since they are not one "
+            "stack of decoder blocks."
         )
-    return ModelShape(
-        model_type=config.model_type,
-        n_layers=config.num_hidden_layers,
-        d_model=config.hidden_size,
-    )
+    return ModelShape(model_type=text.model_type, n_layers=sizes[0], d_model=sizes[1])
 
 
 @dataclass(frozen=True)
@@ -32,44 +31,50 @@ class Sublayer:
 
     module: nn.Module
     projection: nn.Module | None  # Its last linear layer. A mixture of experts has no single one.
-    post_norm: Any  # Gemma 2 normalises the output before adding it to the stream.
+    post_norm: Any  # Some families normalise the output before adding it to the stream.
+    gain_offset: float | None
 
     def gain(self) -> Tensor | None:
         """[d_model] What the post-norm multiplies the output by."""
-        return None if self.post_norm is None else 1 + self.post_norm.weight.detach().float()
+        if self.gain_offset is None:
+            return None
+        gain: Tensor = self.gain_offset + self.post_norm.weight.detach().float()
+        return gain
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The modules that steering attaches to."""
+    """The modules that steering attaches to. The last two are empty for an unlisted family."""
 
     shape: ModelShape
-    embeddings: list[nn.Module]  # Tokens first, then any learned positions.
     blocks: list[nn.Module]
+    embeddings: list[nn.Module]  # Tokens first, then any learned positions.
     sublayers: list[tuple[Sublayer, Sublayer]]  # Attention and MLP, for each block.
 
 
 def anatomy_of(model: Any) -> Anatomy:
-    """Take a causal language model apart."""
+    """Take a causal language model apart. `steering/check.py` tests that the guess is right."""
     shape = shape_of(model.config)
-    if shape.model_type == "gpt2":
-        body = getattr(model, "transformer", model)
-        sublayers = [
-            (Sublayer(b.attn, b.attn.c_proj, None), Sublayer(b.mlp, b.mlp.c_proj, None))
-            for b in body.h
-        ]
-        return Anatomy(shape, [body.wte, body.wpe], list(body.h), sublayers)
+    lists = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        and len(module) == shape.n_layers
+        and not _OTHER_TOWER.search(name)
+    ]
+    if not lists:
+        raise KnowsteerError(f"Cannot find the list of blocks in this {shape}.")
+    path = min(lists, key=lambda name: name.count("."))
+    blocks, body = list(model.get_submodule(path)), model.get_submodule(path.rpartition(".")[0])
+    if not (family := shape.family):
+        return Anatomy(shape, blocks, [], [])
+    sublayers = [(_sublayer(block, family, 0), _sublayer(block, family, 1)) for block in blocks]
+    embeddings = [getattr(body, name) for name in family.embeddings if hasattr(body, name)]
+    return Anatomy(shape, blocks, embeddings, sublayers)
 
-    body = getattr(model, "model", model)
-    sublayers = []
-    for block in body.layers:
-        # In other families, post_attention_layernorm is the MLP's input norm.
-        norms = (
-            (block.post_attention_layernorm, block.post_feedforward_layernorm)
-            if shape.post_norms
-            else (None, None)
-        )
-        attention = Sublayer(block.self_attn, block.self_attn.o_proj, norms[0])
-        mlp = Sublayer(block.mlp, getattr(block.mlp, "down_proj", None), norms[1])
-        sublayers.append((attention, mlp))
-    return Anatomy(shape, [body.embed_tokens], list(body.layers), sublayers)
+
+def _sublayer(block: nn.Module, family: Family, index: int) -> Sublayer:
+    names, offset = (family.attention, family.mlp)[index], family.post_norm_offset
+    module = next(getattr(block, name) for name in names if hasattr(block, name))
+    norm = None if offset is None else getattr(block, POST_NORMS[index])
+    return Sublayer(module, getattr(module, family.projections[index], None), norm, offset)

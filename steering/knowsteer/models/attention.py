@@ -21,6 +21,7 @@ class KvPool:
         self._size = 1
         self._free: list[int] = []
         self._layers: dict[int, Tensor] = {}
+        self.windows: dict[int, int | None] = {}  # Of each layer that has attended.
 
     def take(self, count: int) -> list[int]:
         if count > len(self._free):
@@ -103,6 +104,7 @@ class PackedBatch:
         softcap: float | None,
     ) -> Tensor:
         """query [tokens, heads, d_head] -> the same shape."""
+        self._pool.windows[layer] = window
         pool = self._pool.store(layer, self._new_slots, pairs)
         output, watch = torch.empty_like(query), self._watch
         if watch:
@@ -145,9 +147,12 @@ def _attention(
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_unused: Any,
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface. Its inputs are [1, heads, tokens, d_head]."""
+    if s_aux is not None:
+        raise NotImplementedError("attention sinks")
     queries = query[0].transpose(0, 1).contiguous()
     pairs = torch.cat([key, value]).permute(2, 0, 1, 3)
     return packed.attend(module.layer_idx, queries, pairs, scaling, sliding_window, softcap)[

@@ -9,7 +9,7 @@ from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.errors import RequestError
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> list[int]:
+def render_chat(tokenizer: Any, messages: Sequence[Message], /, **options: Any) -> list[int]:
     """The prompt's tokens. The template writes any BOS itself, so the tokenizer adds none."""
     if not tokenizer.chat_template:
         raise RequestError("messages", "this model has no chat template. Use /v1/completions.")
@@ -17,7 +17,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> 
     options.setdefault("add_generation_prompt", True)
     try:
         text = tokenizer.apply_chat_template(plain, tokenize=False, **options)
-    except (TemplateError, ValueError) as error:
+    except (TemplateError, TypeError, ValueError) as error:
         raise RequestError("messages", f"the chat template refuses them: {error}") from None
     tokens: list[int] = tokenizer.encode(text, add_special_tokens=False)
     return tokens

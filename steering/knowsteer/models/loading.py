@@ -30,7 +30,13 @@ def load_config(name: str, revision: str | None = None) -> Any:
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     with _explained(name):
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(
+            # Mistral's own format, `tekken.json`, cannot spell a text token by token.
+            name,
+            revision=revision,
+            trust_remote_code=False,
+            mistral_format=False,
+        )
 
 
 def commit_of(name: str, revision: str | None = None) -> str | None:
@@ -39,6 +45,15 @@ def commit_of(name: str, revision: str | None = None) -> str | None:
         return None
     config = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(config).parent.name if isinstance(config, str) else None
+
+
+def context_of(config: Any) -> int | None:
+    """The most tokens that one cache can hold, if the model says."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, every earlier key would have to change.
+        return int(rope["original_max_position_embeddings"])
+    return getattr(text, "max_position_embeddings", None)
 
 
 def quantization_of(config: Any) -> str | None:

@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from knowsteer.models import attention
+from knowsteer.models.families import FAMILIES
+from knowsteer_common.errors import KnowsteerError
+
+PROBE = [9, 4, 7, 3, 8, 5, 6, 4, 9, 3]  # Tokens on which two ways to run a model must agree.
 
 
 @dataclass
@@ -19,6 +23,7 @@ class Context:
 
     slots: "array[int]" = field(default_factory=lambda: array("q"))  # Each step copies it whole.
     borrowed: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)  # The model's own, if it is not packed.
 
     def fork(self, length: int | None = None) -> "Context":
         """A sequence that shares the first `length` tokens. It must not outlive this one."""
@@ -26,15 +31,51 @@ class Context:
         return Context(shared, len(shared))
 
 
+class NotPackable(KnowsteerError):
+    """The packed pass would not give this model's own logits."""
+
+
 class PackedModel:
     def __init__(self, model: Any) -> None:
         """Takes the model over: it no longer runs through Transformers' own `generate`."""
-        self.model = model
+        self.model, self._config = model, model.config.get_text_config()
         self.device: torch.device = model.device
-        self._pool = attention.KvPool()
+        self.reset()
+        model.set_attn_implementation("eager")
+        with torch.inference_mode():
+            own = model(torch.tensor([PROBE], device=self.device), use_cache=False).logits[0]
         model.set_attn_implementation(attention.NAME)
-        if self.device.type == "cpu" and model.dtype == torch.float32:
+        try:
+            fault = self._fault(own)
+        except Exception as error:
+            fault = f"it has what the packed pass lacks ({error})"
+        if fault:
+            raise NotPackable(f"This {self._config.model_type} cannot be batched, since {fault}.")
+        self.reset()
+        # Another family might read a linear layer's weights itself.
+        listed = self._config.model_type in FAMILIES
+        if listed and self.device.type == "cpu" and model.dtype == torch.float32:
             _prepack(model)
+
+    def reset(self) -> None:
+        """Free the key-value pool. No context may be in use."""
+        self._pool = attention.KvPool()
+
+    def _fault(self, own: Tensor) -> str | None:
+        """`own` is the model's logits for `PROBE`. Here it comes in two parts, behind another."""
+        config, other, context = self._config, Context(), Context()
+        first = self.forward([(other, PROBE[::-1]), (context, PROBE[:5])])[len(PROBE) :]
+        rest = self.forward([(other, PROBE[:1]), (context, PROBE[5:])])[1:]
+        # A long window would not show in so few tokens, so each layer must have named its own.
+        window = getattr(config, "sliding_window", None) or None
+        usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+        windows = {"full_attention": None, "sliding_attention": window}
+        kinds = getattr(config, "layer_types", None) or usual
+        if self._pool.windows != {layer: windows.get(kind, 0) for layer, kind in enumerate(kinds)}:
+            return "not all of its layers are plain or sliding attention"
+        if not agree(self.logits(torch.cat([first, rest])), own, self.model.dtype):
+            return "the packed pass does not give its own logits"
+        return None
 
     @torch.inference_mode()
     def forward(
@@ -64,13 +105,21 @@ class PackedModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, vocabulary], in float32."""
         logits: Tensor = self.model.lm_head(hidden).float()
-        if cap := getattr(self.model.config, "final_logit_softcapping", None):
+        if (scale := getattr(self._config, "logits_scaling", 1)) != 1:
+            logits = logits / scale
+        if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
         return logits
 
     def release(self, context: Context) -> None:
         self._pool.give_back(context.slots[context.borrowed :])
         del context.slots[context.borrowed :]
+
+
+def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Within rounding, which in 16 bits can send a token to another expert."""
+    errors = (logits.float() - expected.float()).std(-1) / expected.float().std(-1)
+    return bool(errors.max() < 1e-3 if dtype == torch.float32 else errors.median() < 0.1)
 
 
 class _PackedLinear(nn.Module):

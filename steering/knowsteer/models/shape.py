@@ -1,5 +1,6 @@
 """A model's dimensions, and the numbering of the places where it can be tapped."""
 
+from knowsteer.models.families import FAMILIES, Family
 from knowsteer_common.spec import Closed
 
 
@@ -11,9 +12,8 @@ class ModelShape(Closed):
     d_model: int
 
     @property
-    def post_norms(self) -> bool:
-        """Whether each sublayer's output is normalised before it joins the stream."""
-        return self.model_type == "gemma2"
+    def family(self) -> Family | None:
+        return FAMILIES.get(self.model_type)
 
     # Taps are numbered: each block's output, then the embedding, then each attention and MLP.
 

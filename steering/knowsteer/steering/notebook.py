@@ -16,6 +16,7 @@ from knowsteer.models.loading import load_tokenizer
 from knowsteer.models.text import pieces_of
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.bank import BankSize, Loaded
+from knowsteer.steering.check import check_taps
 from knowsteer.steering.plan import needs_layout, resolve
 from knowsteer.steering.program import Programs, lower
 from knowsteer.steering.prompt import Layout, find_mentions, layout_at, raw_layout
@@ -60,11 +61,20 @@ def steer(
     # A stand-in prompt, so that a bad item fails here and not inside a forward pass.
     resolve(parsed.steering, catalog, Layout(1, 0, (("", 0),) if parsed.entities else ()))
 
+    if not catalog.shape.family:
+        n_layers = catalog.shape.n_layers
+        taps = Taps(model, max_tokens=1, room=BankSize(n_layers, n_layers))
+        try:
+            check_taps(model, taps)
+        finally:
+            taps.remove()
+
     follower = _Follower(model, parsed, catalog, tokenizer)
     with ExitStack() as stack:
         stack.callback(follower.detach)
         # Taps go ahead of earlier ones. Prepending here too makes an outer block steer first.
-        register = model.base_model.register_forward_pre_hook
+        # Some unlisted families call past their base model, and so would miss a hook on it.
+        register = (model.base_model if catalog.shape.family else model).register_forward_pre_hook
         stack.enter_context(register(follower.before_forward, with_kwargs=True, prepend=True))
         if hasattr(model, "generate"):
             if "generate" in vars(model):
@@ -139,6 +149,8 @@ class _Follower:
         self._taps.begin(runs)
 
         # GPT-2 would embed one row of positions for the whole batch, and rows steer differently.
+        if not self._catalog.shape.family:
+            return None
         if (positions := kwargs.get("position_ids")) is None:
             positions = torch.arange(past, past + length, device=ids.device)
         return args, {**kwargs, "position_ids": positions.expand(batch, length)}

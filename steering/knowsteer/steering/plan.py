@@ -76,6 +76,12 @@ def resolve(items: Sequence[Item], catalog: Catalog, layout: Layout) -> list[Act
     actions = []
     for index, item in enumerate(items):
         param = f"steering[{index}]"
+        if item.op == "orthogonalize" and not catalog.shape.family:
+            raise RequestError(
+                f"{param}.op",
+                f"models of type {catalog.shape.model_type!r} are not supported by this op, since "
+                'it is not known what writes to their stream. Use "ablate" at all layers.',
+            )
         for source, size, layers in _placed(item, catalog, param):
             actions += [
                 Action(source.name, item.op, source.vector, size, layers, start, end, source.gate)

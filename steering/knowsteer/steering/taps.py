@@ -35,8 +35,9 @@ class Taps:
 
         With `first`, these hooks run ahead of those that the model already has.
         """
-        anatomy, self.max_tokens = anatomy_of(model), max_tokens
+        anatomy = anatomy_of(model)
         shape = anatomy.shape
+        self.max_tokens = max_tokens = max(max_tokens, shape.n_layers + 2)  # For `check_taps`.
         self.device = device = next(model.parameters()).device
         self.bank = Bank(shape.d_model, room, device)
         self.sensors = Sensors(catalog, max_tokens, device)

@@ -34,7 +34,7 @@ class EmbeddedEngine:
         self._service, self.loop, self._context = service, loop, context
         self.tokenizer = service.tokenizer
         self.end_tokens = end_tokens(model, self.tokenizer)
-        self._vocabulary = model.config.vocab_size
+        self._vocabulary = model.config.get_text_config().vocab_size
         self._most_characters = context * max(map(len, self.tokenizer.get_vocab()))
         self._created = int(time.time())
         self.tokenizer.encode("")  # Its first call changes its settings, which threads must not.
@@ -70,10 +70,7 @@ class EmbeddedEngine:
     def chat_tokens(self, chat: Chat) -> list[int]:
         self._check_length("messages", sum(len(p.text) for m in chat.messages for p in m.content))
         messages = [m.model_dump(exclude_none=True, exclude={"tool_calls"}) for m in chat.messages]
-        options = chat.model_dump(
-            include={"continue_final_message", "add_generation_prompt"}, exclude_none=True
-        )
-        return render_chat(self.tokenizer, messages, **options)
+        return render_chat(self.tokenizer, messages, **chat.template_options())
 
     def _text_tokens(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.models.packed import Context, PackedModel
+from knowsteer.models.packed import Context, NotPackable, PackedModel
 from knowsteer.models.sampling import Sampler
+from knowsteer.models.unpacked import UnpackedModel
 from knowsteer.scoring.scores import Reading, Row
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.bank import CAPACITY, BankSize, Loaded
+from knowsteer.steering.check import check_taps
 from knowsteer.steering.program import Programs
 from knowsteer.steering.taps import Taps
 
@@ -67,7 +69,13 @@ class Sequence:
 class StepLoop:
     def __init__(self, model: Any, catalog: Catalog, *, max_seqs: int, max_tokens: int) -> None:
         self._taps = Taps(model, catalog, max_tokens=max_tokens)
-        self._model = PackedModel(model)
+        check_taps(model, self._taps)
+        self._model: PackedModel | UnpackedModel
+        try:
+            self._model = PackedModel(model)
+        except NotPackable as reason:
+            log.warning("%s Its requests will take turns, which is slower.", reason)
+            self._model = UnpackedModel(model)
         self._max_seqs, self._max_tokens = min(max_seqs, max_tokens), max_tokens
         self.on_step: Callable[[], None] = lambda: None
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
@@ -141,7 +149,7 @@ class StepLoop:
 
     def _recover(self) -> None:
         """Drop the key-value pool, which may be too large to allocate, and try one token."""
-        self._model = PackedModel(self._model.model)
+        self._model.reset()
         try:
             self._taps.begin([])
             self._model.forward([(context := Context(), [0])]).sum().item()
@@ -169,9 +177,15 @@ class StepLoop:
             self._running.remove(sequence)
 
     def _step(self) -> None:
-        # Every sequence gets one token. Prompts share what is left, oldest first.
-        running, runs, feeds = self._running, [], []
-        spare = self._max_tokens - len(running)
+        if isinstance(self._model, PackedModel):
+            return self._advance(self._running, self._max_tokens)
+        for sequence in self._running:
+            one = self._model.stepwise and sequence.context.slots
+            self._advance([sequence], 1 if one else self._max_tokens)
+
+    def _advance(self, running: list[Sequence], max_tokens: int) -> None:
+        """One forward pass. Each sequence gets a token. Prompts share the rest, oldest first."""
+        runs, feeds, spare = [], [], max_tokens - len(running)
         for sequence in running:
             start = len(sequence.context.slots)
             count = min(len(sequence.tokens) - start, 1 + spare)

@@ -40,7 +40,8 @@ def serve(name: str, config: ServerConfig, own: EmbeddedConfig) -> None:
 
 def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     model_config = loading.load_config(name, own.revision)
-    context = model_config.max_position_embeddings
+    if not (context := loading.context_of(model_config) or own.max_model_len):
+        raise KnowsteerError(f"{name} states no context length, so give --max-model-len.")
     if (own.max_model_len or 0) > context:
         raise KnowsteerError(f"--max-model-len can be at most {context} for {name}.")
     tokenizer = loading.load_tokenizer(name, own.revision)

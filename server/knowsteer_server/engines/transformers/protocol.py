@@ -1,5 +1,6 @@
 """The OpenAI requests that the embedded engine takes. It refuses whatever it would get wrong."""
 
+from inspect import signature
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,8 +12,9 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from transformers import PreTrainedTokenizerBase
 
-from knowsteer_common.errors import RequestError, first_problem
+from knowsteer_common.errors import RequestError, first_problem, listing
 
 MAX_CHOICES = 128
 
@@ -40,6 +42,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "use_beam_search": (False,),
 }
+# Transformers takes these for itself, and does not hand them to the template.
+_OF_TRANSFORMERS = signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+_NOT_VARIABLES = {*_OF_TRANSFORMERS, "messages"} - {"documents"}
 
 
 def _listed(value: Any) -> Any:
@@ -127,6 +132,21 @@ class Chat(Common):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = "auto"
+
+    def template_options(self) -> dict[str, Any]:
+        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
+            raise RequestError(
+                "tools" if self.tools else "tool_choice",
+                'the embedded engine makes no tool calls. Set tool_choice to "none", or serve '
+                "with --engine vllm.",
+            )
+        if taken := self.chat_template_kwargs.keys() & _NOT_VARIABLES:
+            raise RequestError("chat_template_kwargs", f"cannot set {listing(taken)}.")
+        own = self.model_dump(include={"continue_final_message", "add_generation_prompt", "tools"})
+        return self.chat_template_kwargs | {k: v for k, v in own.items() if v not in (None, [])}
 
     def n_logprobs(self) -> int | None:
         """How many alternatives to list for each token, or None for no log-probabilities."""

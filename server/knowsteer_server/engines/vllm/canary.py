@@ -27,8 +27,9 @@ async def check_taps(service: Service, engine: Engine, *, dummy: bool) -> None:
     items = {
         **{f"block {i}": push | {"layers": [i]} for i in range(service.catalog.shape.n_layers)},
         "generated tokens": push | {"layers": [0], "at": "generated"},
-        "attention and MLP outputs": {"random": 0, "op": "orthogonalize"},
     }
+    if service.catalog.shape.family:
+        items["attention and MLP outputs"] = {"random": 0, "op": "orthogonalize"}
 
     async def logprobs(*steering: dict[str, Any]) -> Any:
         spec = parse_spec(_SCORES | {"steering": list(steering)})

@@ -75,6 +75,10 @@ def _parse_flags(name: str, config: ServerConfig, flags: list[str]) -> Namespace
     # A model's own defaults, such as a repetition penalty, would make "greedy" mean something
     # else here than on the embedded engine and in calibration.
     parser.set_defaults(generation_config="vllm")
+    # Mistral's repositories also hold a format of their own, which vLLM would prefer.
+    parser.set_defaults(config_format="hf", tokenizer_mode="hf", load_format="hf")
+    # No image is steered or scored, and no request may make the server fetch one.
+    parser.set_defaults(language_model_only=True)
     if current_platform.is_cpu():
         # vLLM's defaults suit a dedicated host with bfloat16: it would take most of the memory.
         parser.set_defaults(dtype="float32")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from knowsteer.models.families import FAMILIES
 from knowsteer_common.errors import KnowsteerError, RequestError
 
 _LOAD_WEIGHTS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights")
@@ -35,7 +36,8 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
             "a KV connector or KV offloading": config.kv_transfer_config,
             "an encoder-cache connector": config.ec_transfer_config,
             "--enable-prompt-embeds": model.enable_prompt_embeds,
-            "--model-impl transformers": model.using_transformers_backend(),
+            "LoRA on this family of models": config.lora_config
+            and model.hf_text_config.model_type not in FAMILIES,
             "a pooling runner": model.runner_type != "generate",
             "--orthogonalize on quantized weights": edits_weights and model.quantization,
             "--orthogonalize with LoRA, whose adapters would still write along the direction "

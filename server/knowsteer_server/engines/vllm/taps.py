@@ -7,6 +7,7 @@ own kernels as before.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ _WORK: dict[int, Callable[[Tensor, Tensor | None], None]] = {}
 
 
 def _tap(written: Tensor, residual: Tensor | None, handle: Tensor) -> None:
-    _WORK[handle.data_ptr()](written, residual)
+    # vLLM's Transformers backend has a batch of one in front.
+    _WORK[handle.data_ptr()](written[0] if written.dim() == 3 else written, residual)
 
 
 direct_register_custom_op(
@@ -50,10 +52,13 @@ class CompiledTaps(Taps):
         shape = anatomy.shape
         hooks = [(m, self._hook_at(Site(shape.embedding_tap))) for m in anatomy.embeddings]
         for layer, block in enumerate(anatomy.blocks):
+            if not anatomy.sublayers:
+                hooks.append((block, self._hook_at(Site(None, layer))))
+                continue
             (attention, mlp), taps = anatomy.sublayers[layer], shape.sublayer_taps(layer)
             hooks.append((attention.module, self._hook_at(Site(taps[0], gain=attention.gain()))))
-            if shape.model_type == "gpt2":
-                hooks.append((mlp.module, self._hook_at(Site(taps[1]))))
+            if "residual" not in signature(block.forward).parameters:
+                hooks.append((mlp.module, self._hook_at(Site(taps[1], gain=mlp.gain()))))
                 hooks.append((block, self._hook_at(Site(None, layer))))
                 continue
             # Other blocks put off their last addition: they return the MLP's output and the rest.
@@ -69,7 +74,7 @@ class CompiledTaps(Taps):
         _WORK[handle.data_ptr()] = partial(self._work, site)
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
-            written, residual = output if isinstance(output, tuple) else (output, None)
+            written, residual = (*output, None)[:2] if isinstance(output, tuple) else (output, None)
             torch.ops.vllm.knowsteer_tap(written, residual, handle)
             return output if norm is None else (norm.forward(written), residual)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
     get_model_loader,
@@ -15,6 +17,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
 from knowsteer.steering.bank import CAPACITY, BankSize
+from knowsteer.steering.check import check_taps
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.engines.vllm import runners
 from knowsteer_server.engines.vllm.roster import Roster
@@ -43,9 +46,25 @@ class Worker(_Stock):
             self.scheduler_config.max_num_batched_tokens,
             self.compilation_config.max_cudagraph_capture_size or 0,
         )
-        self._roster = Roster(_Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM))
+        taps = _Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM)
+        if not self.lora_config:  # Its layers cannot run before the runner has mapped adapters.
+            check_taps(self._model, taps, self._forward_alone)
+        self._roster = Roster(taps)
         self._rows: Callable[[], Any] | None = None
         runners.watch(self.model_runner, self._roster.begin)
+
+    def _forward_alone(self, ids: torch.Tensor) -> Any:
+        """An uncompiled pass with no cache yet, in which no token attends to another."""
+        layers = self.compilation_config.static_forward_context.values()
+        attentions = [layer for layer in layers if isinstance(layer, Attention)]
+        for layer in attentions:  # On a CPU, their output would be whatever the memory held.
+            layer.forward = lambda *args, run=layer.forward, **named: run(*args, **named).zero_()
+        try:
+            with set_forward_context(None, self.vllm_config, len(ids), skip_compiled=True):
+                return self._model(input_ids=ids, positions=torch.zeros_like(ids))
+        finally:
+            for layer in attentions:
+                del layer.forward
 
     def _load_edited(self, bundle: Bundle, options: dict[str, Any]) -> None:
         if not bundle.removals:
