@@ -118,6 +118,16 @@ def test_only_that_error_has_the_code(server):
     assert error["code"] != "context_length_exceeded"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("bad", [{"temperature": -1}, {"logprobs": 500}, {"model": "other"}])
+def test_vllms_errors_are_the_same_with_and_without_our_fields(vllm, bad, stream):
+    body = {"prompt": "a", "stream": stream, **bad}
+    plain = vllm.post("/v1/completions", **body | {"stream": False})
+    assert plain.json()["error"]["code"] == plain.status_code
+    for ours in ({"scores": True}, {"guard": {"action": "abstain"}}):
+        assert vllm.post("/v1/completions", **body, **ours).json() == plain.json()
+
+
 def test_an_unknown_model_is_a_404(server):
     with pytest.raises(openai.NotFoundError, match="other"):
         server.chat(model="other")

@@ -69,8 +69,15 @@ def test_a_client_that_leaves_frees_its_work(served, stream):
         eventually(lambda: served.metric("knowsteer_slots_in_use"))
         assert served.metric("knowsteer_in_flight") == 64
         eventually(lambda: served.metric("knowsteer_queue_depth"))
+        check_load(served, 1)
     eventually(lambda: served.metric(gone) == before + 1)
     eventually(served.is_idle)
+    check_load(served, 0)
+
+
+def check_load(served, count):
+    if served.engine == "vllm":
+        assert httpx.get(f"{served.url}/load").json() == {"server_load": count}
 
 
 @both

@@ -47,6 +47,19 @@ def test_a_raw_prompt_is_searched_whole(server):
         assert close(server.post(PATH, prompt=prompt).json(), expected(server, tokens, region))
 
 
+def test_prompt_scores_are_those_of_a_chat(server):
+    found = server.post(PATH, messages=QUESTION, prompt_scores=True).json()["prompt_scores"]
+    assert found[-1]["epistemic"] is not None
+    assert close(found, server.chat(extra={"prompt_scores": True}).knowledge["prompt_scores"])
+
+
+def test_prompt_scores_are_entropy_without_a_profile(folder_of):
+    with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
+        served = Served(url, "transformers", "llama", [])
+        found = served.post(PATH, prompt=TEXT, entities=[], prompt_scores=True).json()
+    assert found["prompt_scores"][-1]["entropy"] > 0
+
+
 def test_found_names_serve_as_the_entities_of_steering(server):
     found = server.post(PATH, messages=CHAT).json()["entities"]
     spans = [{key: each[key] for key in ("message", "start", "end")} for each in found]

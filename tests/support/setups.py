@@ -27,6 +27,7 @@ _VLLM_FLAGS = [
     "--engine=vllm",
     "--block-size=32",
     "--enable-prompt-tokens-details",
+    "--enable-server-load-tracking",
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
     '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',

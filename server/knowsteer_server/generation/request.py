@@ -69,9 +69,7 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
         return GenerationRequest(chat, openai, spec, plain=True)
 
     policy.check(service, body, spec, preset=preset is not None)
-    unnamed = spec.scores is True or (spec.scores is False and spec.prompt_scores)
-    if unnamed and scorer_for(None, service.catalog, False).is_empty():
-        spec = spec.model_copy(update={"scores": ["entropy"]})  # It needs no profile.
+    spec = with_some_score(service, spec)
     guard = spec.guard or service.guard
     if guard and guard.action == "steer" and _is_structured(body):
         # A model that must fill in a schema has no way to decline.
@@ -86,6 +84,14 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
     )
     _refuse_conflicts(service, request)
     return request
+
+
+def with_some_score(service: Service, spec: Spec) -> Spec:
+    """Scores that are asked for without names are entropy, if the profile has none to give."""
+    unnamed = spec.scores is True or (spec.scores is False and spec.prompt_scores)
+    if unnamed and scorer_for(None, service.catalog, False).is_empty():
+        return spec.model_copy(update={"scores": ["entropy"]})
+    return spec
 
 
 def as_batch(given: Any) -> list[Any]:

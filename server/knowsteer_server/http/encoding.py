@@ -66,18 +66,17 @@ class Encoder:
                 n_generated += len(event.tokens)
                 index = prompt * self.n + event.choice
                 choice = self._choice(index, event)
-                part: Json = {"choices": [choice]}
-                if index not in opened:
-                    first = part
-                    if self.chat and self.stream:
-                        first = {"choices": [_opening(index, event)]}
-                    # A chat has the prompt's fields once, at the top. Each completion has its own.
-                    if not (self.chat and opened):
-                        (first if self.chat else choice).update(starts[prompt].fields())
-                    opened.add(index)
-                    if first is not part:
-                        yield first
-                yield part
+                # A chat has the prompt's fields once, at the top. Each completion has its own.
+                if index in opened:
+                    yield {"choices": [choice]}
+                elif self.chat:
+                    top = {} if opened else starts[prompt].fields()
+                    if self.stream:
+                        yield {"choices": [_opening(index, event)], **top}
+                    yield {"choices": [choice], **({} if self.stream else top)}
+                else:
+                    yield {"choices": [choice | starts[prompt].fields()]}
+                opened.add(index)
         if self.include_usage or not self.stream:
             n_prompt = sum(start.n_tokens for start in starts.values())
             usage = {"prompt_tokens": n_prompt, "completion_tokens": n_generated}

@@ -11,7 +11,7 @@ from knowsteer_common.spec import Closed, Entities, Entity, Scores, parse_spec
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json
 from knowsteer_server.generation.planning import plan_prompt
-from knowsteer_server.generation.request import GenerationRequest, as_batch
+from knowsteer_server.generation.request import GenerationRequest, as_batch, with_some_score
 from knowsteer_server.generation.stream import read_prompts
 from knowsteer_server.http.responses import json_response
 from knowsteer_server.service import Service
@@ -55,12 +55,14 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
         shared["tool_choice"] = "none"
     if request.model:
         shared["model"] = service.split_preset(request.model)[0]
-    fields = {"scores": request.scores or [], "prompt_scores": request.prompt_scores}
+    # An empty list still reads `risk` and the entities, but would leave `prompt_scores` bare.
+    scores = request.scores or (None if request.prompt_scores else [])
+    fields = {"scores": scores, "prompt_scores": request.prompt_scores}
 
     plans = []
     for index, prompt in enumerate(prompts):
         try:
-            spec = parse_spec(fields | {"entities": entities[index]})
+            spec = with_some_score(service, parse_spec(fields | {"entities": entities[index]}))
             one = GenerationRequest(chat, {**shared, key: prompt, "max_tokens": 1}, spec)
             async with engine.render(one, http) as rendered:
                 if len(rendered.prompts) != 1:

@@ -19,6 +19,14 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 log = logging.getLogger(__name__)
 
 
+class RelayedError(RequestError):
+    """An engine's own complaint. It goes out in the engine's words."""
+
+    def __init__(self, error: Json, code: str | None) -> None:
+        super().__init__(error.get("param"), error["message"], status=error["code"], code=code)
+        self.body = {"error": error | {"code": code or error["code"]}}
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(body), status, headers, media_type="application/json")
 
@@ -28,6 +36,8 @@ def chunk(body: Json) -> bytes:
 
 
 def error_body(error: RequestError) -> Json:
+    if isinstance(error, RelayedError):
+        return error.body
     usual = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = _TYPES.get(error.status, usual)
     return {

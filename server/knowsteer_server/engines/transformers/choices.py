@@ -24,7 +24,6 @@ class Choice:
         """`speller` is the tokenizer, if log-probabilities are wanted."""
         self._index, self._detokenizer, self._stop = index, detokenizer, stop
         self.rows, self._speller = rows, speller
-        self.finished = False
         self._text = ""
         self._sent = 0
         self._held: list[tuple[Token, int]] = []  # Each with the offset of its text.
@@ -49,13 +48,13 @@ class Choice:
         hits = [self._text.find(stop, self._sent) for stop in self._stop]
         if hits := [hit for hit in hits if hit >= 0]:
             self._text, finish_reason = self._text[: min(hits)], "stop"
-        self.finished = finish_reason is not None
+        finished = finish_reason is not None
 
-        safe = len(self._text) if self.finished else self._safe_end()
+        safe = len(self._text) if finished else self._safe_end()
         text, self._sent = self._text[self._sent : safe], safe
-        if not (text or self.finished):
+        if not (text or finished):
             return None
-        count = sum(self.finished or offset < safe for _, offset in self._held)
+        count = sum(finished or offset < safe for _, offset in self._held)
         leaving, self._held = self._held[:count], self._held[count:]
         delta = Delta(self._index, text, [t.id for t, _ in leaving], finish_reason, rows=self.rows)
         if self._speller:

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.serve.utils.api_utils import load_aware_call, validate_json_request
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from knowsteer.models.text import Detokenizer
@@ -101,9 +101,8 @@ class _Rendered:
             errors.raise_if_error(self.handling.result())
 
     async def respond(self, streams: Sequence[Events]) -> Response:
-        respond = load_aware_call(self._responder.respond)
-        response: Response = await respond(self.handling, self._http, streams)
-        return response
+        assert self._http
+        return await self._responder.respond(self.handling, self._http, streams)
 
 
 class VllmPrompt:

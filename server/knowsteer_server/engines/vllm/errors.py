@@ -1,4 +1,4 @@
-"""vLLM's complaints about a request, as knowsteer's. A plain request keeps vLLM's own."""
+"""vLLM's complaints about a request. They keep their form, and gain OpenAI's code for length."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from vllm.exceptions import VLLMClientError
 from knowsteer_common.errors import TOO_LONG, RequestError
 from knowsteer_server.generation.events import Json
 from knowsteer_server.generation.request import GenerationRequest
+from knowsteer_server.http.responses import RelayedError
 
 # vLLM has no code or class for this error, and words it in three ways.
 _PAST_THE_CONTEXT = re.compile("maximum (context|model) length|greater than max_model_len")
@@ -29,14 +30,13 @@ def validated(kind: Any, body: Json) -> Any:
         raise RequestValidationError(problems) from None
 
 
-def as_request_error(error: Json) -> RequestError:
-    code = TOO_LONG if _PAST_THE_CONTEXT.search(error["message"]) else None
-    return RequestError(error.get("param"), error["message"], status=error["code"], code=code)
+def relayed(error: Json) -> RelayedError:
+    return RelayedError(error, TOO_LONG if _PAST_THE_CONTEXT.search(error["message"]) else None)
 
 
 def raise_if_error(result: Any) -> Any:
     if isinstance(result, ErrorResponse):
-        raise as_request_error(result.error.model_dump())
+        raise relayed(result.error.model_dump())
     return result
 
 
@@ -50,7 +50,4 @@ def explained(request: GenerationRequest, context: int) -> Iterator[None]:
             param = "messages" if request.chat else "prompt"
             cause = f"must leave room for one more token in a context of {context}."
             raise RequestError(param, cause, code=TOO_LONG) from None
-        ours = as_request_error(create_error_response(error).error.model_dump())
-        if request.plain and not ours.code:
-            raise
-        raise ours from None
+        raise relayed(create_error_response(error).error.model_dump()) from None

@@ -13,6 +13,7 @@ import torch
 import uvloop
 import vllm
 from prometheus_client import REGISTRY
+from starlette.middleware import Middleware
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers import cli_args
 from vllm.entrypoints.launchers.api_server import entry
@@ -28,6 +29,7 @@ from knowsteer_server.config import DRAIN, ServerConfig
 from knowsteer_server.engines.vllm import limits
 from knowsteer_server.engines.vllm.adapter import VllmEngine
 from knowsteer_server.engines.vllm.canary import check_taps
+from knowsteer_server.engines.vllm.load import LoadCounter
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
 from knowsteer_server.http import openapi, routes
 from knowsteer_server.service import Service
@@ -143,6 +145,8 @@ async def _build_app(args: Namespace, service: Service, client: Any) -> Any:
     service.metrics.waiting.set_function(engine.frontend.n_waiting)
     service.metrics.slots.set_function(engine.frontend.slots_in_use)
     REGISTRY.register(service.metrics.registry)
+    if args.enable_server_load_tracking:
+        app.user_middleware.append(Middleware(LoadCounter))
     routes.install(app, service, engine)
     stock_schema = app.openapi
     app.openapi = cache(lambda: openapi.extended(stock_schema()))

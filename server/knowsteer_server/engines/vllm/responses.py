@@ -10,7 +10,6 @@ from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from vllm.entrypoints.openai.chat_completion import api_router
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.orca_metrics import metrics_header
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
@@ -67,7 +66,8 @@ class Responder:
     async def respond(
         self, handling: Awaitable[Any], http: Request, streams: Sequence[Events]
     ) -> Response:
-        if self._fields.stream and not isinstance(chunks := await handling, ErrorResponse):
+        if self._fields.stream:
+            chunks = errors.raise_if_error(await handling)
             interval = float(http.app.state.args.sse_keep_alive_interval)
             if self._request.plain:
                 return StreamingResponse(with_sse_keep_alive(chunks, interval), media_type=EVENTS)
@@ -77,8 +77,6 @@ class Responder:
         if abstention := await self._begin(streams):
             return await self._encoder().respond([abstention])
         result = await asyncio.shield(handling)  # vLLM would swallow our own cancellation.
-        if self._request.plain and isinstance(result, ErrorResponse):
-            return json_response(result.model_dump(), result.error.code)
         body = errors.raise_if_error(result).model_dump()
         form = http.headers.get(api_router.ENDPOINT_LOAD_METRICS_FORMAT_HEADER_LABEL, "")
         body = body if self._request.plain else self._annotated(body)
@@ -120,7 +118,7 @@ class Responder:
                 if (once and self._opened) or not text.startswith("data: {"):
                     yield text
                 elif "error" in (body := from_json(text[6:])):
-                    raise errors.as_request_error(body["error"])
+                    raise errors.relayed(body["error"])
                 else:
                     yield chunk(self._annotated(body))
 
@@ -137,16 +135,15 @@ class Responder:
                 fields = start.fields() if start else {"steering": self._service.edit_receipts()}
                 (body if chat else choice).update(fields)
             opened.add(index)
-            if waiting := self._scores.get(index):
-                add_scores(choice, self._take_scores(choice, waiting, opens))
-            elif self._request.scores_tokens:
-                add_scores(choice, [])
+            if self._request.scores_tokens:
+                add_scores(choice, self._take_scores(choice, opens))
         return body
 
-    def _take_scores(self, choice: Json, waiting: deque[list[Json]], opens: bool) -> list[Json]:
+    def _take_scores(self, choice: Json, opens: bool) -> list[Json]:
+        waiting = self._scores[choice["index"]]
         if opens and "delta" in choice:  # This chunk holds only the role.
             return []
-        if len(waiting) == 1 or not (self._request.chat or choice["finish_reason"]):
+        if waiting and not (self._request.chat or choice["finish_reason"]):
             # For completions, vLLM reads one step ahead, but makes one chunk of each delta.
             return waiting.popleft()
         # A tool or reasoning parser can swallow a delta. Its scores ride on the next chunk.
