@@ -83,7 +83,7 @@ def test_the_template_gets_its_variables_and_the_tools(server):
     prompt = "".join(entry["token"] for entry in found["prompt_scores"])
     assert prompt == f"<start>tool\nlook<end>\n{server.rendered()}In short:"
     assert close(found["risk"], server.post(PATH, prompt=prompt).json()["risk"])
-    options |= {"tool_choice": "none", "entities": ["Jaws"], "scores": []}
+    options |= {"tool_choice": "none", "entities": ["Jaws"]}
     assert close(server.chat(extra=options).knowledge, found)
 
 

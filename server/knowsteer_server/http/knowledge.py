@@ -56,7 +56,7 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
     if request.model:
         shared["model"] = service.split_preset(request.model)[0]
     # An empty list still reads `risk` and the entities, but would leave `prompt_scores` bare.
-    scores = request.scores or (None if request.prompt_scores else [])
+    scores = request.scores if request.prompt_scores else request.scores or []
     fields = {"scores": scores, "prompt_scores": request.prompt_scores}
 
     plans = []
