@@ -7,6 +7,8 @@ vLLM's child processes import this module too.
 
 import gc
 import os
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 gc.set_threshold(100_000)  # As quick_vllm does, which comes too late for the imports here.
@@ -20,6 +22,7 @@ import vllm.triton_utils  # noqa: E402, F401
 
 del triton.backends.backends["cpu"]
 
+from triton.runtime import interpreter  # noqa: E402
 from vllm.compilation.passes.utility import fix_functionalization  # noqa: E402
 from vllm.config import CompilationMode  # noqa: E402
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
@@ -42,6 +45,21 @@ CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
 fix_functionalization.FixFunctionalizationPass.__call__ = lambda _self, _graph: None
 # The interpreter cannot run this kernel, and vLLM has the same in plain torch.
 topk_topp_sampler.HAS_TRITON = False
+
+stock_patch = interpreter._patch_lang
+
+
+@cache
+def patch_for_good(kernel):
+    stock_patch(kernel)
+    return interpreter._LangPatchScope()  # With nothing to undo.
+
+
+# The interpreter would spend almost half of its time on patching Triton's language around every
+# call, and on overflow checks whose result it ignores.
+interpreter._patch_lang = patch_for_good
+builder = interpreter.interpreter_builder
+builder.options = replace(builder.options, sanitize_overflow=False)
 
 if __name__ == "__main__":
     main()
