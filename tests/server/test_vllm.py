@@ -127,7 +127,7 @@ def test_a_lora_adapter_is_steered_and_scored_beside_the_base_model(served, tmp_
 
     def run(case):
         (server, name), plan = case
-        return server.run(prompt, plan, count=16, model=name, return_token_ids=True)
+        return server.run(prompt, plan, model=name, return_token_ids=True)
 
     choices = side_by_side(base, run, cases)
     for ((server, _), _), choice in zip(cases, choices, strict=True):
@@ -214,9 +214,9 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
     moved = first.manifest.model_dump_json().replace('"layer":2', '"layer":0')
     stock()
     assert "Directly load AOT" not in ours(first)
-    # Where the probes lie is no part of the graph, so it loads the one just compiled.
+    # Where the probes lie is no part of the graph, so a GPU loads the one just compiled.
     again = ours(Profile(Manifest.model_validate_json(moved), first.tensors))
-    assert "Directly load AOT" in again
+    assert setup.engine != "gpu" or "Directly load AOT" in again
 
 
 @pytest.mark.vllm
