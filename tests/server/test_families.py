@@ -8,9 +8,11 @@ import torch
 
 import knowsteer
 from knowsteer.models.families import FAMILIES
-from knowsteer.models.packed import NotPackable, PackedModel
+from knowsteer.models.loading import load_model
+from knowsteer.models.packed import Context, NotPackable, PackedModel
 from knowsteer.steering.check import check_taps
 from knowsteer.steering.taps import Taps
+from knowsteer_server.cli import DEFAULT_MODEL
 from support import servers, setups, tiny
 from support.reference import Reference, blocks
 from support.served import BFLOAT16, Served, close, prompt_of, push
@@ -119,3 +121,10 @@ def test_a_window_that_the_packed_pass_would_miss_is_found():
     model.config.sliding_window = 100  # Llama's attention does not pass it on.
     with pytest.raises(NotPackable, match="plain or sliding"):
         PackedModel(model)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_real_weights_pass_both_checks_in_16_bits(dtype):
+    model = load_model(DEFAULT_MODEL, dtype=dtype)
+    check_taps(model, Taps(model, max_tokens=1))
+    assert PackedModel(model).forward([(Context(), [1000])]).isfinite().all()

@@ -14,7 +14,10 @@ from knowsteer.models import attention
 from knowsteer.models.families import FAMILIES
 from knowsteer_common.errors import KnowsteerError
 
-PROBE = [9, 4, 7, 3, 8, 5, 6, 4, 9, 3]  # Tokens on which two ways to run a model must agree.
+
+def trial_tokens(config: Any) -> list[int]:
+    """For checks at start. Low ids are often special tokens, on which rounding errors explode."""
+    return [token % config.get_text_config().vocab_size for token in range(1000, 2000, 101)]
 
 
 @dataclass
@@ -42,11 +45,12 @@ class PackedModel:
         self.device: torch.device = model.device
         self.reset()
         model.set_attn_implementation("eager")
+        tokens = trial_tokens(model.config)
         with torch.inference_mode():
-            own = model(torch.tensor([PROBE], device=self.device), use_cache=False).logits[0]
+            own = model(torch.tensor([tokens], device=self.device), use_cache=False).logits[0]
         model.set_attn_implementation(attention.NAME)
         try:
-            fault = self._fault(own)
+            fault = self._fault(tokens, own)
         except Exception as error:
             fault = f"it has what the packed pass lacks ({error})"
         if fault:
@@ -61,11 +65,11 @@ class PackedModel:
         """Free the key-value pool. No context may be in use."""
         self._pool = attention.KvPool()
 
-    def _fault(self, own: Tensor) -> str | None:
-        """`own` is the model's logits for `PROBE`. Here it comes in two parts, behind another."""
+    def _fault(self, tokens: list[int], own: Tensor) -> str | None:
+        """`own` is the model's logits for them. Here they come in two parts, behind another."""
         config, other, context = self._config, Context(), Context()
-        first = self.forward([(other, PROBE[::-1]), (context, PROBE[:5])])[len(PROBE) :]
-        rest = self.forward([(other, PROBE[:1]), (context, PROBE[5:])])[1:]
+        first = self.forward([(other, tokens[::-1]), (context, tokens[:5])])[len(tokens) :]
+        rest = self.forward([(other, tokens[:1]), (context, tokens[5:])])[1:]
         # A long window would not show in so few tokens, so each layer must have named its own.
         window = getattr(config, "sliding_window", None) or None
         usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers

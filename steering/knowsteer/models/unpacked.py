@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowsteer.models.packed import PROBE, Context, agree
+from knowsteer.models.packed import Context, agree, trial_tokens
 from knowsteer_common.errors import KnowsteerError
 
 
@@ -16,11 +16,12 @@ class UnpackedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         model.set_attn_implementation("eager")  # The others can skip a cap on attention's logits.
+        self._trial = tokens = trial_tokens(model.config)
         with torch.inference_mode():
-            whole = model(torch.tensor([PROBE], device=model.device), use_cache=False).logits[0]
+            whole = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
         # Some recurrent layers take several tokens at once only at a sequence's start.
-        self.stepwise = not self._agrees(whole, (5, 1, len(PROBE) - 6))
-        if self.stepwise and not self._agrees(whole, (len(PROBE) - 2, 1, 1)):
+        self.stepwise = not self._agrees(whole, (5, 1, len(tokens) - 6))
+        if self.stepwise and not self._agrees(whole, (len(tokens) - 2, 1, 1)):
             raise KnowsteerError(
                 f"Models of type {model.config.model_type!r} are not supported, since their "
                 "logits differ with and without a cache."
@@ -51,7 +52,7 @@ class UnpackedModel:
     def _agrees(self, whole: Tensor, counts: Sequence[int]) -> bool:
         context = Context()
         try:
-            parts = [self._logits(context, PROBE[len(context.slots) :][:n]) for n in counts]
+            parts = [self._logits(context, self._trial[len(context.slots) :][:n]) for n in counts]
         except Exception:
             return False
         return agree(torch.cat(parts), whole, self.model.dtype)

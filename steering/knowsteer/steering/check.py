@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from knowsteer.models.architecture import Anatomy, anatomy_of
+from knowsteer.models.packed import trial_tokens
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import Action, random_direction
 from knowsteer.steering.program import lower
@@ -20,7 +21,6 @@ from knowsteer_common.errors import KnowsteerError
 
 # Takes token ids [rows], runs each as a sequence of its own, and gives the output [rows, any].
 Forward = Callable[[Tensor], Tensor]
-_TOKEN = 7  # Any will do but padding, whose embedding is zero.
 
 
 @torch.no_grad()
@@ -29,9 +29,11 @@ def check_taps(model: Any, taps: Taps, forward: Forward | None = None) -> None:
 
     The default `forward` is that of a Transformers model.
     """
-    anatomy = anatomy_of(model)
+    anatomy, token = anatomy_of(model), trial_tokens(model.config)[0]
     try:
-        fault = _fault(anatomy, partial(_run, anatomy, taps, forward or partial(_alone, model)))
+        fault = _fault(
+            anatomy, partial(_run, anatomy, taps, forward or partial(_alone, model), token)
+        )
     except Exception as error:
         fault = f"a steered pass fails with {error!r}"
     if fault:
@@ -75,7 +77,7 @@ def _fault(anatomy: Anatomy, run: Callable[..., tuple[list[Tensor], Tensor]]) ->
 
 
 def _run(
-    anatomy: Anatomy, taps: Taps, forward: Forward, actions: Sequence[Action | None]
+    anatomy: Anatomy, taps: Taps, forward: Forward, token: int, actions: Sequence[Action | None]
 ) -> tuple[list[Tensor], Tensor]:
     """One token under each action: what each block receives [rows, d_model], and the output."""
     size, streams = (len(actions), anatomy.shape.d_model), list[Tensor]()
@@ -95,4 +97,4 @@ def _run(
             stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
         stack.callback(taps.begin, [])
         taps.begin([Run(0, 1, plan) for plan in plans])
-        return streams, forward(torch.full(size[:1], _TOKEN, device=taps.device))
+        return streams, forward(torch.full(size[:1], token, device=taps.device))
