@@ -5,6 +5,7 @@ they wrap. That leaves out the taps' arithmetic, which on a GPU is inside the CU
 """
 
 import argparse
+import logging
 import os
 import tempfile
 import time
@@ -114,6 +115,7 @@ def _steps(
 
 
 def _engine(model: models.Model, live: int) -> Any:
+    logging.getLogger("vllm").setLevel(logging.ERROR)  # It logs to standard output.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     length = _PROMPT_TOKENS + _OUTPUT_TOKENS + _BLOCK
