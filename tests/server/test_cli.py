@@ -69,13 +69,12 @@ ENGINES = pytest.mark.parametrize(
 )
 
 
-@ENGINES
-def test_a_busy_port_is_named(engine):
+def test_a_busy_port_is_named_before_an_engine_is_chosen():
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(SystemExit, match="another --port"),
     ):
-        cli.main(["serve", f"--engine={engine}", f"--port={taken.getsockname()[1]}"])
+        cli.main(["serve", "--engine=vllm", f"--port={taken.getsockname()[1]}"])
 
 
 @ENGINES

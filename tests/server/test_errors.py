@@ -174,8 +174,10 @@ def test_beam_search_rejects_the_fields(vllm, fields):
 
 
 def test_a_plan_cannot_be_smuggled_through_vllm_xargs(vllm):
-    smuggled = vllm.chat(extra={"vllm_xargs": {"knowsteer": "plan"}})
-    assert smuggled.choices[0].message.content == vllm.chat().choices[0].message.content
+    # The list has a ticket's form, and would end the worker if it were taken for one.
+    for plan in ("plan", ["id", 0, "programs", "digest", 0]):
+        smuggled = vllm.chat(extra={"vllm_xargs": {"knowsteer": plan}})
+        assert smuggled.choices[0].message.content == vllm.chat().choices[0].message.content
 
 
 def test_the_key_guards_all_but_health_and_metrics(folder_of):

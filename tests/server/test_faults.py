@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 
 from knowsteer.models.attention import KvPool
+from knowsteer.models.sampling import Sampler
 from knowsteer_server.engines.transformers.engine import StepLoop
 from knowsteer_server.http.body import MAX_BODY, MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH
 from knowsteer_server.http.responses import STREAM_ERROR
@@ -139,20 +140,26 @@ def test_schemathesis_finds_no_server_error(served, embedded, path):
 
 
 def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch):
-    from knowsteer.models.sampling import Sampler
-
-    alone, sample = embedded.run([5, 6], push(1), count=100), Sampler.__call__
+    alone, sample = embedded.run([5, 6], push(1), count=300), Sampler.__call__
+    step, shared = StepLoop._step, []
 
     def failing(sampler, logits):
         if sampler.top_k == 7:
             raise RuntimeError("no luck")
         return sample(sampler, logits)
 
+    def noted(loop):
+        shared.append(len(loop._running) > 1)
+        time.sleep(0 if any(shared) else 0.02)
+        step(loop)
+
     monkeypatch.setattr(Sampler, "__call__", failing)
+    monkeypatch.setattr(StepLoop, "_step", noted)
     with ThreadPoolExecutor() as pool:
-        healthy = pool.submit(embedded.run, [5, 6], push(1), count=100)
-        while not healthy.done():
-            assert embedded.post("/v1/completions", prompt="a", top_k=7).status_code == 500
+        healthy = pool.submit(embedded.run, [5, 6], push(1), count=300)
+        eventually(lambda: shared)
+        assert embedded.post("/v1/completions", prompt="a", top_k=7).status_code == 500
+    assert any(shared)
     assert healthy.result()["choices"][0]["text"] == alone["choices"][0]["text"]
 
 

@@ -174,8 +174,11 @@ def test_text_and_token_ids_are_the_same_prompt(server):
 @pytest.mark.parametrize("extra", [None, SCORED], ids=["plain", "scored"])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_stream_joins_to_the_whole_response(server, extra, seed):
-    options = {"n": 2, "seed": seed * 10, "logprobs": True, "stop": ["e ", "zq~"], **SAMPLED}
+    options = {"n": 2, "seed": seed * 10, "logprobs": True, **SAMPLED}
+    free = server.chat(extra=extra, **options).choices[0].message.content
+    options["stop"] = [free[len(free) // 2 :][:3], "zq~"]
     reply = server.chat(extra=extra, **options)
+    assert reply.choices[0].message.content == free[: free.index(options["stop"][0])]
     chunks = list(
         server.chat(extra=extra, stream=True, stream_options={"include_usage": True}, **options)
     )

@@ -1,5 +1,6 @@
 """POST /v1/knowledge: what the model knows of a prompt, or of each in a batch."""
 
+import asyncio
 from typing import Any
 
 from pydantic import SkipValidation, ValidationError
@@ -9,7 +10,7 @@ from starlette.responses import Response
 from knowsteer_common.errors import RequestError, first_problem
 from knowsteer_common.spec import Closed, Entities, Entity, Scores, parse_spec
 from knowsteer_server.generation.engine import Engine
-from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.events import Json, Start
 from knowsteer_server.generation.planning import plan_prompt
 from knowsteer_server.generation.request import GenerationRequest, as_batch, with_some_score
 from knowsteer_server.generation.stream import read_prompts
@@ -59,20 +60,27 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
     scores = request.scores if request.prompt_scores else request.scores or []
     fields = {"scores": scores, "prompt_scores": request.prompt_scores}
 
-    plans = []
-    for index, prompt in enumerate(prompts):
+    async def read(index: int, prompt: Any) -> Start:
         try:
-            spec = with_some_score(service, parse_spec(fields | {"entities": entities[index]}))
-            one = GenerationRequest(chat, {**shared, key: prompt, "max_tokens": 1}, spec)
-            async with engine.render(one, http) as rendered:
-                if len(rendered.prompts) != 1:
-                    raise RequestError(key, "must be a text or a list of token ids.")
-                plans.append(await plan_prompt(service, one, rendered.prompts[0]))
+            async with turns:
+                spec = with_some_score(service, parse_spec(fields | {"entities": entities[index]}))
+                one = GenerationRequest(chat, {**shared, key: prompt, "max_tokens": 1}, spec)
+                async with engine.render(one, http) as rendered:
+                    if len(rendered.prompts) != 1:
+                        raise RequestError(key, "must be a text or a list of token ids.")
+                    plan = await plan_prompt(service, one, rendered.prompts[0])
+            return (await read_prompts([plan]))[0]
         except RequestError as error:
             cause = f"in {key}[{index}]: {error.cause}" if is_batch else error.cause
             raise RequestError(error.param, cause, status=error.status, code=error.code) from None
 
-    starts = await read_prompts(plans)
+    turns = asyncio.Lock()  # Prompts are rendered one at a time, while the earlier ones run.
+    reads = [asyncio.create_task(read(*each)) for each in enumerate(prompts)]
+    try:
+        starts = await asyncio.gather(*reads)
+    finally:
+        for task in reads:
+            task.cancel()
     for start in starts:
         service.metrics.count(start)
     found = [start.knowledge for start in starts]

@@ -134,7 +134,6 @@ class _Prompt:
         engine, fields = self.engine, self.fields
         n, max_tokens, echo = (1, 1, None) if prompt_only else (self.n, self.max_tokens, self.echo)
         speller = None if self.n_logprobs is None else engine.tokenizer
-        n_predicted = len(self.tokens) - 1 if speller and echo is not None else 0
         events: asyncio.Queue[tuple[int, steps.Event]] = asyncio.Queue()
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
 
@@ -155,12 +154,10 @@ class _Prompt:
                 programs=programs,
                 reading=reading,
                 emit=partial(emit, index),
-                echo=n_predicted > 0,
+                echo=None if echo is None else steps.PromptTokens([]),
             )
             for index in range(n)
         ]
-        # For each choice that has yet to echo the prompt, the prompt's tokens so far.
-        predicted = {index: list[steps.Token]() for index in range(n) if echo is not None}
         try:
             for sequence in sequences:
                 engine.loop.submit(sequence)
@@ -170,23 +167,16 @@ class _Prompt:
                 choice, delta = choices[index], None
                 if index not in unfinished:
                     continue  # The loop ran on past a stop string.
-                if isinstance(event, Exception):
-                    raise RequestError(None, f"The engine failed: {event}", status=500)
-                if isinstance(event, steps.ScoreRows):
-                    assert choice.rows
-                    choice.rows.extend(event.start, event.rows)
-                elif index not in predicted:
-                    delta = choice.take(event)
-                elif len(predicted[index]) < n_predicted:
-                    predicted[index].append(event)
-                else:
-                    parts = str(echo), self.tokens, predicted.pop(index)
-                    delta = await asyncio.to_thread(choice.echo, *parts)
-                    if max_tokens:
-                        yield delta
+                match event:
+                    case Exception():
+                        raise RequestError(None, f"The engine failed: {event}", status=500)
+                    case steps.ScoreRows() if choice.rows:
+                        choice.rows.extend(event.start, event.rows)
+                    case steps.PromptTokens():
+                        delta = await asyncio.to_thread(choice.echo, str(echo), self.tokens, event)
+                        delta.finish_reason = None if max_tokens else "length"
+                    case steps.Token():
                         delta = choice.take(event)
-                    else:
-                        delta.finish_reason = "length"
                 if delta:
                     if delta.finish_reason:
                         sequences[index].done = True

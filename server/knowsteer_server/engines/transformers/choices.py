@@ -6,7 +6,7 @@ from typing import Any
 
 from knowsteer.models.text import Detokenizer, pieces_of
 from knowsteer.scoring.scores import Rows
-from knowsteer_server.engines.transformers.engine import Token
+from knowsteer_server.engines.transformers.engine import PromptTokens, Token
 from knowsteer_server.generation.events import Delta
 from knowsteer_server.generation.transcript import n_shown
 from knowsteer_server.http.encoding import Logprob
@@ -29,15 +29,15 @@ class Choice:
         self._held: list[tuple[Token, int]] = []  # Each with the offset of its text.
         self._echoed: int | None = None  # The length of the prompt that came before the text.
 
-    def echo(self, text: str, prompt: Sequence[int], predicted: Sequence[Token]) -> Delta:
-        """The prompt as the choice's first delta. `predicted` has each token after the first."""
+    def echo(self, text: str, prompt: Sequence[int], predicted: PromptTokens) -> Delta:
+        """The prompt as the choice's first delta."""
         self._echoed, logprobs = len(text), None
         if self._speller:
             pieces = pieces_of(self._speller, prompt)
             added = max("".join(pieces).rfind(text), 0)  # A BOS is in the tokens, not in the text.
             offsets = [max(end - added, 0) for end in accumulate(map(len, pieces))]
             logprobs = [Logprob(self._spell(prompt[0]), None, [], 0)]
-            logprobs += map(self._logprob, predicted, offsets)
+            logprobs += map(self._logprob, predicted.tokens, offsets)
         return Delta(self._index, text, logprobs=logprobs, rows=self.rows)
 
     def take(self, token: Token) -> Delta | None:

@@ -45,7 +45,14 @@ class ScoreRows:
     rows: list[Row]
 
 
-Event = Token | ScoreRows | Exception
+@dataclass(frozen=True)
+class PromptTokens:
+    """The prompt has been read. With log-probabilities, this has each token after its first."""
+
+    tokens: list[Token]
+
+
+Event = Token | ScoreRows | PromptTokens | Exception
 
 
 @dataclass(eq=False)
@@ -60,7 +67,7 @@ class Sequence:
     programs: Programs | None
     reading: Reading | None
     emit: Callable[[Event], None]
-    echo: bool = False  # Also emit a `Token` for each of the prompt's tokens after the first.
+    echo: PromptTokens | None = None  # To be filled and emitted before the first token.
     done: bool = False  # Set it from any thread to cancel.
     context: Context = field(default_factory=Context)
     plan: Loaded | None = None
@@ -203,7 +210,9 @@ class StepLoop:
         lasts = np.cumsum([run.length for run in runs]) - 1
         for sequence, run, last in zip(running, runs, lasts.tolist(), strict=True):
             if sequence.echo:
-                self._echo(sequence, run.start, hidden[last + 1 - run.length : last + 1])
+                self._echo(
+                    sequence, sequence.echo, run.start, hidden[last + 1 - run.length : last + 1]
+                )
         ready = [i for i, s in enumerate(running) if len(s.context.slots) == len(s.tokens)]
         if ready:
             logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()
@@ -213,13 +222,16 @@ class StepLoop:
                 except (RuntimeError, FloatingPointError) as error:
                     _finish(running[index], error)
 
-    def _echo(self, sequence: Sequence, start: int, hidden: Tensor) -> None:
-        """Emit the prompt's tokens that these positions predict. The newest predicts none."""
+    def _echo(self, sequence: Sequence, echo: PromptTokens, start: int, hidden: Tensor) -> None:
+        """Note the prompt's tokens that these positions predict, and emit them all at its end."""
         following = sequence.tokens[start + 1 : start + 1 + len(hidden)]
-        for at in range(0, len(following), _ECHO_ROWS):
+        for at in range(0, 0 if sequence.top_logprobs is None else len(following), _ECHO_ROWS):
             logits = self._model.logits(hidden[at : at + _ECHO_ROWS]).cpu()
-            for token, row in zip(following[at:], logits, strict=False):
-                sequence.emit(_token(sequence, token, None, row))
+            pairs = zip(following[at:], logits, strict=False)
+            echo.tokens.extend(_token(sequence, token, None, row) for token, row in pairs)
+        if len(following) < len(hidden):
+            sequence.echo = None
+            sequence.emit(echo)
 
 
 def _extend(sequence: Sequence, logits: Tensor) -> None:

@@ -23,7 +23,7 @@ _BUNDLE_VARIABLE = "KNOWSTEER_WORKER_BUNDLE"
 
 
 class Ticket(NamedTuple):
-    """A job, as it rides in a request's `extra_args`. The children of `n > 1` share one."""
+    """A plan, as it rides in a request's `extra_args`. The children of `n > 1` share one."""
 
     id: bytes
     reading: Reading | None
