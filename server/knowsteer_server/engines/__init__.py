@@ -1,1 +1,1 @@
-"""An engine serves the plain OpenAI API, and runs the jobs that an Exchange gives it."""
+"""The engines. Each has an adapter that gives what `generation/engine.py` asks for."""

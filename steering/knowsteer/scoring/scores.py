@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,6 +96,7 @@ class Scorer:
             self._scores[name] = _Score("token", list(range(width, width + 2 * k)), top=True)
             width += 2 * k
         self.tops = list(tops.values())  # SAE name and k: k latents, then their k activations.
+        self._lay_out(width)
         self._place = {name: place for place, name in enumerate(self._scores)}
         read_at = {name: self._scores[name].read_at for name in wanted}
         self._per_token = [
@@ -123,29 +125,40 @@ class Scorer:
             return _Factor([self._column(probe.of)], probe.bias, probe.scale)
         return _Factor([*map(self._terms.index, probe.terms())], probe.bias)
 
+    def _lay_out(self, width: int) -> None:
+        """Make every factor of every value a column of one matrix, since a step has little time."""
+        values = [score.factors or [_Factor(score.columns, 0.0)] for score in self._scores.values()]
+        sizes = [*map(len, values), *(1 for _ in self._finding)]
+        factors = [*chain.from_iterable(values), *self._finding]
+        self._weights = np.array([f.scale * np.bincount(f.columns, None, width) for f in factors]).T
+        self._biases, self._firsts = (
+            np.array([f.bias for f in factors]),
+            np.cumsum([0, *sizes[:-1]]),
+        )
+        calibrated = [score.factors is not None for score in self._scores.values()]
+        self._calibrated = np.array(calibrated + [False] * len(self._finding))
+        self._fitted = np.array(calibrated + [True] * len(self._finding))
+
     def rows(self, raw: np.ndarray, opening: Sequence[int]) -> list[Row]:
         """A whole step's rows at once. `opening` lists those that are a prompt's first token."""
-        raw = np.where(np.isfinite(raw), raw, np.nan).astype(np.float64)
-        values = np.ones((len(raw), len(self._scores)))
-        for column, score in zip(values.T, self._scores.values(), strict=True):
-            if score.factors is None:
-                column[:] = raw[:, score.columns].sum(1) + 0.0  # A silent latent comes as -0.0.
-                continue
-            for columns, bias, scale in score.factors:
-                column *= 0.5 + 0.5 * np.tanh((scale * raw[:, columns].sum(1) + bias) / 2)
-            column[:] = column.round(6)
-            # An attention sink, 100 times the usual norm: no probe was fitted on it.
-            column[list(opening)] = np.nan
-        for columns, bias, _ in self._finding:
-            values = np.column_stack([values, raw[:, columns].sum(1) + bias])
-            values[list(opening), -1] = np.nan
+        if not len(self._biases):
+            return [[] for _ in raw]
+        finite = np.isfinite(raw)
+        sums = np.where(finite, raw, 0) @ self._weights + self._biases
+        if not (whole := finite.all()):
+            sums[~finite @ (self._weights != 0)], raw = np.nan, np.where(finite, raw, np.nan)
+        chances = np.multiply.reduceat(0.5 + 0.5 * np.tanh(sums / 2), self._firsts, axis=1)
+        values = np.where(self._calibrated, chances.round(6), sums[:, self._firsts])
+        if opening:  # An attention sink, 100 times the usual norm: no probe was fitted on it.
+            values[np.ix_(np.array(opening), self._fitted)] = np.nan
         rows: list[Row] = values.tolist()
         for place, score in enumerate(self._scores.values()):
             if score.top:
                 for row, pairs in zip(rows, raw[:, score.columns].tolist(), strict=True):
                     row[place] = _strongest(pairs)
-        for index, place in np.argwhere(np.isnan(values)).tolist():
-            rows[index][place] = None
+        if opening or not whole:
+            for index, place in np.argwhere(np.isnan(values)).tolist():
+                rows[index][place] = None
         return rows
 
     def token(self, rows: "Rows", position: int, entry: dict[str, Any]) -> dict[str, Any]:
