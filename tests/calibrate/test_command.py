@@ -19,12 +19,11 @@ from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import config
 from knowsteer.calibrate.collect import quiz
-from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.batch import Batch, Passage
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.data.prompts import any_system_prompt
 from knowsteer.calibrate.fit import sae_training
 from knowsteer.calibrate.report.page import headlines
-from knowsteer.models.packed import PackedModel
 from knowsteer_server.cli import main
 from support import scripted, servers, tiny
 from support.served import MODEL, Served
@@ -196,7 +195,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(whole):
 
 def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monkeypatch):
     before = load_profile(whole)
-    monkeypatch.delattr(PackedModel, "forward")
+    monkeypatch.delattr(Batch, "prefill")
     monkeypatch.delattr(sae_training, "_train")
     again = load_profile(calibrate("whole", *flags))
     assert again.manifest == before.manifest
@@ -264,7 +263,7 @@ def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibra
     ],
 )
 def test_a_mistake_is_named_before_any_model_runs(calibrate, monkeypatch, bad, words):
-    monkeypatch.delattr(PackedModel, "forward")
+    monkeypatch.delattr(Batch, "prefill")
     with pytest.raises(SystemExit, match=words):
         calibrate("bad", *bad)
 

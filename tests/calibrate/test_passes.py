@@ -65,6 +65,22 @@ def test_every_way_of_reading_gives_the_references_stream(models):
         assert [*map(float, found)] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("family", ["gemma3", "granite", "mixtral", "olmo2", "phi3", "smollm3"])
+def test_further_families_give_the_references_stream_and_logits(family, folder_of, tmp_path):
+    lm = LanguageModel(str(folder_of(family)), tmp_path)
+    tokens = lm.prompt(TEXTS[0], "Jaws", "Be brief.").tokens
+    (read,) = lm.capture("", [Passage(tokens, [len(tokens) - 1])], [2])
+    run = Reference(tiny.model(family), None).run(tokens)
+    torch.testing.assert_close(read.stream[0, 0], run.streams[2][-1], **NEAR)
+    logprobs = lm.engine.logit_lens(read.stream[0]).log_softmax(-1)
+    torch.testing.assert_close(logprobs[0], run.logprobs[-1], **NEAR)
+
+
+def test_an_unlisted_family_is_refused_before_its_weights_are_loaded(folder_of, tmp_path):
+    with pytest.raises(KnowsteerError, match="'opt' are not supported by calibration"):
+        LanguageModel(str(folder_of("opt")), tmp_path)
+
+
 def test_prompts_share_only_tokens_that_they_steer_alike(models):
     lm, reference, prompts = models
 

@@ -26,7 +26,8 @@ def tuned_entropy(
     identity = torch.eye(model.shape.d_model, device=module.device)
     with torch.no_grad():  # The packed head keeps no plain weights.
         head = module.lm_head(identity.to(module.dtype)).float()
-    cap = getattr(module.config, "final_logit_softcapping", None)
+    head = head / getattr(model.config, "logits_scaling", 1)
+    cap = getattr(model.config, "final_logit_softcapping", None)
     matrix = nn.Parameter(identity)
 
     def hidden(tokens: Tokens) -> Tensor:

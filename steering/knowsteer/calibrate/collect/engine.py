@@ -16,9 +16,8 @@ from knowsteer.scoring.sensors import entropy
 
 GUESSES = 64
 _NOTHING = torch.zeros(0)
-Draws = list[
-    tuple[int, float, int]
-]  # Each token, its log-probability, and the samples that drew it.
+# Each token, its log-probability, and the samples that drew it.
+Draws = list[tuple[int, float, int]]
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,8 @@ class LocalEngine:
     @torch.no_grad()
     def normed(self, stream: Tensor) -> Tensor:
         """[tokens, d_model] after the model's final norm, which is what its head reads."""
-        norm = getattr(self.module.base_model, "norm", None) or self.module.base_model.ln_f
+        body = getattr(self.module.base_model, "language_model", self.module.base_model)
+        norm = getattr(body, "norm", None) or body.ln_f
         hidden: Tensor = norm(stream.to(self.module.device, self.module.dtype))
         return hidden
 

@@ -15,10 +15,11 @@ from knowsteer.calibrate.collect.cache import Cache
 from knowsteer.calibrate.collect.engine import Capture, Completion, LocalEngine
 from knowsteer.models.architecture import shape_of
 from knowsteer.models.chat import render_chat
+from knowsteer.models.families import FAMILIES
 from knowsteer.models.loading import commit_of, load_config, load_tokenizer
 from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
-from knowsteer_common.errors import KnowsteerError, RequestError
+from knowsteer_common.errors import KnowsteerError, RequestError, listing
 
 _BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 192, 512
 
@@ -39,8 +40,13 @@ class Prompt:
 
 class LanguageModel:
     def __init__(self, name: str, cache: Path) -> None:
-        self.name, self._folder, self.config = name, cache, load_config(name)
-        self.shape = shape_of(self.config)
+        self.name, self._folder, config = name, cache, load_config(name)
+        self.shape, self.config = shape_of(config), config.get_text_config()
+        if not self.shape.family:
+            raise KnowsteerError(
+                f"Models of type {self.shape.model_type!r} are not supported by calibration and "
+                f"the studies, which look inside a model's blocks. Supported: {listing(FAMILIES)}."
+            )
         self.revision = commit_of(name)
         self.tokenizer = load_tokenizer(name)
         files = sorted(Path(name).glob("*.safetensors"))
