@@ -63,7 +63,7 @@ def on_vllm(family, folder, scratch, *flags):
 def test_vllms_transformers_backend_compiled(folder_of, tmp_path):
     with on_vllm("olmo2", folder_of("olmo2"), tmp_path) as served:
         hold_to_the_reference(served)
-    assert "TransformersForCausalLM" in (tmp_path / "log").read_text()
+    assert "Using Transformers modeling backend" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.families

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -143,7 +145,7 @@ class TestLock:
         flags = ["--guard=abstain", "--max-risk=1", "--guard-message=Pass.", "--lock-guard"]
         flags.append("--orthogonalize=mine")
         if request.param != "transformers":
-            flags.append("--sse-keep-alive-interval=0.001")
+            flags.append("--sse-keep-alive-interval=1")
         scratch = tmp_path_factory.mktemp("locked")
         with command(request.param, folder_of("llama"), scratch, *flags) as served:
             yield served
@@ -171,7 +173,15 @@ class TestLock:
 
     def test_it_abstains_in_a_stream_that_is_kept_alive(self, locked):
         body = {"prompt": [5], "stream": True, "n": 2}
-        lines = locked.post("/v1/completions", **body).text.splitlines()
+        engine = psutil.Process(locked.process.pid).children(recursive=True)
+        with ThreadPoolExecutor() as pool:
+            for process in engine:  # So that the prompt's scores come after a keep-alive comment.
+                process.suspend()
+            sent = pool.submit(locked.post, "/v1/completions", **body)
+            time.sleep(3)
+            for process in engine:
+                process.resume()
+        lines = sent.result().text.splitlines()
         chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         assert [choice["text"] for c in chunks for choice in c["choices"]] == ["Pass."] * 2
         assert (": keep-alive" in lines) == (locked.engine != "transformers")
