@@ -10,6 +10,7 @@ import knowsteer
 from knowsteer.models.families import FAMILIES
 from knowsteer.models.loading import load_model
 from knowsteer.models.packed import Context, NotPackable, PackedModel
+from knowsteer.steering.bank import CAPACITY
 from knowsteer.steering.check import check_taps
 from knowsteer.steering.taps import Taps
 from knowsteer_server.cli import DEFAULT_MODEL
@@ -114,6 +115,16 @@ def test_a_model_that_changes_the_stream_between_blocks_is_refused(change, words
     blocks(model)[1].register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:]))
     with pytest.raises(knowsteer.KnowsteerError, match=words):
         check_taps(model, Taps(model, max_tokens=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dummy_weights_whose_blocks_write_next_to_nothing_pass(dtype):
+    model = tiny.model("llama").to(dtype)
+    for parameter in model.parameters():
+        parameter.uniform_(-1e-3, 1e-3)
+    taps = Taps(model, max_tokens=1)
+    check_taps(model, taps)
+    assert taps.bank.free() == CAPACITY
 
 
 def test_a_window_that_the_packed_pass_would_miss_is_found():

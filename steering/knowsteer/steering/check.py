@@ -71,7 +71,9 @@ def _fault(anatomy: Anatomy, run: Callable[..., tuple[list[Tensor], Tensor]]) ->
             after = streams[layer + 1].cpu().double().numpy()
             if not np.linalg.norm(after[layer] - after[plain] - size * vector) < tolerance * size:
                 return f"a vector added at layer {layer} does not reach the next block as it is"
-            if shape.family and not abs(after[-1] @ along) < tolerance * np.linalg.norm(after[-1]):
+            # The removal can leave next to nothing, so the plain row gives the scale too.
+            scale = np.linalg.norm(after[plain:], axis=1).max()
+            if shape.family and not abs(after[-1] @ along) < tolerance * scale:
                 return f"something that is not orthogonalized writes to layer {layer}"
     return None
 
