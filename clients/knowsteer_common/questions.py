@@ -15,6 +15,7 @@ from knowsteer_common import tables
 from knowsteer_common.entities import Entity, attributes_of, check_number, split_answers
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.wording import ask, wording
+from knowsteer_common.words import MID_WORD
 
 # The columns that can hold each field. Where several do, they must agree.
 COLUMNS = {
@@ -30,8 +31,6 @@ COLUMNS = {
 _OTHER_QUESTIONS = ("problem", "prompt")  # As SimpleQA and XSTest name it.
 _ANSWER_KEYS = ("value", "aliases", "text")  # Of the objects in TriviaQA and SQuAD.
 _FLATTENED = [f"{name}.{key}" for name in ("answer", "answers") for key in _ANSWER_KEYS]
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_INSIDE_A_WORD = re.compile(rf"(?<=[^\W_{_UNSPACED}])[^\W_{_UNSPACED}]")
 
 
 class Question(BaseModel):
@@ -60,7 +59,7 @@ class Question(BaseModel):
         found = [
             match[0]
             for match in re.finditer(r"\s+".join(map(re.escape, name.split())), said, re.IGNORECASE)
-            if not any(_INSIDE_A_WORD.match(said, edge) for edge in match.span())
+            if not any(MID_WORD.match(said, edge) for edge in match.span())
         ]
         return name if name in found else next(iter(found), None)
 

@@ -15,7 +15,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
     evaluate.add_arguments(commands.add_parser("eval", help="measure a running server"))
-    args = parser.parse_args(argv)
+    run(parser.parse_args(argv))
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run a parsed command. A fault that the user can mend ends it with one line."""
     try:
         args.run(args)
     except KnowsteerError as error:

@@ -5,8 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from knowsteer_client.cli import ask, evaluate
-from knowsteer_common.errors import KnowsteerError
+from knowsteer_client.cli import ask, evaluate, run
 from knowsteer_server.cli import calibrate, orthogonalize, serve, study
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -17,12 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     for package in ("knowsteer", "knowsteer_server"):
         logging.getLogger(package).setLevel(logging.INFO)
-    try:
-        args.run(args)
-    except KnowsteerError as error:
-        sys.exit(f"knowsteer: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run(args)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

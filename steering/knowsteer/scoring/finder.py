@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from knowsteer.steering.prompt import MID_WORD
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import MAX_ENTITIES, EntitySpan
+from knowsteer_common.words import MID_WORD
 
 
 @dataclass(frozen=True)

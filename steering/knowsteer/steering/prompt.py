@@ -14,13 +14,10 @@ from typing import Any
 
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import EntitySpan
+from knowsteer_common.words import MID_WORD
 
 Message = dict[str, Any]
 
-# Scripts written without spaces have no word boundary that a pattern could test.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-WORD = rf"[^\W_{UNSPACED}]"
-MID_WORD = re.compile(f"(?<={WORD})(?={WORD})")
 _MARK = f"~{uuid.uuid4().hex[:6]}"
 
 

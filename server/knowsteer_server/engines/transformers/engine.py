@@ -132,13 +132,13 @@ class StepLoop:
         while True:
             while not self._inbox.empty() or not (self._running or self._waiting):
                 try:
-                    if (
-                        sequence := self._inbox.get(timeout=None if self._runs else _RETRY)
-                    ) is None:
-                        return
-                    self._waiting.append(sequence)
+                    sequence = self._inbox.get(timeout=None if self._runs else _RETRY)
                 except queue.Empty:
                     self._recover()
+                    continue
+                if sequence is None:
+                    return
+                self._waiting.append(sequence)
             failed = False
             try:
                 self._admit()
