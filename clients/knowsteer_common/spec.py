@@ -10,6 +10,8 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -20,9 +22,11 @@ MAX_READOUTS = 16
 MAX_ENTITIES = 64
 MAX_SIZE = 1e6
 MAX_MESSAGE = 2000
-FIELDS = ("entities", "steering", "scores", "prompt_scores", "guard")
+MAX_RETRIES = 16
+FIELDS = ("entities", "steering", "scores", "prompt_scores", "claims", "guard")
 
 Op = Literal["add", "ablate", "clamp", "orthogonalize"]
+Action = Literal["flag", "abstain", "steer", "retry"]
 Position = Literal["entity", "entity_onward", "prompt_end", "prompt", "generated", "all"]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 Size = Annotated[float, Field(ge=-MAX_SIZE, le=MAX_SIZE)]
@@ -128,11 +132,22 @@ class Item(Closed):
 
 
 class Guard(Closed):
-    """What to do about a prompt whose `risk` is over `max_risk`."""
+    """What to do about a prompt, or a sentence of the answer, whose score is over `max_risk`."""
 
-    action: Literal["flag", "abstain", "steer"]
-    max_risk: Annotated[float, Field(ge=0, le=1)] | None = None
+    action: Action
+    on: Literal["prompt", "answer"] | None = None
+    score: Annotated[str, Field(min_length=1)] | None = None
+    max_risk: float | None = None
     message: Annotated[str, Field(min_length=1, max_length=MAX_MESSAGE)] | None = None
+    retries: Annotated[int, Field(ge=1, le=MAX_RETRIES)] | None = None
+
+    @field_validator("max_risk")
+    @classmethod
+    def _a_chance(cls, value: float | None, info: ValidationInfo) -> float | None:
+        """Only a named score can be something else, such as a latent's activation."""
+        if value is not None and not info.data.get("score") and not 0 <= value <= 1:
+            raise ValueError("must be at least 0, and less than or equal to 1.")
+        return value
 
 
 class Spec(Closed):
@@ -142,6 +157,7 @@ class Spec(Closed):
     steering: Annotated[list[Item], Field(max_length=MAX_ITEMS)] = []
     scores: Scores = False
     prompt_scores: bool = False
+    claims: bool = False
     guard: Guard | None = None
 
 
