@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from knowsteer_common.spec import MAX_MESSAGE, Guard
+from knowsteer_common.spec import MAX_MESSAGE, MAX_RETRIES, Action, Guard
 
 DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
 MAX_BODY = 32 * 2**20
@@ -77,8 +77,16 @@ class ServerConfig(SourceConfig):
         default_factory=lambda: os.environ.get("KNOWSTEER_API_KEY"), title="KEY"
     )
     """require this key (default: $KNOWSTEER_API_KEY)"""
-    guard: Literal["flag", "abstain", "steer"] | None = None
+    enable_research_api: bool = False
+    """let callers read activations, and define directions and readouts"""
+    guard: Action | None = None
     """guard every request that does not say how"""
+    guard_on: Literal["prompt", "answer"] | None = None
+    """judge the prompt (the default), or each sentence of the answer"""
+    guard_score: str | None = Field(None, min_length=1, title="NAME")
+    """the readout that the guard judges (default: risk, or the claims of an answer)"""
+    guard_retries: Annotated[int, Field(ge=1, le=MAX_RETRIES)] | None = Field(None, title="N")
+    """how often `retry` samples a sentence again (default: 3)"""
     max_risk: Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)] | None = Field(
         None, title="X"
     )
@@ -108,12 +116,23 @@ class ServerConfig(SourceConfig):
             raise ValueError("--as-published changes --orthogonalize, which is not given.")
         if not self.guard and (self.max_risk is not None or self.guard_message or self.lock_guard):
             raise ValueError("--max-risk, --guard-message and --lock-guard need --guard.")
+        if not self.guard and (self.guard_on or self.guard_score or self.guard_retries):
+            raise ValueError("--guard-on, --guard-score and --guard-retries need --guard.")
+        self.default_guard()  # It checks that they fit each other.
         return self
 
     def default_guard(self) -> Guard | None:
         if self.guard is None:
             return None
-        return Guard(action=self.guard, max_risk=self.max_risk, message=self.guard_message)
+        given = {
+            "on": self.guard_on,
+            "score": self.guard_score,
+            "retries": self.guard_retries,
+            "max_risk": self.max_risk,
+            "message": self.guard_message,
+        }
+        fields = {name: value for name, value in given.items() if value is not None}
+        return Guard.model_validate({"action": self.guard, **fields})
 
 
 class EmbeddedConfig(Config):

@@ -109,7 +109,8 @@ class Service:
                 for name, sae in self.catalog.saes.items()
             },
             "edits": self.edit_receipts(),
-            "guard": self.guard and self.guard.model_dump() | {"locked": config.lock_guard},
+            "guard": self.guard
+            and self.guard.model_dump(exclude_none=True) | {"locked": config.lock_guard},
             "limits": {
                 "steering": MAX_ITEMS,
                 "removals_per_layer": LANES,

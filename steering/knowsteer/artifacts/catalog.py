@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import SAE_PARTS, Manifest, Profile, Term, find_profile
+from knowsteer.artifacts.profile import SAE_PARTS, Manifest, Profile, Readout, Term, find_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.artifacts.vectors import Arrow, Named, load_vectors
@@ -44,6 +44,10 @@ class Catalog:
             name: Named((Arrow(self.vector(name), each.layer, each.dose),), each.at)
             for name, each in self.profile.manifest.directions.items()
         }
+
+    @cached_property
+    def readouts(self) -> dict[str, Readout]:
+        return self.profile.manifest.readouts
 
     @cached_property
     def presets(self) -> dict[str, list[Item]]:
