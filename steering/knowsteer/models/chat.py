@@ -23,12 +23,11 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], /, **options: Any) 
     return tokens
 
 
-def closing_of(tokenizer: Any) -> str:
+def closing_of(tokenizer: Any, /, **options: Any) -> str:
     """What the chat template writes after the last user message, or "" if there is no template."""
     if not tokenizer.chat_template:
         return ""
     marker = "~message~"
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": marker}], tokenize=False, add_generation_prompt=True
-    )
+    options |= {"tokenize": False, "add_generation_prompt": True}
+    text = tokenizer.apply_chat_template([{"role": "user", "content": marker}], **options)
     return str(text.rpartition(marker)[2])
