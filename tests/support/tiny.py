@@ -10,8 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from knowsteer.artifacts.profile import (
+    ClaimProbes,
+    Claims,
     Direction,
     Finder,
+    Head,
     Latent,
     LatentProbe,
     Manifest,
@@ -187,6 +190,22 @@ def profile(config, name="tiny"):
     places = {"start": -0.2, "inside": 0.0, "after": 0.1}
     tensors |= {f"finder.{place}": rng.normal(size=D_MODEL) * 0.05 for place in places}
     finder = {p: Probe(weight=f"finder.{p}", layer=2, bias=bias) for p, bias in places.items()}
+    judging = {}
+    for index, key in enumerate(ClaimProbes.model_fields):
+        tensors[f"claims.{key}"] = rng.normal(size=D_MODEL) * 0.05
+        judging[key] = Probe(weight=f"claims.{key}", layer=1 + index % 2, bias=0.0)
+    # Each of these features changes smoothly, so the engines agree as closely as on a probe.
+    claim = Head(weights={"emitted": 1.0, "ahead": 0.3, "surprise": 0.5, "entropy": -0.2}, bias=0.0)
+    answer = Head(weights={"reply": 1.0, "question": 0.3, "riskiest_claim": 1.0}, bias=0.0)
+    claims = Claims(
+        probes=ClaimProbes(**judging),
+        answerable=Head(weights={"answerable": 1.0, "overlap": 2.0}, bias=-1.0),
+        factual=Head(weights={"asks": 0.2}, bias=3.0),
+        claim=claim,
+        claim_grounded=claim,
+        answer=answer,
+        answer_grounded=answer,
+    )
     manifest = Manifest(
         model=name,
         shape=shape_of(config),
@@ -217,7 +236,8 @@ def profile(config, name="tiny"):
             ),
         },
         finder=Finder(**finder),
-        thresholds={"risk": 0.5},
+        claims=claims,
+        thresholds={"risk": 0.5, "claims": 0.5},
         presets={"cautious": [Item(direction="unknown", strength=2.0)]},
     )
     return Profile(manifest, {key: value.astype(np.float32) for key, value in tensors.items()})

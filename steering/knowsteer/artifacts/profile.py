@@ -15,7 +15,7 @@ from knowsteer.models.shape import ModelShape
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.spec import Closed, Item, Position
 
-FORMAT_VERSION = 3  # Earlier formats are subsets of it, and open unchanged.
+FORMAT_VERSION = 4  # Earlier formats are subsets of it, and open unchanged.
 BUNDLED = Path(__file__).parents[1] / "profiles"
 SAE_PARTS = {"encoder": 2, "bias": 1, "threshold": 1, "decoder": 2}  # And the rank of each.
 _JSON, _TENSORS = "profile.json", "tensors.safetensors"
@@ -61,10 +61,11 @@ class Term(Closed):
 
 
 class Probe(Term):
-    """sigmoid(its own term + the terms in `plus` + bias)."""
+    """sigmoid(its own term + the terms in `plus` + `entropy` * the entropy there + bias)."""
 
     bias: float
     plus: list[Term] | None = None
+    entropy: float | None = None
 
     def terms(self) -> list[Term]:
         return [Term(weight=self.weight, layer=self.layer), *(self.plus or [])]
@@ -78,11 +79,18 @@ class LatentProbe(Closed):
     bias: float
 
 
+class EntropyProbe(Closed):
+    """sigmoid(scale * the entropy of the next token, in nats + bias)."""
+
+    scale: float
+    bias: float
+
+
 class Readout(Closed):
     """A latent's raw activation, or a probability: a product, so one probe can silence another."""
 
     read_at: ReadAt
-    probes: list[Probe | LatentProbe] = []
+    probes: list[Probe | LatentProbe | EntropyProbe] = []
     of: Latent | None = None
 
     def terms(self) -> list[Term]:
@@ -103,6 +111,41 @@ class Finder(Closed):
         return [self.start, self.inside, self.after]
 
 
+class Head(Closed):
+    """sigmoid(bias + the sum of each named feature times its weight)."""
+
+    weights: dict[str, float]
+    bias: float
+
+
+class ClaimProbes(Closed):
+    """Their log-odds are features for the heads. `scoring/features.py` says what each one reads."""
+
+    documents: Probe
+    answerable: Probe
+    asks: Probe
+    describes: Probe
+    question: Probe
+    ahead: Probe
+    emitted: Probe
+    reply: Probe
+
+
+class Claims(Closed):
+    """What judges an answer. A head whose name ends in `grounded` is for prompts with documents."""
+
+    probes: ClaimProbes
+    answerable: Head
+    factual: Head
+    claim: Head
+    claim_grounded: Head
+    answer: Head
+    answer_grounded: Head
+
+    def all_probes(self) -> list[Probe]:
+        return [probe for _, probe in self.probes]
+
+
 class Manifest(Closed):
     """The contents of profile.json."""
 
@@ -114,7 +157,8 @@ class Manifest(Closed):
     directions: dict[str, Direction] = {}
     readouts: dict[str, Readout] = {}
     finder: Finder | None = None
-    thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}  # By readout.
+    claims: Claims | None = None
+    thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}  # By readout, or "claims".
     presets: dict[str, list[Item]] = {}
     provenance: dict[str, Any] = {}
     figures: dict[str, Any] = {}
@@ -172,6 +216,8 @@ class Profile:
         distinct = {term for r in self.manifest.readouts.values() for term in r.terms()}
         if finder := self.manifest.finder:
             distinct |= {term for probe in finder.probes() for term in probe.terms()}
+        if claims := self.manifest.claims:
+            distinct |= {term for probe in claims.all_probes() for term in probe.terms()}
         return sorted(distinct, key=lambda term: (term.layer, term.weight))
 
     def latents(self) -> list[Latent]:

@@ -8,6 +8,7 @@ from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import (
     FORMAT_VERSION,
     Manifest,
+    Probe,
     Profile,
     find_profile,
     profile_folder,
@@ -118,7 +119,8 @@ def _run(
     domains = dict(data.with_reference)
     result = epistemic.fit(domains.pop("answers"), domains["text"], data.layers)
     if effort.thorough:
-        served = [Factor(probe, result.tensors) for probe in result.readouts["epistemic"].probes]
+        probes = result.readouts["epistemic"].probes
+        served = [Factor(probe, result.tensors) for probe in probes if isinstance(probe, Probe)]
         result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
         result.charts.extend(charts)
     return result

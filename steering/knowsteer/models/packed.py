@@ -58,7 +58,7 @@ class PackedModel:
         self.reset()
         # Another family might read a linear layer's weights itself.
         listed = self._config.model_type in FAMILIES
-        if listed and self.device.type == "cpu" and model.dtype == torch.float32:
+        if listed and self.device.type == "cpu" and _packs(model.dtype):
             _prepack(model)
 
     def reset(self) -> None:
@@ -139,9 +139,14 @@ class _PackedLinear(nn.Module):
         return y
 
 
-def _prepack(parent: nn.Module) -> None:
+def _packs(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
-        return
+        return False
+    in_16_bits = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(dtype == torch.float32 or in_16_bits)
+
+
+def _prepack(parent: nn.Module) -> None:
     # Each count of tokens makes new kernels, and the default 1,024 of them hold 500 MB.
     for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, ReadAt, Readout
+from knowsteer.artifacts.profile import EntropyProbe, Latent, LatentProbe, Probe, ReadAt, Readout
+from knowsteer.scoring.features import Evidence
 from knowsteer_common.errors import RequestError, listing
 
 STANDARD = ("known", "unknown", "epistemic")
@@ -31,14 +32,16 @@ class Reading(NamedTuple):
     first: int  # The first position whose row is needed.
     wanted: Wanted
     finds: bool = False  # Whether each row ends with the name finder's three values.
+    judges: bool = False  # Whether the rows have the entropy, without which no claim is judged.
 
 
 class _Factor(NamedTuple):
-    """sigmoid(scale * the sum of some columns + bias)"""
+    """sigmoid(scale * the sum of some columns + entropy * its column + bias)"""
 
     columns: list[int]
     bias: float
     scale: float = 1.0
+    entropy: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,21 +55,24 @@ class _Score:
 class Scorer:
     """The scores that one request names."""
 
-    def __init__(self, wanted: Wanted, catalog: Catalog, finds: bool) -> None:
+    def __init__(self, wanted: Wanted, catalog: Catalog, finds: bool, judges: bool = False) -> None:
         readouts, self._terms = catalog.profile.manifest.readouts, catalog.terms
         self.wanted, finder = wanted, catalog.profile.manifest.finder
-        self._finding = [*map(self._factor, finder.probes())] if finds and finder else []
+        claims = catalog.profile.manifest.claims
+        # After its scores, a row has log-odds: the evidence on claims, and then the finder's.
+        self._odds = [*map(self._factor, claims.all_probes())] if claims else []
+        self._odds += [_Factor([], 0.0, entropy=float(judges))] if claims else []
+        self._n_evidence = len(self._odds)
+        self._odds += [*map(self._factor, finder.probes())] if finds and finder else []
         if wanted is None:
             own = (name for name, each in readouts.items() if each.read_at in _ON_TOKENS)
             wanted = tuple(name for name in STANDARD if name in readouts) or tuple(own)
-        self.entropy = "entropy" in wanted
+        names = [name for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"]) if name in readouts]
+        probes = [probe for name in names for probe in readouts[name].probes]
+        self.entropy = judges or "entropy" in wanted or any(map(_takes_entropy, probes))
         self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
-        self._scores = {
-            name: self._readout(readouts[name])
-            for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"])
-            if name in readouts
-        }
-        if self.entropy:
+        self._scores = {name: self._readout(readouts[name]) for name in names}
+        if "entropy" in wanted:
             self._scores["entropy"] = _Score("previous", [len(self._terms)])
 
         tops = {}
@@ -120,24 +126,30 @@ class Scorer:
             return _Score(readout.read_at, [self._column(readout.of)])
         return _Score(readout.read_at, [], [*map(self._factor, readout.probes)])
 
-    def _factor(self, probe: Probe | LatentProbe) -> _Factor:
+    def _factor(self, probe: Probe | LatentProbe | EntropyProbe) -> _Factor:
+        if isinstance(probe, EntropyProbe):
+            return _Factor([], probe.bias, entropy=probe.scale)
         if isinstance(probe, LatentProbe):
             return _Factor([self._column(probe.of)], probe.bias, probe.scale)
-        return _Factor([*map(self._terms.index, probe.terms())], probe.bias)
+        return _Factor([*map(self._terms.index, probe.terms())], probe.bias, 1, probe.entropy or 0)
 
     def _lay_out(self, width: int) -> None:
         """Make every factor of every value a column of one matrix, since a step has little time."""
         values = [score.factors or [_Factor(score.columns, 0.0)] for score in self._scores.values()]
-        sizes = [*map(len, values), *(1 for _ in self._finding)]
-        factors = [*chain.from_iterable(values), *self._finding]
-        self._weights = np.array([f.scale * np.bincount(f.columns, None, width) for f in factors]).T
+        sizes = [*map(len, values), *(1 for _ in self._odds)]
+        factors = [*chain.from_iterable(values), *self._odds]
+        self._weights = np.zeros((width, len(factors)))
+        for weights, factor in zip(self._weights.T, factors, strict=True):
+            np.add.at(weights, factor.columns, factor.scale)
+            if factor.entropy:
+                weights[len(self._terms)] = factor.entropy
         self._biases, self._firsts = (
             np.array([f.bias for f in factors]),
             np.cumsum([0, *sizes[:-1]]),
         )
         calibrated = [score.factors is not None for score in self._scores.values()]
-        self._calibrated = np.array(calibrated + [False] * len(self._finding))
-        self._fitted = np.array(calibrated + [True] * len(self._finding))
+        self._calibrated = np.array(calibrated + [False] * len(self._odds))
+        self._fitted = np.array(calibrated + [True] * len(self._odds))
 
     def rows(self, raw: np.ndarray, opening: Sequence[int]) -> list[Row]:
         """A whole step's rows at once. `opening` lists those that are a prompt's first token."""
@@ -176,6 +188,11 @@ class Scorer:
     def risk(self, rows: "Rows", n_prompt: int) -> Any:
         return self._value("risk", rows.get(n_prompt - 1))
 
+    def evidence(self, rows: "Rows", position: int) -> Evidence | None:
+        """What the claim probes read at this position. Its entropy is 0 without `judges`."""
+        values = (rows.get(position) or [])[len(self._scores) :][: self._n_evidence]
+        return Evidence(*values) if values and None not in values else None
+
     def name_odds(self, rows: "Rows", position: int) -> list[float]:
         """A token that could not be read says nothing either way."""
         return [value or 0.0 for value in (rows.get(position) or [0, 0, 0])[-3:]]
@@ -185,6 +202,10 @@ class Scorer:
 
 
 scorer_for = lru_cache(256)(Scorer)
+
+
+def _takes_entropy(probe: Probe | LatentProbe | EntropyProbe) -> bool:
+    return isinstance(probe, EntropyProbe) or (isinstance(probe, Probe) and bool(probe.entropy))
 
 
 def _strongest(pairs: list[float]) -> list[dict[str, float]]:

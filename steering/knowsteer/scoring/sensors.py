@@ -101,8 +101,8 @@ class Sensors:
         while len(unread):
             alike = kinds[unread] == kinds[unread[0]]
             own, unread = unread[alike], unread[~alike]
-            _, wanted, finds = reading_of(own[0])
-            scorer, sizes = scorer_for(wanted, self._catalog, finds), counts[own]
+            _, wanted, *kind = reading_of(own[0])
+            scorer, sizes = scorer_for(wanted, self._catalog, *kind), counts[own]
             stops = sizes.cumsum()
             tokens = (ends[own] - stops).repeat(sizes) + np.arange(stops[-1])
             extras = None
@@ -146,5 +146,5 @@ class Sensors:
 
 def entropy(logits: Tensor) -> Tensor:
     """[tokens, vocabulary] -> [tokens], in nats."""
-    nats: Tensor = torch.special.entr(logits.float().softmax(-1)).sum(-1)
-    return nats
+    logits = logits.float().clamp(min=-1e30)  # A banned token's 0 * -inf would be NaN.
+    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)

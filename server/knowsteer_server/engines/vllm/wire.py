@@ -50,8 +50,8 @@ class Ticket(NamedTuple):
             return None
         ticket, reading, *rest = fields
         if reading:
-            first, wanted, finds = reading  # A tuple travels as a list.
-            reading = Reading(first, None if wanted is None else tuple(wanted), finds)
+            first, wanted, *kind = reading  # A tuple travels as a list.
+            reading = Reading(first, None if wanted is None else tuple(wanted), *kind)
         return Ticket(ticket, reading, *rest)
 
 

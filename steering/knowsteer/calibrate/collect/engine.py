@@ -1,7 +1,7 @@
 """Calibration's two verbs, generate and capture, on a model in this process."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -22,12 +22,13 @@ Draws = list[tuple[int, float, int]]
 
 @dataclass(frozen=True)
 class Capture:
-    """What was read at a passage's positions. The last three are about each next token."""
+    """What was read at a passage's positions. The rest is about each next token."""
 
     stream: Tensor  # [positions, layers, d_model]
     entropy: Tensor = _NOTHING  # [positions]
     top_tokens: Tensor = _NOTHING  # [positions, GUESSES]
     top_chances: Tensor = _NOTHING
+    logprobs: Tensor = _NOTHING  # [positions] Of the token that follows; NaN after the last.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +40,15 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # Without an end token.
     logprobs: list[float] = field(default_factory=list)  # With that of an end token.
     finish: Literal["stop", "length"] | None = None
+    # With `trace`: the stream [layers, d_model] at each token that was fed back, in bfloat16, and
+    # the entropy after it.
+    trace: Sequence[Tensor] | Tensor = ()
+    entropies: Sequence[float] = ()
 
 
 class LocalEngine:
-    def __init__(self, name: str, tokenizer: Any) -> None:
-        self.module = load_model(name)
+    def __init__(self, name: str, tokenizer: Any, dtype: str = "auto") -> None:
+        self.module = load_model(name, dtype=dtype)
         self.packed, self._ends = PackedModel(self.module), end_tokens(self.module, tokenizer)
 
     def capture(
@@ -56,14 +61,19 @@ class LocalEngine:
     ) -> list[Capture]:
         """Without `predictions`, only the stream is read, and no later layer is run."""
         guesses = []
+        following = [[*p.tokens, -1][at + 1] for p in passages for at in p.positions]
         with (
             closing(Batch(self.packed, passages)) as batch,
             recorded(self.module, layers, batch.rows, site, stop=not predictions) as found,
             suppress(StopPass),
         ):
-            for logits in map(self.packed.logits, batch.prefill()[batch.rows].split(256)):
-                chances, tokens = logits.softmax(-1).topk(GUESSES)
-                guesses.append((entropy(logits), tokens, chances))
+            hidden = batch.prefill()[batch.rows]
+            nexts = torch.tensor(following, device=hidden.device).split(256)
+            for logits, ids in zip(map(self.packed.logits, hidden.split(256)), nexts, strict=True):
+                logprobs = logits.log_softmax(-1)
+                highest, tokens = logprobs.topk(GUESSES)
+                own = logprobs[range(len(ids)), ids].masked_fill(ids < 0, torch.nan)
+                guesses.append((entropy(logits), tokens, highest.exp(), own))
         sizes = [len(passage.positions) for passage in passages]
         columns = [torch.cat(column).cpu().split(sizes) for column in zip(*guesses, strict=True)]
         return list(map(Capture, _streams(found, passages), *columns))
@@ -75,6 +85,7 @@ class LocalEngine:
         layers: Sequence[int] = (),
         *,
         samples: int = 0,
+        trace: bool = False,
         keep: Callable[[list[Completion]], list[Completion]] = list,
     ) -> list[Completion]:
         """Greedy, or `samples` times at temperature 1. The model's own defaults play no part.
@@ -97,7 +108,12 @@ class LocalEngine:
                 live = {each: grown[each] for each in keep(list(grown)) if not each.finish}
                 done += [each for each in grown if each not in live]
                 if feeds := [(c.prompt, context, c.tokens[-1]) for c, context in live.items()]:
-                    logits = self.packed.logits(batch.step(feeds))
+                    rows = list(range(len(feeds)))
+                    with recorded(self.module, layers if trace else (), rows, "block") as found:
+                        logits = self.packed.logits(batch.step(feeds))
+                    if trace:
+                        live = dict(zip(_traced(live, found, logits), live.values(), strict=True))
+        done = [replace(c, trace=torch.stack([*c.trace])) if len(c.trace) else c for c in done]
         return sorted(done, key=lambda each: each.prompt)
 
     def _extended(
@@ -120,6 +136,12 @@ class LocalEngine:
     def logit_lens(self, stream: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, vocabulary], were this the last block's output."""
         return self.packed.logits(self.normed(stream))
+
+
+def _traced(fed: Iterable[Completion], found: list[Tensor], logits: Tensor) -> Iterator[Completion]:
+    streams = torch.stack(found, 1).bfloat16().cpu()
+    for each, stream, nats in zip(fed, streams, entropy(logits).tolist(), strict=True):
+        yield replace(each, trace=[*each.trace, stream], entropies=[*each.entropies, nats])
 
 
 def _greedy(logits: Tensor) -> Iterator[Draws]:

@@ -21,7 +21,7 @@ from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer_common.errors import KnowsteerError, RequestError, listing
 
-_BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 192, 512
+_BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 192, 128
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Prompt:
 
 
 class LanguageModel:
-    def __init__(self, name: str, cache: Path) -> None:
+    def __init__(self, name: str, cache: Path, dtype: str = "auto") -> None:
+        self.dtype = dtype
         self.name, self._folder, config = name, cache, load_config(name)
         self.shape, self.config = shape_of(config), config.get_text_config()
         if not self.shape.family:
@@ -50,11 +51,12 @@ class LanguageModel:
         self.revision = commit_of(name)
         self.tokenizer = load_tokenizer(name)
         files = sorted(Path(name).glob("*.safetensors"))
-        self.cache = Cache(cache, [name, self.revision, *(f.stat().st_mtime_ns for f in files)])
+        versions = [self.revision, *(f.stat().st_mtime_ns for f in files)]
+        self.cache = Cache(cache, [name, dtype, *versions])
 
     def reference(self, name: str) -> "LanguageModel":
         """A larger model, whose doubts can be set against this one's."""
-        larger = LanguageModel(name, self._folder)
+        larger = LanguageModel(name, self._folder, self.dtype)
         if self.tokenizer.get_vocab() != larger.tokenizer.get_vocab():
             raise KnowsteerError(
                 f"{name} has a different tokenizer from {self.name}, so their doubts cannot be "
@@ -65,7 +67,7 @@ class LanguageModel:
     @cached_property
     def engine(self) -> LocalEngine:
         """Loaded on first use: a run that is wholly cached never needs the weights."""
-        return LocalEngine(self.name, self.tokenizer)
+        return LocalEngine(self.name, self.tokenizer, self.dtype)
 
     def unload(self) -> None:
         self.__dict__.pop("engine", None)
@@ -74,14 +76,20 @@ class LanguageModel:
             ctypes.CDLL(None).malloc_trim(0)
 
     def generate(
-        self, title: str, prompts: Sequence[Passage], max_tokens: int, layers: Sequence[int] = ()
+        self,
+        title: str,
+        prompts: Sequence[Passage],
+        max_tokens: int,
+        layers: Sequence[int] = (),
+        *,
+        trace: bool = False,
     ) -> list[Completion]:
         """The greedy completion of each prompt."""
         results = self.cache.map(
             title,
-            lambda batch: [*map(vars, self.engine.generate(batch, max_tokens, layers))],
+            lambda b: [*map(vars, self.engine.generate(b, max_tokens, layers, trace=trace))],
             prompts,
-            settings=["generate", max_tokens, list(layers)],
+            settings=["generate", max_tokens, list(layers), trace],
             batch=_BATCH_PROMPTS,
             order=Passage.order,
             size=lambda prompt: (2 if prompt.steering else 1) + len(prompt.tokens) // _SHORT_PROMPT,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.artifacts.profile import Readout
+from knowsteer.artifacts.profile import EntropyProbe, Readout
 from knowsteer.calibrate.collect.activations import CaseActivations
 from knowsteer.calibrate.collect.quiz import Quiz
 from knowsteer.calibrate.data.prompts import OWN_QUESTIONS
@@ -27,6 +27,7 @@ _GATES = {"asks": ORDINARY, "unanswered": WITH_ANSWER}  # And what each one sile
 def ungated_risk(catalog: Catalog) -> Factor:
     if not (risk := catalog.profile.manifest.readouts.get("risk")) or not risk.probes:
         raise KnowsteerError("The guard stage needs a profile with `risk`: run uncertainty first.")
+    assert not isinstance(risk.probes[0], EntropyProbe)
     return Factor(risk.probes[0], catalog.profile.tensors, catalog.saes)
 
 

@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.artifacts.profile import SAE_PARTS, Direction, Finder, Profile, Readout, SaeRows
+from knowsteer.artifacts.profile import (
+    SAE_PARTS,
+    Claims,
+    Direction,
+    Finder,
+    Profile,
+    Readout,
+    SaeRows,
+)
 from knowsteer.artifacts.sae import Sae
 from knowsteer_common.charts import Chart
 from knowsteer_common.spec import Item
@@ -19,6 +27,7 @@ class StageResult:
     directions: dict[str, Direction] = field(default_factory=dict)
     readouts: dict[str, Readout] = field(default_factory=dict)
     finder: Finder | None = None
+    claims: Claims | None = None
     thresholds: dict[str, float] = field(default_factory=dict)
     presets: dict[str, list[Item]] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
@@ -55,10 +64,11 @@ class StageResult:
             for name, each in profile.manifest.readouts.items()
             if not any(of.sae in self.saes for of in each.latents())
         }
-        kept = old["readouts"].keys() - self.readouts.keys()
+        kept = {"claims", *old["readouts"]} - self.readouts.keys()
         old["thresholds"] = {name: x for name, x in old["thresholds"].items() if name in kept}
         merged = {key: old[key] | getattr(self, key) for key in _MERGED}
         merged["finder"] = self.finder or profile.manifest.finder
+        merged["claims"] = self.claims or profile.manifest.claims
         return Profile(profile.manifest.model_copy(update=merged), profile.tensors | self.tensors)
 
 

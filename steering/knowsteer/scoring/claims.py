@@ -1,0 +1,112 @@
+"""Judging an answer: the risk of each of its claims, and of the whole."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import islice
+from math import prod, tanh
+from typing import NamedTuple
+
+from knowsteer.artifacts.profile import Claims, Head
+from knowsteer.scoring.features import Context, Evidence, Features, Token
+from knowsteer.scoring.sources import Sources
+from knowsteer.scoring.spans import Span, find_spans, sentences
+from knowsteer_common.refusal import PLEASANTRY, classify
+
+__all__ = ["Claim", "Evidence", "Judge", "Token"]
+_LONGEST_OPENING = 600  # Characters.
+
+
+class Claim(NamedTuple):
+    text: str
+    start: int
+    end: int
+    risk: float
+
+
+def log_odds(head: Head, features: Features) -> float:
+    """A feature that this prompt lacks counts as 0."""
+    return head.bias + sum(x * features.get(name, 0.0) for name, x in head.weights.items())
+
+
+def sigmoid(x: float) -> float:
+    return 0.5 + 0.5 * tanh(x / 2)
+
+
+def tokens_in(tokens: Sequence[Token], start: int, end: int) -> Sequence[Token]:
+    """Those with any of these characters, and those before them that hold part of the first."""
+    first = bisect_right(tokens, start, key=lambda token: max(token.end, token.start + 1))
+    return tokens[first : bisect_left(tokens, end, key=lambda token: token.start)]
+
+
+def opening_of(text: str) -> int:
+    """Where the answer proper ends: with its first sentence that is more than a lead-in."""
+    for start, end in islice(sentences(text[:_LONGEST_OPENING]), 3):
+        if not leads_in(text[start:end]):
+            return end
+    return min(len(text), _LONGEST_OPENING)
+
+
+def leads_in(sentence: str) -> bool:
+    return sentence.rstrip().endswith(":") or (
+        bool(PLEASANTRY.search(sentence.lower())) and not any(find_spans(sentence.strip()))
+    )
+
+
+class Judge:
+    """For the answers to one prompt. It keeps nothing of them."""
+
+    def __init__(self, fitted: Claims, sources: Sources, at_end: Evidence) -> None:
+        self.context = context = Context(sources, at_end)
+        self._claim = fitted.claim_grounded if context.grounded else fitted.claim
+        self._answer = fitted.answer_grounded if context.grounded else fitted.answer
+        # A story's names are not wrong.
+        self._factual = sigmoid(log_odds(fitted.factual, context.of_prompt))
+        self.answerable: float | None = None
+        if context.grounded:
+            self.answerable = round(sigmoid(log_odds(fitted.answerable, context.of_prompt)), 6)
+
+    def claims(
+        self, text: str, tokens: Sequence[Token], start: int = 0, end: int | None = None
+    ) -> list[Claim]:
+        """Those that begin in this range of the answer."""
+        return [
+            Claim(text[s.start : s.end], s.start, s.end, round(self._factual * sigmoid(odds), 6))
+            for s, odds in self._weighed(text, tokens, start, end)
+        ]
+
+    def answer_risk(self, text: str, tokens: Sequence[Token]) -> float:
+        """A short answer stands or falls with its opening, and a description with any claim."""
+        if not text.strip() or classify(text).endswith("refusal"):
+            return 0.0
+        short = sigmoid(log_odds(self._answer, self.answer_features(text, tokens)))
+        long = 1 - prod(1 - sigmoid(odds) for _, odds in self._weighed(text, tokens))
+        describes = sigmoid(self.context.at_end.describes)
+        return round(self._factual * ((1 - describes) * short + describes * long), 6)
+
+    def sentence(
+        self, text: str, tokens: Sequence[Token], start: int, end: int
+    ) -> tuple[float, Claim | None]:
+        """Its risk, with the claim that has it. An opening with no claim is judged as an answer."""
+        if claims := self.claims(text, tokens, start, end):
+            riskiest = max(claims, key=lambda claim: claim.risk)
+            return riskiest.risk, riskiest
+        opens = end <= _LONGEST_OPENING and opening_of(text[:end]) == end
+        if opens and not leads_in(text[start:end]):
+            return self.answer_risk(text[:end], tokens_in(tokens, 0, end)), None
+        return 0.0, None
+
+    def answer_features(self, text: str, tokens: Sequence[Token]) -> Features:
+        end = opening_of(text)
+        risks = [odds for _, odds in self._weighed(text, tokens, 0, end)]
+        return self.context.of_answer(text[:end], tokens_in(tokens, 0, end), risks)
+
+    def _weighed(
+        self, text: str, tokens: Sequence[Token], start: int = 0, end: int | None = None
+    ) -> list[tuple[Span, float]]:
+        """Each claim, with the log-odds that it is wrong if it is meant as a fact."""
+        return [
+            (span, log_odds(self._claim, self.context.of_claim(text, span, own)))
+            for span in find_spans(text, start, end)
+            if not self.context.repeats_question(text[span.start : span.end])
+            for own in [tokens_in(tokens, span.start, span.end)]
+        ]
