@@ -2,6 +2,8 @@
 
 from knowsteer_client.client import AsyncClient, Client
 from knowsteer_client.replies import (
+    AnswerCheck,
+    Claim,
     EntityScores,
     GuardReport,
     Knowledge,
@@ -11,13 +13,17 @@ from knowsteer_client.replies import (
     ServerError,
     TokenScores,
 )
+from knowsteer_client.research import Latent
 
 __all__ = [
+    "AnswerCheck",
     "AsyncClient",
+    "Claim",
     "Client",
     "EntityScores",
     "GuardReport",
     "Knowledge",
+    "Latent",
     "MissingReceiptError",
     "ReceiptItem",
     "Reply",

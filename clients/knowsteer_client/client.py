@@ -1,46 +1,31 @@
-"""Chats with steering and scores, through httpx."""
+"""The two clients. They differ only in how they wait: `calls.py` says what is sent."""
 
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from functools import cache
-from typing import Any, Self, TypedDict, Unpack
+from pathlib import Path
+from typing import Any, Literal, Self, Unpack
 
 import httpx
+from numpy.typing import ArrayLike
 
+from knowsteer_client import calls, research
+from knowsteer_client.calls import CHAT, Call, Entities, Messages, Options, T
 from knowsteer_client.replies import (
+    AnswerCheck,
     Events,
     Json,
     Knowledge,
     Reply,
     ServerError,
     check_status,
-    parse_json,
-    parse_knowledge,
-    parse_reply,
-    with_receipt,
 )
+from knowsteer_client.research import ActivationOptions, Activations, DirectionOptions, Latent
 from knowsteer_common.errors import KnowsteerError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_CHAT = "chat/completions"
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-
-Messages = str | Sequence[Mapping[str, Any]]  # A text stands for one user message.
-Entities = Sequence[str | Mapping[str, int]]  # Or "auto".
-
-
-class Options(TypedDict, total=False):
-    steering: Sequence[Mapping[str, Any]]
-    entities: Entities
-    guard: Mapping[str, Any]
-    scores: bool | Sequence[str]
-    prompt_scores: bool
-    max_tokens: int
-    temperature: float
-    seed: int
-    logprobs: bool
-    extra: Mapping[str, Any]  # Any other field of the request, `model` included.
 
 
 @cache
@@ -68,28 +53,11 @@ def _settings(url: str, api_key: str | None, timeout: float) -> Json:
     }
 
 
-def _request(model: str, messages: Messages, options: Options) -> Json:
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    body: Json = {"model": model, "messages": messages, **options}
-    body |= body.pop("extra", {})
-    if body.get("n", 1) != 1:
-        raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
-    return body
-
-
 def _post(http: httpx.AsyncClient, url: httpx.URL, body: Json) -> httpx.Request:
     """As `build_request` would, without merging URLs, headers and cookies anew each time."""
     return httpx.Request(
         "POST", url, headers=http.headers, json=body, extensions={"timeout": http.timeout.as_dict()}
     )
-
-
-def _first_model(listing: Json) -> str:
-    try:
-        return str(listing["data"][0]["id"])
-    except (LookupError, TypeError):
-        raise ServerError("The server lists no model, so name one.", 200) from None
 
 
 @contextmanager
@@ -126,25 +94,72 @@ class Client:
         self._http.close()
 
     def model(self) -> str:
-        self._model = self._model or _first_model(parse_json(self._call("models")))
+        self._model = self._model or self._send(calls.FIRST_MODEL)
         return self._model
 
     def profile(self) -> Json:
         """The directions, readouts and SAEs that a request can name."""
-        return parse_json(self._call("profile"))
+        return self._send(calls.PROFILE)
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
-        body = _request(self.model(), messages, options)
-        return with_receipt(parse_reply(self._call(_CHAT, body)), body)
+        return self._send(calls.chat(self.model(), messages, options))
 
     def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
         """The risk of a wrong answer, and each name's scores, with nothing generated."""
-        body = _request(self.model(), messages, {"entities": entities})
-        return parse_knowledge(self._call("knowledge", body))
+        return self._send(calls.knowledge(self.model(), messages, entities))
+
+    def claims(
+        self,
+        messages: Messages,
+        answer: str | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+    ) -> AnswerCheck:
+        """The risks in an answer that exists already: `answer`, or else the last message."""
+        return self._send(calls.claims(self.model(), messages, answer, extra))
+
+    def latents(self, text: str, *, limit: int = 10, sae: str | None = None) -> list[Latent]:
+        """The SAE latents that fire most distinctly on this text, best first."""
+        return self._send(research.latents(text, limit, sae))
+
+    def activations(
+        self,
+        messages: Messages | Sequence[Messages] | None = None,
+        *,
+        layers: Sequence[int] | Literal["all"],
+        **options: Unpack[ActivationOptions],
+    ) -> Activations:
+        """The residual stream of one chat or of several: `[prompt][layer]` is an array."""
+        return self._send(research.activations(self.model(), messages, layers, options))
+
+    def put_direction(
+        self,
+        name: str,
+        vector: ArrayLike | None = None,
+        *,
+        layer: int,
+        **options: Unpack[DirectionOptions],
+    ) -> Json:
+        """Name a vector, or the mean difference of the `positive` and `negative` texts."""
+        return self._send(research.put_direction(name, vector, layer, options))
+
+    def put_readout(self, name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int) -> Json:
+        """Name a linear probe, so that `scores` and `guard` can read it."""
+        return self._send(research.put_readout(name, weight, bias, layer))
+
+    def delete_direction(self, name: str) -> None:
+        self._send(research.delete("directions", name))
+
+    def delete_readout(self, name: str) -> None:
+        self._send(research.delete("readouts", name))
+
+    def save_profile(self, folder: str | Path) -> None:
+        """Write the served profile, with what was put there since, as a folder for --profile."""
+        self._send(research.save_profile(Path(folder)))
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> Iterator[Reply]:
-        events = Events(body := _request(self.model(), messages, options) | _STREAMED)
-        with _explained(self._http), self._http.stream("POST", _CHAT, json=body) as response:
+        events = Events(body := calls.request(self.model(), messages, options) | _STREAMED)
+        with _explained(self._http), self._http.stream("POST", CHAT, json=body) as response:
             if not response.is_success:
                 response.read()
             check_status(response)
@@ -152,11 +167,11 @@ class Client:
                 yield from events.feed(data)
         events.close()
 
-    def _call(self, path: str, body: Json | None = None) -> bytes:
+    def _send(self, call: Call[T]) -> T:
         with _explained(self._http):
-            response = self._http.request("POST" if body else "GET", path, json=body)
+            response = self._http.request(call.method, call.path, json=call.body)
         check_status(response)
-        return response.content
+        return call.parse(response.content)
 
 
 class AsyncClient:
@@ -173,7 +188,7 @@ class AsyncClient:
     ) -> None:
         self._http = httpx.AsyncClient(transport=transport, **_settings(url, api_key, timeout))
         self._model = model
-        self._chat_url = self._http.build_request("POST", _CHAT).url
+        self._chat_url = self._http.build_request("POST", CHAT).url
 
     async def __aenter__(self) -> Self:
         return self
@@ -185,22 +200,65 @@ class AsyncClient:
         await self._http.aclose()
 
     async def model(self) -> str:
-        self._model = self._model or _first_model(parse_json(await self._call("models")))
+        self._model = self._model or await self._send(calls.FIRST_MODEL)
         return self._model
 
     async def profile(self) -> Json:
-        return parse_json(await self._call("profile"))
+        return await self._send(calls.PROFILE)
 
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
-        body = _request(await self.model(), messages, options)
-        return with_receipt(parse_reply(await self._call(_CHAT, body)), body)
+        return await self._send(calls.chat(await self.model(), messages, options))
 
     async def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
-        body = _request(await self.model(), messages, {"entities": entities})
-        return parse_knowledge(await self._call("knowledge", body))
+        return await self._send(calls.knowledge(await self.model(), messages, entities))
+
+    async def claims(
+        self,
+        messages: Messages,
+        answer: str | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+    ) -> AnswerCheck:
+        return await self._send(calls.claims(await self.model(), messages, answer, extra))
+
+    async def latents(self, text: str, *, limit: int = 10, sae: str | None = None) -> list[Latent]:
+        return await self._send(research.latents(text, limit, sae))
+
+    async def activations(
+        self,
+        messages: Messages | Sequence[Messages] | None = None,
+        *,
+        layers: Sequence[int] | Literal["all"],
+        **options: Unpack[ActivationOptions],
+    ) -> Activations:
+        return await self._send(research.activations(await self.model(), messages, layers, options))
+
+    async def put_direction(
+        self,
+        name: str,
+        vector: ArrayLike | None = None,
+        *,
+        layer: int,
+        **options: Unpack[DirectionOptions],
+    ) -> Json:
+        return await self._send(research.put_direction(name, vector, layer, options))
+
+    async def put_readout(
+        self, name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int
+    ) -> Json:
+        return await self._send(research.put_readout(name, weight, bias, layer))
+
+    async def delete_direction(self, name: str) -> None:
+        await self._send(research.delete("directions", name))
+
+    async def delete_readout(self, name: str) -> None:
+        await self._send(research.delete("readouts", name))
+
+    async def save_profile(self, folder: str | Path) -> None:
+        await self._send(research.save_profile(Path(folder)))
 
     async def stream(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[Reply]:
-        events = Events(body := _request(await self.model(), messages, options) | _STREAMED)
+        events = Events(body := calls.request(await self.model(), messages, options) | _STREAMED)
         with _explained(self._http):
             response = await self._http.send(_post(self._http, self._chat_url, body), stream=True)
             async with aclosing(response):
@@ -212,8 +270,8 @@ class AsyncClient:
                         yield reply
         events.close()
 
-    async def _call(self, path: str, body: Json | None = None) -> bytes:
+    async def _send(self, call: Call[T]) -> T:
         with _explained(self._http):
-            response = await self._http.request("POST" if body else "GET", path, json=body)
+            response = await self._http.request(call.method, call.path, json=call.body)
         check_status(response)
-        return response.content
+        return call.parse(response.content)

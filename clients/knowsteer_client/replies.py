@@ -13,6 +13,8 @@ from pydantic_core import from_json
 from knowsteer_common.errors import KnowsteerError
 
 Json = dict[str, Any]
+_OF_CLAIMS = ("claims", "answer_risk", "claims_steered")
+_GUARD, _CLAIMS = "the guard's report, so it was not guarded", "the claims that were asked for"
 
 
 class ServerError(KnowsteerError):
@@ -26,7 +28,7 @@ class ServerError(KnowsteerError):
 
 
 class MissingReceiptError(KnowsteerError):
-    """The server ignored `steering`, `scores` or `guard`, so its answers cannot be trusted."""
+    """The server ignored one of knowsteer's fields, so its answers cannot be trusted."""
 
 
 class _Scores(BaseModel):
@@ -60,8 +62,39 @@ class EntityScores(_Scores):
 
 class Knowledge(BaseModel):
     risk: float | None = None
+    answerable: float | None = None  # None where the prompt has no documents or earlier turns.
+    steered: bool = False  # Whether the request's steering moved these readings.
+    warnings: list[str] = []
     entities: list[EntityScores] = []
     prompt_scores: list[TokenScores] = []
+
+
+class Claim(BaseModel):
+    """A name, number or date in an answer, and the chance that it is wrong."""
+
+    index: int
+    text: str
+    start: int  # In characters of the answer.
+    end: int
+    risk: float | None
+
+
+class AnswerCheck(BaseModel):
+    """The risks in an answer that the server only read."""
+
+    claims: list[Claim]
+    answer_risk: float | None
+    knowledge: Knowledge | None = None
+    token_scores: list[TokenScores] = []
+
+
+class FiredClaim(BaseModel):
+    """The claim that fired a guard. Only its risk is told if its sentence was withheld."""
+
+    text: str | None = None
+    start: int | None = None
+    end: int | None = None
+    risk: float | None = None
 
 
 class GuardReport(BaseModel):
@@ -72,7 +105,11 @@ class GuardReport(BaseModel):
     score: str
     value: float | None
     threshold: float
-    entity: str | None
+    entity: str | None = None
+    on: str = "prompt"
+    claim: FiredClaim | None = None
+    retries: int = 0  # Sentences that were sampled again.
+    abstained: bool = False
 
 
 class ReceiptItem(BaseModel):
@@ -102,6 +139,9 @@ class Reply(BaseModel):
     steering: list[ReceiptItem]
     completion_tokens: int | None
     guard: GuardReport | None = None
+    claims: list[Claim] = []
+    answer_risk: float | None = None
+    claims_steered: bool = False  # Whether the request's steering moved those risks.
 
 
 def check_status(response: httpx.Response) -> None:
@@ -149,6 +189,7 @@ def parse_reply(raw: bytes) -> Reply:
             guard=body.get("guard"),
             steering=body.get("steering") or [],
             completion_tokens=(body.get("usage") or {}).get("completion_tokens"),
+            **{key: message[key] for key in _OF_CLAIMS if key in message},
         )
     except (LookupError, TypeError, AttributeError, ValueError):
         raise ServerError(f"The answer is not a chat completion: {raw[:200]!r}", 200) from None
@@ -161,18 +202,46 @@ def parse_knowledge(raw: bytes) -> Knowledge:
     raise ServerError(f"The answer is not a knowledge check: {raw[:200]!r}", 200)
 
 
+def parse_check(raw: bytes) -> AnswerCheck:
+    with suppress(ValueError):
+        return AnswerCheck.model_validate(parse_json(raw))
+    raise ServerError(f"The answer is not a list of claims: {raw[:200]!r}", 200)
+
+
 def with_receipt(reply: Reply, request: Json) -> Reply:
     """Other servers, and some gateways, ignore fields that they do not know."""
+    _check_opening(reply, request)
+    if missing := _owed(request) - _given(reply):
+        raise _missing(*missing)
+    return reply
+
+
+def _check_opening(reply: Reply, request: Json) -> None:
+    """What even a stream's first chunk must show, so that no unguarded text is handed on."""
     if sum(not item.at_load for item in reply.steering) < len(request.get("steering") or []):
-        missing = "a steering receipt, so it did not steer"
-    elif (request.get("scores") or request.get("prompt_scores")) and reply.knowledge is None:
-        missing = "the scores that were asked for"
-    elif request.get("guard") and reply.guard is None:
-        missing = "the guard's report, so it was not guarded"
-    else:
-        return reply
-    raise MissingReceiptError(
-        f"The server answered without {missing}. "
+        raise _missing("a steering receipt, so it did not steer")
+    if reply.knowledge is None and (request.get("scores") or request.get("prompt_scores")):
+        raise _missing("the scores that were asked for")
+    if reply.knowledge is None and reply.guard is None and request.get("guard"):
+        raise _missing(_GUARD)
+
+
+def _owed(request: Json) -> set[str]:
+    """What a stream can bring as late as its last chunk."""
+    return {what for field, what in (("guard", _GUARD), ("claims", _CLAIMS)) if request.get(field)}
+
+
+def _given(reply: Reply) -> set[str]:
+    given = {_GUARD} if reply.guard else set()
+    # A guard on the prompt may have left no answer to score.
+    if "answer_risk" in reply.model_fields_set or (reply.guard and reply.guard.triggered):
+        given.add(_CLAIMS)
+    return given
+
+
+def _missing(*what: str) -> MissingReceiptError:
+    return MissingReceiptError(
+        f"The server answered without {', and without '.join(sorted(what))}. "
         "Is it a knowsteer server, with no gateway dropping fields?"
     )
 
@@ -181,7 +250,7 @@ class Events:
     """A stream's bytes, cut into replies. httpx's own lines also end at U+2028, inside text."""
 
     def __init__(self, request: Json) -> None:
-        self._request, self._rest = request, b""
+        self._request, self._rest, self._owed = request, b"", _owed(request)
         self._begun = self._finished = False
 
     def feed(self, data: bytes) -> Iterator[Reply]:
@@ -189,9 +258,14 @@ class Events:
         for line in lines:
             if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
                 reply = parse_reply(payload)
-                yield reply if self._begun else with_receipt(reply, self._request)
+                if not self._begun:
+                    _check_opening(reply, self._request)
+                self._owed -= _given(reply)
+                yield reply
                 self._begun, self._finished = True, self._finished or bool(reply.finish_reason)
 
     def close(self) -> None:
         if not self._finished:
             raise ServerError("The stream ended before the answer did.")
+        if self._owed:
+            raise _missing(*self._owed)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from knowsteer_client.replies import Reply, TokenScores
+from knowsteer_client.replies import GuardReport, Knowledge, Reply, TokenScores
 from knowsteer_common.errors import KnowsteerError
 
 _SHADES = (229, 222, 215, 208)  # Of one hue and ever darker, for scores from a fifth upwards.
+_STEERED = ", as moved by the steering"
 
 
 def printable(text: str) -> str:
@@ -54,21 +55,23 @@ class ProgressLine:
 
 def shown(chunks: Iterable[Reply], score: str | None) -> Iterator[str]:
     """The pieces to print as a stream arrives. Tokens are shaded by `score`, if one is given."""
-    first, shaded = None, False
+    seen, shaded = [], False
     for chunk in chunks:
-        first = first or chunk
-        if score and chunk.token_scores:
+        seen.append(chunk)
+        text = chunk.reasoning + chunk.text + chunk.refusal
+        # A guard's own message has no tokens.
+        if score and text and "".join(token.token for token in chunk.token_scores) == text:
             shaded = True
             yield "".join(
                 _shaded(token.token, _value(token, score)) for token in chunk.token_scores
             )
         else:
-            yield printable(chunk.reasoning + chunk.text + chunk.refusal)
+            yield printable(text)
     yield "\n\n"
     if shaded:
         steps = "".join(_shaded(f" {step / 5:.1f} ", step / 5) for step in range(5))
         yield f"shading  {printable(str(score))}: {steps}\n"
-    yield from (printable(line) + "\n" for line in (_findings(first) if first else ()))
+    yield from (printable(line) + "\n" for line in _findings(seen))
 
 
 def _value(token: TokenScores, score: str) -> float:
@@ -85,16 +88,40 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def _findings(reply: Reply) -> Iterator[str]:
-    if reply.knowledge:
-        yield f"risk     {_number(reply.knowledge.risk)}"
-        for entity in reply.knowledge.entities:
-            scores = (f"{name} {_number(entity[name])}" for name in ("known", "unknown", "keen"))
-            yield f"entity   {entity.text}: {', '.join(scores)}"
-    for item in reply.steering:
-        size = "" if item.alpha is None else f" by {item.alpha:g}"
-        layers = ", ".join(map(str, item.layers))
-        yield f"steered  {item.op} {item.direction or 'a vector'}{size}, at layer {layers}"
-    if guard := reply.guard:
-        outcome = f"fired ({guard.action})" if guard.triggered else "passed"
-        yield f"guard    {outcome}: risk {_number(guard.value)}, threshold {guard.threshold:.2f}"
+def _findings(chunks: list[Reply]) -> Iterator[str]:
+    for chunk in chunks[:1]:
+        yield from _of_prompt(chunk.knowledge) if chunk.knowledge else ()
+        for item in chunk.steering:
+            size = "" if item.alpha is None else f" by {item.alpha:g}"
+            layers = ", ".join(map(str, item.layers))
+            yield f"steered  {item.op} {item.direction or 'a vector'}{size}, at layer {layers}"
+    for chunk in chunks:
+        yield from (f"claim    {claim.text}: risk {_number(claim.risk)}" for claim in chunk.claims)
+        if chunk.answer_risk is not None:
+            steered = any(each.claims_steered for each in chunks)
+            yield f"answer   risk {_number(chunk.answer_risk)}{_STEERED if steered else ''}"
+    if reports := [chunk.guard for chunk in chunks if chunk.guard]:
+        yield _of_guard(reports[-1])
+
+
+def _of_prompt(knowledge: Knowledge) -> Iterator[str]:
+    yield f"risk     {_number(knowledge.risk)}{_STEERED if knowledge.steered else ''}"
+    if knowledge.answerable is not None:
+        yield f"context  holds the answer with chance {_number(knowledge.answerable)}"
+    for entity in knowledge.entities:
+        scores = (f"{name} {_number(entity[name])}" for name in ("known", "unknown", "keen"))
+        yield f"entity   {entity.text}: {', '.join(scores)}"
+    yield from (f"warning  {warning}" for warning in knowledge.warnings)
+
+
+def _of_guard(guard: GuardReport) -> str:
+    outcome = f"fired ({guard.action})" if guard.triggered else "passed"
+    score = "claim risk" if guard.score == "claims" else guard.score
+    parts = [f"{score} {_number(guard.value)}", f"threshold {guard.threshold:.2f}"]
+    if guard.claim and guard.claim.text:
+        parts.append(f'at "{guard.claim.text}"')
+    if guard.retries:
+        parts.append(f"{guard.retries} sampled again")
+    if guard.abstained and guard.action != "abstain":
+        parts.append("then abstained")
+    return f"guard    {outcome}: {', '.join(parts)}"

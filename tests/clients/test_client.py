@@ -42,7 +42,8 @@ def ask(request):
 
 def test_the_public_surface():
     assert knowsteer_client.__all__ == [
-        *("AsyncClient", "Client", "EntityScores", "GuardReport", "Knowledge"),
+        *("AnswerCheck", "AsyncClient", "Claim", "Client", "EntityScores", "GuardReport"),
+        *("Knowledge", "Latent"),
         *("MissingReceiptError", "ReceiptItem", "Reply", "ServerError", "TokenScores"),
     ]
 

@@ -3,14 +3,19 @@
 import argparse
 import os
 import sys
+from pathlib import Path
+from typing import get_args
 
+from knowsteer_client.calls import Options
 from knowsteer_client.cli import arguments
-from knowsteer_client.client import Client, Options
-from knowsteer_client.replies import ServerError
+from knowsteer_client.client import Client
+from knowsteer_client.replies import Json, ServerError
 from knowsteer_client.terminal import printable, shown, write
+from knowsteer_common import tables
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.spec import Action
 
-_ACTIONS = ("flag", "abstain", "steer")
+_ACTIONS = get_args(Action)
 
 
 def _steering(text: str) -> dict[str, object]:
@@ -40,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-risk", type=arguments.chance, metavar="X", help="of --guard (default: the profile's)"
     )
+    add(
+        "--guard-on",
+        choices=("prompt", "answer"),
+        help="judge the prompt, or each sentence of the answer (default: the prompt; for retry, "
+        "the answer)",
+    )
+    add("--document", type=Path, metavar="FILE", help="a text to put before the question")
     add("--entity", action="append", metavar="NAME", help="repeatable (default: find the names)")
     add("--score", default="unknown", help="the one that shades tokens (default: %(default)s)")
     add("--system", metavar="TEXT", help="a system prompt")
@@ -53,23 +65,13 @@ def _ask(args: argparse.Namespace) -> None:
         args.question, args.guard = args.guard, "abstain"  # As in `ask --guard "Who…?"`.
     if not (args.question or "").strip():
         raise KnowsteerError('Give a question, as in: knowsteer ask "Who directed Jaws?"')
-    if args.max_risk is not None and not args.guard:
-        raise KnowsteerError("--max-risk needs --guard.")
-    messages = [{"role": "system", "content": args.system}] if args.system else []
-    messages.append({"role": "user", "content": args.question})
+    for flag, value in (("--max-risk", args.max_risk), ("--guard-on", args.guard_on)):
+        if value is not None and not args.guard:
+            raise KnowsteerError(f"{flag} needs --guard.")
+    messages = _messages(args)
     try:
         with Client(args.url, model=args.model, api_key=args.api_key) as client:
-            profile = client.profile()
-            usual = [n for n in ("known", "unknown", "epistemic") if n in profile["readouts"]]
-            options = Options(
-                entities=args.entity or ("auto" if profile.get("finder") else []),
-                steering=args.steer,
-                scores=usual if args.score in (*usual, "unknown") else [*usual, args.score],
-                max_tokens=args.max_tokens,
-                temperature=0,
-            )
-            if args.guard:
-                options["guard"] = {"action": args.guard, "max_risk": args.max_risk}
+            options = _options(args, client.profile())
             if args.json:
                 return write(client.chat(messages, **options).model_dump_json() + "\n", sys.stdout)
             coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -80,3 +82,31 @@ def _ask(args: argparse.Namespace) -> None:
     except ServerError as error:
         hint = " Is `knowsteer serve` running?" if error.status is None else ""
         raise KnowsteerError(printable(str(error)) + hint) from None
+
+
+def _messages(args: argparse.Namespace) -> list[Json]:
+    text = args.question
+    if args.document:
+        with tables.opened(args.document) as file:
+            text = f"{file.read().strip()}\n\n{text}".replace("\r\n", "\n")
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    return [*system, {"role": "user", "content": text}]
+
+
+def _options(args: argparse.Namespace, profile: Json) -> Options:
+    """It asks for all that this server's profile can tell."""
+    usual = [name for name in ("known", "unknown", "epistemic") if name in profile["readouts"]]
+    options = Options(
+        entities=args.entity or ("auto" if profile.get("finder") else []),
+        steering=args.steer,
+        scores=usual if args.score in (*usual, "unknown") else [*usual, args.score],
+        max_tokens=args.max_tokens,
+        temperature=0,
+    )
+    if profile.get("claims"):
+        options["claims"] = True
+    if args.guard:
+        on = args.guard_on or ("answer" if args.guard == "retry" else None)
+        guard = {"action": args.guard, "on": on, "max_risk": args.max_risk}
+        options["guard"] = {key: value for key, value in guard.items() if value is not None}
+    return options

@@ -1,0 +1,88 @@
+"""What to send to each route, and how to read its answer. Both clients make these calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypedDict, TypeVar
+
+from knowsteer_client.replies import (
+    AnswerCheck,
+    Json,
+    Knowledge,
+    Reply,
+    ServerError,
+    parse_check,
+    parse_json,
+    parse_knowledge,
+    parse_reply,
+    with_receipt,
+)
+from knowsteer_common.errors import KnowsteerError
+
+CHAT = "chat/completions"
+
+Messages = str | Sequence[Mapping[str, Any]]  # A text stands for one user message.
+Entities = Sequence[str | Mapping[str, int]]  # Or "auto".
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    steering: Sequence[Mapping[str, Any]]
+    entities: Entities
+    guard: Mapping[str, Any]
+    claims: bool
+    scores: bool | Sequence[str]
+    prompt_scores: bool
+    max_tokens: int
+    temperature: float
+    seed: int
+    logprobs: bool
+    extra: Mapping[str, Any]  # Any other field of the request, `model` included.
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    method: str
+    path: str
+    parse: Callable[[bytes], T]
+    body: Json | None = None
+
+
+def turns(messages: Messages) -> list[Mapping[str, Any]]:
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+
+
+def request(model: str, messages: Messages, options: Options) -> Json:
+    body: Json = {"model": model, "messages": turns(messages), **options}
+    body |= body.pop("extra", {})
+    if body.get("n", 1) != 1:
+        raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
+    return body
+
+
+def _first_model(raw: bytes) -> str:
+    try:
+        return str(parse_json(raw)["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise ServerError("The server lists no model, so name one.", 200) from None
+
+
+FIRST_MODEL = Call("GET", "models", _first_model)
+PROFILE = Call("GET", "profile", parse_json)
+
+
+def chat(model: str, messages: Messages, options: Options) -> Call[Reply]:
+    body = request(model, messages, options)
+    return Call("POST", CHAT, lambda raw: with_receipt(parse_reply(raw), body), body)
+
+
+def knowledge(model: str, messages: Messages, entities: Entities) -> Call[Knowledge]:
+    body = request(model, messages, {"entities": entities})
+    return Call("POST", "knowledge", parse_knowledge, body)
+
+
+def claims(
+    model: str, messages: Messages, answer: str | None, extra: Mapping[str, Any] | None
+) -> Call[AnswerCheck]:
+    last = [] if answer is None else [{"role": "assistant", "content": answer}]
+    body = request(model, [*turns(messages), *last], {"extra": extra or {}})
+    return Call("POST", "claims", parse_check, body)

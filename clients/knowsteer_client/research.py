@@ -1,0 +1,143 @@
+"""The calls of a researcher: latents, activations, and directions and readouts of one's own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+from urllib.parse import quote, urlencode
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel
+
+from knowsteer_client.calls import Call, Entities, Messages, turns
+from knowsteer_client.replies import Json, ServerError, parse_json
+from knowsteer_common.errors import KnowsteerError
+
+# For each prompt, a [positions, d_model] array by layer, and what `include` asked for by name.
+Activations = list[dict[int | str, np.ndarray]]
+_DTYPES = {"F32": "<f4", "I64": "<i8"}
+
+
+class Latent(BaseModel):
+    """An SAE latent that a search found."""
+
+    sae: str
+    latent: int
+    label: str
+    dose: float | None  # An `alpha` that steers without breaking the text.
+    token: str | None = None  # Where in the searched text it fired most.
+    activation: float | None = None
+    examples: list[str] = []
+
+
+class ActivationOptions(TypedDict, total=False):
+    prompt: str | Sequence[Any]  # In place of messages: a raw text or token ids, or a list of them.
+    at: str | Mapping[str, int] | Sequence[Any]
+    steering: Sequence[Mapping[str, Any]]
+    entities: Entities | Sequence[Entities]
+    include: Sequence[Literal["entropy", "positions", "tokens"]]
+    extra: Mapping[str, Any]
+
+
+class DirectionOptions(TypedDict, total=False):
+    positive: Sequence[str]  # With `negative`, in place of a vector.
+    negative: Sequence[str]
+    dose: float
+    at: str
+
+
+def latents(text: str, limit: int, sae: str | None) -> Call[list[Latent]]:
+    def parse(raw: bytes) -> list[Latent]:
+        try:
+            return [*map(Latent.model_validate, parse_json(raw)["data"])]
+        except (LookupError, TypeError, ValueError):
+            raise ServerError(f"The answer is not a list of latents: {raw[:200]!r}", 200) from None
+
+    query = {"q": text, "limit": limit} | ({"sae": sae} if sae else {})
+    return Call("GET", f"latents?{urlencode(query)}", parse)
+
+
+def activations(
+    model: str,
+    messages: Messages | Sequence[Messages] | None,
+    layers: Sequence[int] | Literal["all"],
+    options: ActivationOptions,
+) -> Call[Activations]:
+    body: Json = {"model": model, "layers": layers if layers == "all" else [*map(int, layers)]}
+    if messages is not None:
+        body["messages"] = _chats(messages)
+    body |= options
+    body |= body.pop("extra", {})
+    return Call("POST", "activations", _parse_activations, body)
+
+
+def _chats(given: Any) -> list[Any]:
+    is_one = isinstance(given, str) or all(isinstance(turn, Mapping) for turn in given)
+    return turns(given) if is_one else [*map(turns, given)]
+
+
+def _parse_activations(raw: bytes) -> Activations:
+    """Safetensors: a JSON header after its length, then the arrays. Their names are "0.21"."""
+    prompts: dict[int, dict[int | str, np.ndarray]] = {}
+    start = 8 + int.from_bytes(raw[:8], "little")
+    try:
+        header, data = json.loads(raw[8:start]), memoryview(raw)[start:]
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            prompt, part = name.split(".")
+            array = np.frombuffer(data[slice(*entry["data_offsets"])], _DTYPES[entry["dtype"]])
+            key = int(part) if part.isdecimal() else part
+            prompts.setdefault(int(prompt), {})[key] = array.reshape(entry["shape"]).copy()
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ServerError(f"The answer holds no activations: {raw[:200]!r}", 200) from None
+    return [prompts[index] for index in sorted(prompts)]
+
+
+def put_direction(
+    name: str, vector: ArrayLike | None, layer: int, options: DirectionOptions
+) -> Call[Json]:
+    source = {} if vector is None else {"vector": _numbers(vector, "vector")}
+    body = {**source, "layer": int(layer), **options}
+    return Call("PUT", _path("directions", name), parse_json, body)
+
+
+def put_readout(name: str, weight: ArrayLike, bias: ArrayLike, layer: int) -> Call[Json]:
+    if len(biases := _numbers(bias, "bias")) != 1:
+        raise KnowsteerError(f"bias must be one number; got {len(biases)}.")
+    body = {"weight": _numbers(weight, "weight"), "bias": biases[0], "layer": int(layer)}
+    return Call("PUT", _path("readouts", name), parse_json, body)
+
+
+def delete(kind: Literal["directions", "readouts"], name: str) -> Call[None]:
+    return Call("DELETE", _path(kind, name), lambda _: None)
+
+
+def _path(kind: str, name: str) -> str:
+    return f"{kind}/{quote(name, safe='')}"
+
+
+def _numbers(values: ArrayLike, name: str) -> list[float]:
+    """A single row passes too, since that is how scikit-learn keeps a probe."""
+    array = np.asarray(values, float)
+    if array.squeeze().ndim > 1:
+        raise KnowsteerError(f"{name} must be one row of numbers; its shape is {array.shape}.")
+    if not np.isfinite(array).all():
+        raise KnowsteerError(f"{name} holds NaN or infinity.")
+    return [*array.ravel().tolist()]
+
+
+def save_profile(folder: Path) -> Call[None]:
+    def unpack(raw: bytes) -> None:
+        try:
+            ZipFile(BytesIO(raw)).extractall(folder)
+        except BadZipFile:
+            raise ServerError(f"The answer is not a profile: {raw[:200]!r}", 200) from None
+        except OSError as error:
+            raise KnowsteerError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+    if folder.is_dir() and any(folder.iterdir()):
+        raise KnowsteerError(f"{folder} holds other files. Save the profile to a new folder.")
+    return Call("GET", "profile.zip", unpack)
