@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,6 +96,32 @@ class LanguageModel:
             size=lambda prompt: (2 if prompt.steering else 1) + len(prompt.tokens) // _SHORT_PROMPT,
         )
         return [Completion(**each) for each in results]
+
+    def sample(
+        self,
+        title: str,
+        prompts: Sequence[Passage],
+        max_tokens: int,
+        layers: Sequence[int],
+        samples: int,
+    ) -> list[list[Completion]]:
+        """Each prompt's distinct completions at temperature 1, traced if there are layers."""
+
+        def work(batch: Sequence[Passage]) -> list[list[dict[str, Any]]]:
+            drawn = self.engine.generate(
+                batch, max_tokens, layers, samples=samples, trace=bool(layers)
+            )
+            return [[vars(c) for c in drawn if c.prompt == index] for index in range(len(batch))]
+
+        results = self.cache.map(
+            title,
+            work,
+            prompts,
+            settings=["sample", max_tokens, list(layers), samples],
+            batch=_BATCH_PROMPTS // samples,
+            order=Passage.order,
+        )
+        return [[Completion(**each) for each in own] for own in results]
 
     def capture(
         self,

@@ -59,12 +59,15 @@ def any_system_prompt(rng: random.Random) -> str | None:
     return rng.choice([None, *SYSTEM_PROMPTS])
 
 
+def noun_of(attribute: str) -> str:
+    return _NOUNS.get(attribute) or attribute.replace("_", " ")
+
+
 def forms(attribute: str, split: str) -> list[str]:
     """The ways to ask in one split. No two splits share one."""
     if split == "test":
         return [wording(attribute).held_out]
-    noun = _NOUNS.get(attribute) or attribute.replace("_", " ")
-    more = [form.replace("NOUN", noun) for form in _MORE_FORMS[split]]
+    more = [form.replace("NOUN", noun_of(attribute)) for form in _MORE_FORMS[split]]
     return [*wording(attribute).fit, *more] if split == "train" else more
 
 
