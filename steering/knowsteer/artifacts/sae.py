@@ -23,6 +23,7 @@ class Sae:
     k: int | None = None  # Set for TopK.
     input_norm: str = "none"  # sae-lens's name for a norm taken anew on each token.
     kept: list[int] | None = None  # Set where the tensors hold the rows of these latents alone.
+    decoder_bias: Tensor | None = None  # [d_model] Set where it can rebuild the raw stream.
 
     @property
     def n_latents(self) -> int:
@@ -38,7 +39,7 @@ class Sae:
 
     def only(self, latents: list[int]) -> Self:
         """Just these latents' rows. A TopK SAE stays whole, since its latents compete."""
-        if self.k is not None:
+        if self.k is not None or (self.kept is None and latents == [*range(self.n_latents)]):
             return self
         rows = [*map(self.row, latents)]
         return replace(
@@ -48,6 +49,7 @@ class Sae:
             threshold=self.threshold[rows],
             decoder=self.decoder[rows],
             kept=latents,
+            decoder_bias=None,
         )
 
     def encode(self, stream: Tensor, latents: list[int] | None = None) -> Tensor:
