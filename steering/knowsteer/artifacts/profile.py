@@ -35,6 +35,10 @@ class SaeRows(Closed):
     latents: list[int] = Field(min_length=1)
     source: str | None = None
     controls: list[int] | None = None  # Those of `latents` that were drawn at random.
+    best: list[int] | None = None  # Those that separate known from unknown best.
+    dose: Annotated[float, Field(gt=0)] | None = None  # Any latent can add this on every token.
+    labels: list[str] | None = None  # For each of `latents`: the tokens on which it fires most.
+    examples: list[list[str]] | None = None  # For each of `latents`: where it fires most.
 
 
 class Latent(Closed):
@@ -187,6 +191,8 @@ class Profile:
         for name, sae in manifest.saes.items():
             if not 0 <= min(sae.latents) <= max(sae.latents) < sae.n_latents:
                 raise KnowsteerError(f"{name!r} has only latents 0 to {sae.n_latents - 1}")
+            if any(len(each) != len(sae.latents) for each in (sae.labels, sae.examples) if each):
+                raise KnowsteerError(f"{name!r} needs a label and examples for each latent")
         for each in self.latents():
             if each.sae not in manifest.saes or each.latent not in manifest.saes[each.sae].latents:
                 raise KnowsteerError(
@@ -227,7 +233,10 @@ class Profile:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {k: np.ascontiguousarray(v, np.float32) for k, v in self.tensors.items()}
+        tensors = {
+            name: np.ascontiguousarray(v, np.float16 if v.dtype == np.float16 else np.float32)
+            for name, v in self.tensors.items()
+        }
         (folder / _TENSORS).write_bytes(save(tensors))
         text = self.manifest.model_dump_json(indent=1, exclude_none=True)
         (folder / _JSON).write_text(text + "\n", encoding="utf-8")
