@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from knowsteer_client.cli import ask, evaluate, run
-from knowsteer_server.cli import calibrate, orthogonalize, serve, study
+from knowsteer_server.cli import calibrate, latents, orthogonalize, serve, study
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -44,6 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_arguments(server)
 
     ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
+
+    search = commands.add_parser("latents", help="find the SAE latents that fire on a text")
+    search.set_defaults(run=latents.run)
+    latents.add_arguments(search)
 
     edit = commands.add_parser("orthogonalize", help="write a checkpoint with a direction removed")
     edit.set_defaults(run=orthogonalize.run)

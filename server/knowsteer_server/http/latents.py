@@ -1,0 +1,142 @@
+"""GET /v1/latents: the SAE latents that fire most distinctly on a text.
+
+Latents are ranked as words are in a search engine: by how much they fire on the text, times how
+rare they are among some sentences on other things.
+"""
+
+import asyncio
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from knowsteer.scoring.scores import MAX_TOP
+from knowsteer_common.errors import RequestError, first_problem
+from knowsteer_common.spec import Spec
+from knowsteer_server.generation.engine import Engine
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.planning import plan_prompt
+from knowsteer_server.generation.request import GenerationRequest
+from knowsteer_server.generation.stream import read_prompts
+from knowsteer_server.http.responses import json_response
+from knowsteer_server.service import Service
+
+# It goes before every text, since a prompt's first token is an attention sink.
+LEAD_IN = "Note:"
+BACKGROUND = (
+    "The committee met twice last month, and nothing was decided.",
+    "Could you send me that again when you have a moment?",
+    "Mix the flour with 2 eggs, then leave it to rest.",
+    "Alice Morgan moved to Leeds in 1987.",
+    "prices rose more slowly than expected",
+    "if (count > 0) { return total / count; }",
+    "She laughed, but he did not know why.",
+    "Cells divide when they reach a certain size.",
+    "Weather",
+    "We lost the match by one point!",
+    "How to choose a good chair",
+    "This section describes the terms of the agreement.",
+)
+
+Key = tuple[str, int]  # An SAE's name, and one of its latents.
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    q: str = Field(min_length=1, max_length=2000)
+    limit: int = Field(10, ge=1, le=100)
+    sae: str | None = None
+
+
+class Firing(NamedTuple):
+    activation: float
+    token: str
+
+
+class LatentSearch:
+    def __init__(self, service: Service, engine: Engine) -> None:
+        self._service, self._engine = service, engine
+        self._turns = asyncio.Lock()  # A GET takes no place in the queue, so one runs at a time.
+        self._background: Counter[Key] | None = None  # On how many of its sentences each fires.
+
+    async def respond(self, http: Request) -> Response:
+        query = self._parse(http)
+        async with self._turns:
+            try:
+                fired = await self._read(query.q, http)
+            except RequestError as error:
+                param = "q" if error.status == 400 else error.param
+                raise RequestError(param, error.cause, status=error.status) from None
+            if self._background is None:
+                read = await asyncio.gather(*(self._read(text, http) for text in BACKGROUND))
+                self._background = Counter(key for each in read for key in each)
+        counts = self._background
+
+        def distinctness(key: Key) -> float:
+            rarity = math.log((len(BACKGROUND) + 2) / (counts[key] + 1))
+            return sum(each.activation for each in fired[key]) * self._length(key) * rarity
+
+        keys = [key for key in fired if query.sae in (None, key[0])]
+        best = sorted(keys, key=distinctness, reverse=True)[: query.limit]
+        return json_response(
+            {"object": "list", "data": [self._entry(key, max(fired[key])) for key in best]}
+        )
+
+    def _parse(self, http: Request) -> Query:
+        try:
+            query = Query.model_validate(dict(http.query_params))
+        except ValidationError as error:
+            raise RequestError(*first_problem(error)) from None
+        catalog = self._service.catalog
+        if not catalog.saes:
+            raise RequestError(None, "No SAE is loaded. Load one at start with --sae.")
+        if query.sae is not None and query.sae not in catalog.saes:
+            catalog.sae(query.sae, None, "sae")  # It raises, and names those that are loaded.
+        return query
+
+    async def _read(self, text: str, http: Request) -> dict[Key, list[Firing]]:
+        """Where each latent fires. Of a whole SAE, only a token's strongest latents are read."""
+        service, scores = self._service, list[str]()
+        for name, sae in service.catalog.saes.items():
+            parts = sae.kept or [f"top:{min(MAX_TOP, sae.n_latents)}"]
+            scores += [f"{name}/{part}" for part in parts]
+        # A copy is not validated, and these may be more scores than a request can name.
+        spec = Spec(prompt_scores=True).model_copy(update={"scores": scores})
+        body = {"prompt": f"{LEAD_IN} {text}", "max_tokens": 1}
+        request = GenerationRequest(False, body, spec)
+        async with self._engine.render(request, http) as rendered:
+            plan = await plan_prompt(service, request, rendered.prompts[0])
+        (start,) = await read_prompts([plan])
+        assert start.knowledge
+
+        fired = defaultdict[Key, list[Firing]](list)
+        for token in start.knowledge["prompt_scores"][len(service.tokenizer.encode(LEAD_IN)) :]:
+            for score in scores:
+                name, _, part = score.rpartition("/")
+                found = token[score] or []
+                if isinstance(found, float):
+                    found = [{"latent": int(part), "activation": found}]
+                for each in found:
+                    fired[name, each["latent"]].append(Firing(each["activation"], token["token"]))
+        return fired
+
+    def _length(self, key: Key) -> float:
+        """How far an activation of 1 moves the stream."""
+        sae = self._service.catalog.saes[key[0]]
+        return float(sae.decoder[sae.row(key[1])].norm())
+
+    def _entry(self, key: Key, peak: Firing) -> Json:
+        (name, latent), catalog = key, self._service.catalog
+        label, examples, dose = peak.token.strip(), list[str](), None
+        if catalog.saes[name].input_norm == "none":  # Or its activations have another scale.
+            dose = peak.activation * self._length(key)
+        if rows := catalog.profile.manifest.saes.get(name):
+            row, dose = rows.latents.index(latent), rows.dose or dose
+            label = (rows.labels and rows.labels[row]) or label
+            examples = rows.examples[row] if rows.examples else []
+        found = {"sae": name, "latent": latent, "label": label, "dose": dose}
+        return found | peak._asdict() | {"examples": examples}
