@@ -1,9 +1,13 @@
+import copy
+
+import numpy as np
 import pytest
 import torch
 
 import knowsteer
 from support import tiny
 from support.reference import Reference
+from support.served import close
 
 STEERING = [
     {"direction": "unknown"},
@@ -128,3 +132,88 @@ def test_a_bad_item_fails_on_entry(setup):
     model, _, options, _ = setup
     with pytest.raises(knowsteer.KnowsteerError, match="Valid directions"):
         knowsteer.steer(model, [{"direction": "nope"}], **options).__enter__()
+
+
+SCORES = ["known", "epistemic", "entropy", "jump/7", "jump/top:2"]
+
+
+def check_scores(reference, results, row, tokens):
+    run, n_prompt = reference.run(tokens, results[row]), results[row][0]["end"]
+    for position, (_, entry) in enumerate(zip(tokens, results.scores[row], strict=True)):
+        for name in SCORES:
+            assert close(entry[name], reference.score(name, run, position)), (name, position)
+    (entity,), risk = (results.knowledge[row][key] for key in ("entities", "risk"))
+    assert close(risk, reference.score("risk", run, n_prompt - 1))
+    assert close(entity["keen"], reference.score("keen", run, results[row][0]["start"]))
+
+
+@pytest.mark.parametrize("setup", ["llama", "gemma2", "gpt2"], indirect=True)
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_the_scores_of_generated_text_match_the_reference(setup, use_cache):
+    model, batch, options, reference = setup
+    saes = {"jump": tiny.saes()["jump"]}
+    with knowsteer.steer(model, SPEC | {"scores": SCORES}, saes=saes, **options) as results:
+        output = model.generate(**batch, max_new_tokens=3, use_cache=use_cache, eos_token_id=None)
+    for row, mask in enumerate(batch.attention_mask):
+        check_scores(reference, results, row, output[row, (mask == 0).sum() : -1].tolist())
+    assert type(copy.deepcopy(results)) is list
+
+
+def test_a_forward_pass_with_gradients_and_right_padding_is_scored(setup):
+    model, batch, options, reference = setup
+    rows = [ids[mask.bool()].tolist() for ids, mask in zip(*batch.values(), strict=True)]
+    padded = options["tokenizer"].pad(
+        {"input_ids": rows}, padding_side="right", return_tensors="pt"
+    )
+    saes = {"jump": tiny.saes()["jump"]}
+    with knowsteer.steer(model, SPEC | {"scores": SCORES}, saes=saes, **options) as results:
+        logits = model.requires_grad_(False)(**padded, logits_to_keep=2).logits
+    assert logits.shape[1] == 2
+    for row, tokens in enumerate(rows):
+        check_scores(reference, results, row, tokens)
+
+
+def test_what_cannot_be_scored_is_refused(setup):
+    model, batch, options, _ = setup
+    with knowsteer.steer(model, {"scores": True}, **options) as results:
+        model(**batch)
+        assert results.scores[0][1].keys() == {"index", "token", "known", "unknown", "epistemic"}
+        with pytest.raises(knowsteer.KnowsteerError, match="Beam search"):
+            model.generate(**batch, num_beams=2, max_new_tokens=2)
+    with knowsteer.steer(model, [], **options) as results:
+        model(**batch)
+    with pytest.raises(knowsteer.KnowsteerError, match="Nothing was read"):
+        _ = results.scores
+    with pytest.raises(knowsteer.KnowsteerError, match="Only the server"):
+        knowsteer.steer(model, {"claims": True}, **options).__enter__()
+
+
+def test_tensors_and_arrays_steer_as_lists_and_numbers_do(setup):
+    model, batch, _, _ = setup
+    vector = torch.arange(tiny.D_MODEL) % 5 - 2.0
+
+    def logits(vector, alpha, layers):
+        with knowsteer.steer(model, {"vector": vector, "alpha": alpha, "layers": layers}):
+            return model(**batch).logits
+
+    expected = logits(vector.tolist(), 3, [0, 1])
+    for given in (
+        (vector.numpy(), np.float32(3), np.arange(2)),
+        (vector.bfloat16()[None], torch.tensor(3.0), range(2)),
+        (torch.nn.Parameter(vector), 3, (np.int64(0), 1)),
+    ):
+        assert torch.equal(logits(*given), expected)
+    with pytest.raises(knowsteer.KnowsteerError, match="vector"):
+        logits(vector.repeat(2, 1), 3, [0])
+
+
+def test_a_sae_lens_object_is_left_as_it_was(setup):
+    model, batch, _, reference = setup
+    sae, item = tiny.sae("JumpReLU"), {"sae": "jump", "latent": 3, "op": "clamp", "value": 5}
+    with knowsteer.steer(model, item, saes={"jump": sae.requires_grad_()}) as receipts:
+        logprobs = model(batch.input_ids[:1]).logits[0].log_softmax(-1)
+    expected = reference.run(batch.input_ids[0].tolist(), receipts[0]).logprobs
+    torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(sae.state_dict(), tiny.saes()["jump"].state_dict())
+    with pytest.raises(knowsteer.KnowsteerError, match="or a sae-lens SAE"):
+        knowsteer.steer(model, item, saes={"jump": sae.W_dec}).__enter__()
