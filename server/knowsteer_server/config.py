@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import from_json
 
 from knowsteer_common.spec import MAX_MESSAGE, MAX_RETRIES, Action, Guard
 
@@ -33,6 +34,10 @@ def _named_source(given: Any) -> Any:
 
 def _percent(given: Any) -> Any:
     return float(given[:-1]) / 100 if str(given).endswith("%") else given
+
+
+def _json(given: Any) -> Any:
+    return from_json(given) if isinstance(given, str) else given
 
 
 class Config(BaseModel):
@@ -118,7 +123,6 @@ class ServerConfig(SourceConfig):
             raise ValueError("--max-risk, --guard-message and --lock-guard need --guard.")
         if not self.guard and (self.guard_on or self.guard_score or self.guard_retries):
             raise ValueError("--guard-on, --guard-score and --guard-retries need --guard.")
-        self.default_guard()  # It checks that they fit each other.
         return self
 
     def default_guard(self) -> Guard | None:
@@ -145,3 +149,4 @@ class EmbeddedConfig(Config):
     max_num_seqs: PositiveInt = 64
     max_num_batched_tokens: PositiveInt = 512
     shutdown_timeout: NonNegativeInt = DRAIN
+    default_chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json)] = {}

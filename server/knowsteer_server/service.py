@@ -95,7 +95,8 @@ class Service:
             }
             for name, readout in manifest.readouts.items()
         }
-        body, config = manifest.model_dump(exclude_none=True), self.config
+        bulky = {"saes": {"__all__": {"labels", "examples"}}}
+        body, config = manifest.model_dump(exclude_none=True, exclude=bulky), self.config
         body["directions"] |= {name: each.describe() for name, each in self.catalog.own.items()}
         return body | {
             "presets": {

@@ -123,10 +123,10 @@ def saes_of(profile: Profile, load: Callable[[str, ModelShape], Sae] = load_sae)
     saes = {}
     for name, rows in profile.manifest.saes.items():
         if rows.source is None:
-            parts = {
-                part: torch.tensor(profile.tensors[f"sae.{name}.{part}"]) for part in SAE_PARTS
-            }
-            saes[name] = Sae(rows.layer, **parts, kept=rows.latents)  # type: ignore[arg-type]
+            stored = {part: profile.tensors[f"sae.{name}.{part}"] for part in SAE_PARTS}
+            parts = {part: torch.tensor(values).float() for part, values in stored.items()}
+            kept = None if rows.latents == [*range(rows.n_latents)] else rows.latents
+            saes[name] = Sae(rows.layer, **parts, kept=kept)  # type: ignore[arg-type]
             continue
         whole = load(rows.source, profile.manifest.shape)
         if (whole.layer, whole.n_latents) != (rows.layer, rows.n_latents):

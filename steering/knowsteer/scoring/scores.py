@@ -67,6 +67,7 @@ class Scorer:
         if wanted is None:
             own = (name for name, each in readouts.items() if each.read_at in _ON_TOKENS)
             wanted = tuple(name for name in STANDARD if name in readouts) or tuple(own)
+        self.names = wanted
         names = [name for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"]) if name in readouts]
         probes = [probe for name in names for probe in readouts[name].probes]
         self.entropy = judges or "entropy" in wanted or any(map(_takes_entropy, probes))
@@ -183,10 +184,10 @@ class Scorer:
 
     def entity(self, rows: "Rows", position: int) -> dict[str, Any]:
         """The scores of the entity whose last token is at this position."""
-        return {name: self._value(name, rows.get(position)) for name in self._per_entity}
+        return {name: self.value(name, rows.get(position)) for name in self._per_entity}
 
     def risk(self, rows: "Rows", n_prompt: int) -> Any:
-        return self._value("risk", rows.get(n_prompt - 1))
+        return self.value("risk", rows.get(n_prompt - 1))
 
     def evidence(self, rows: "Rows", position: int) -> Evidence | None:
         """What the claim probes read at this position. Its entropy is 0 without `judges`."""
@@ -197,7 +198,10 @@ class Scorer:
         """A token that could not be read says nothing either way."""
         return [value or 0.0 for value in (rows.get(position) or [0, 0, 0])[-3:]]
 
-    def _value(self, name: str, row: Row | None) -> Any:
+    def read_at(self, name: str) -> ReadAt:
+        return self._scores[name].read_at
+
+    def value(self, name: str, row: Row | None) -> Any:
         return row[self._place[name]] if row and name in self._place else None
 
 

@@ -52,6 +52,7 @@ class Sensor:
     kept: Tensor | None  # [max_tokens, d_model]: the stream itself, if an SAE reads it.
 
     def record(self, stream: Tensor) -> None:
+        stream = stream.detach()  # A notebook may have gradients on.
         self.probed[: len(stream)] = stream @ self.weights.T
         if self.kept is not None:
             self.kept[: len(stream)] = stream
