@@ -76,9 +76,11 @@ def test_further_families_give_the_references_stream_and_logits(family, folder_o
     torch.testing.assert_close(logprobs[0], run.logprobs[-1], **NEAR)
 
 
-def test_an_unlisted_family_is_refused_before_its_weights_are_loaded(folder_of, tmp_path):
-    with pytest.raises(KnowsteerError, match="'opt' are not supported by calibration"):
-        LanguageModel(str(folder_of("opt")), tmp_path)
+def test_looking_into_an_unlisted_family_is_refused_before_it_is_loaded(folder_of, tmp_path):
+    lm = LanguageModel(str(folder_of("opt")), tmp_path)
+    with pytest.raises(KnowsteerError, match="not supported for this 'opt'"):
+        lm.capture("", [Passage([5, 6], [1])], [0], "mlp")
+    assert "backend" not in vars(lm)
 
 
 def test_prompts_share_only_tokens_that_they_steer_alike(models):

@@ -1,11 +1,23 @@
 """The flags of `knowsteer calibrate`."""
 
 import argparse
+import json
+import os
+import shlex
 import sys
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
-from knowsteer.calibrate.config import FULL, QUICK, STAGES, CalibrationConfig
+from knowsteer.calibrate.config import (
+    BATCH_SIZE,
+    FULL,
+    QUICK,
+    REASONING_TOKENS,
+    STAGES,
+    CalibrationConfig,
+)
 from knowsteer_client.cli.arguments import add_columns, positive
 
 _SIZES = {
@@ -56,6 +68,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for size, (flag, text) in _SIZES.items():
         text += f" (default: {getattr(FULL, size)}; {getattr(QUICK, size)} with --quick)"
         parser.add_argument(flag, dest=f"n_{size}", type=positive, metavar="N", help=text)
+    _add_runtime(parser)
+
+
+def _add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(default_model=parser.get_default("model"))
+    group = parser.add_argument_group("how the model is run")
+    group.add_argument(
+        "--url", help="calibrate, with no MODEL, through a server that has --enable-research-api"
+    )
+    group.add_argument(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("KNOWSTEER_API_KEY"),
+        help="that server's key (default: $KNOWSTEER_API_KEY)",
+    )
+    group.add_argument(
+        "--tokenizer", metavar="MODEL", help="that server's tokenizer (default: its model's)"
+    )
+    group.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        default="auto",
+        help="of models in this process (default: float32 on a CPU, else the checkpoint's)",
+    )
+    group.add_argument(
+        "--batch-size",
+        type=positive,
+        default=BATCH_SIZE,
+        metavar="N",
+        help="short prompts that run at once (default: %(default)s)",
+    )
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="the template's variables, such as '{\"enable_thinking\": true}' "
+        "(default: thinking is off, if it can be)",
+    )
+    group.add_argument(
+        "--max-reasoning-tokens",
+        type=positive,
+        default=REASONING_TOKENS,
+        metavar="N",
+        help="after so many, a thinking model is made to answer (default: %(default)s)",
+    )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object; got {text[:80]!r}")
 
 
 def add_contact(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +134,15 @@ def run(args: argparse.Namespace) -> None:
     sizes = {size: n for size in _SIZES if (n := getattr(args, f"n_{size}"))}
     args.effort = replace(QUICK if args.quick else FULL, **sizes)
     args.columns, args.stages = dict(args.column), " ".join(args.stages).replace(",", " ").split()
+    if args.url is not None and args.model == args.default_model:
+        args.model = None
     given = {field.name: getattr(args, field.name) for field in fields(CalibrationConfig)}
     profile = calibrate(CalibrationConfig(**given))
     print(profile.manifest.model_dump_json(indent=1, include={"directions", "figures"}))
     for name, value, n, baseline, its_value in headlines(profile.manifest).rows:
         print(f"{name}: {value}, n = {n}; {baseline}: {its_value}", file=sys.stderr)
+    serve = ["knowsteer", "serve", profile.manifest.model, "--profile", str(args.out)]
+    if mode := profile.manifest.provenance["chat_template_kwargs"]:
+        serve += ["--default-chat-template-kwargs", json.dumps(mode)]
+    print(f"To serve it: {shlex.join(serve)}", file=sys.stderr)
     print(f"The report is {args.out / 'report.html'}", file=sys.stderr)

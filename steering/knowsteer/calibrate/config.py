@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 # Each stage in order, with its heading in the report and its key in a profile's figures.
 SECTIONS = {
@@ -17,6 +18,7 @@ SECTIONS = {
     "epistemic": ("epistemic", "epistemic"),
 }
 STAGES = (*SECTIONS, "report")
+BATCH_SIZE, REASONING_TOKENS = 192, 1024
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ QUICK = Effort(176, 48, 24, 0, 8, 2, 12, 24, thorough=False)
 class CalibrationConfig:
     """The flags of `knowsteer calibrate` explain each field."""
 
-    model: str
+    model: str | None  # None stands for whichever is served at `url`.
     out: Path
     effort: Effort = FULL
     entities: Sequence[Path] = ()
@@ -54,3 +56,10 @@ class CalibrationConfig:
     saes: Sequence[str] = ()
     start: str | None = None
     stages: Sequence[str] = ()
+    dtype: str = "auto"
+    batch_size: int = BATCH_SIZE
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    max_reasoning_tokens: int = REASONING_TOKENS
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    tokenizer: str | None = None

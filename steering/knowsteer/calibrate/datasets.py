@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from knowsteer.calibrate.collect.activations import Activations, CaseActivations
 from knowsteer.calibrate.collect.corpus import training_passages
 from knowsteer.calibrate.collect.labels import label
 from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.server import Server
 from knowsteer.calibrate.config import CalibrationConfig
 from knowsteer.calibrate.data import files, prompts, sources, traffic
 from knowsteer.calibrate.data.labelled import Labelled
@@ -27,6 +28,34 @@ from knowsteer_common.splits import split_by_turn
 
 log = logging.getLogger(__name__)
 _TRANSFER_SHARE = 8  # Each other domain gets an eighth as many documents as the main text.
+_BY_HAND = {
+    "entities": '--entities FILE...: famous and obscure entities, as JSON Lines such as {"type": '
+    '"movie", "name": "Jaws", "attributes": {"director": ["Steven Spielberg"], "release_year": '
+    '["1975"]}}, or a table with the columns type, name and one for each attribute.',
+    "text": "--text FILE...: some hundreds of paragraphs of general prose, as plain text.",
+}
+
+
+def _open(name: str, config: CalibrationConfig, **more: Any) -> LanguageModel:
+    sizes = {"batch_size": config.batch_size, "reasoning_tokens": config.max_reasoning_tokens}
+    return LanguageModel(name, config.out / "cache", config.dtype, **sizes, **more)
+
+
+def _main_model(config: CalibrationConfig) -> LanguageModel:
+    if config.url is None:
+        assert config.model
+        if config.tokenizer:
+            raise KnowsteerError("--tokenizer goes with --url.")
+        return _open(config.model, config, variables=config.chat_template_kwargs)
+    server = Server(config.url, config.api_key, config.batch_size)
+    served = server.served
+    if config.model not in (None, served.model):
+        raise KnowsteerError(f"{server.url} serves {served.model}. With --url, give no MODEL.")
+    if config.dtype not in ("auto", served.dtype) and not (config.reference or config.base):
+        raise KnowsteerError(f"{server.url} runs in {served.dtype}. Give --dtype to the server.")
+    log.info("Calibrating %s in %s, through %s", served.model, served.dtype, server.url)
+    tokenizer = config.tokenizer or served.model
+    return _open(tokenizer, config, variables=config.chat_template_kwargs, server=server)
 
 
 class Datasets:
@@ -42,10 +71,10 @@ class Datasets:
         for paths in (config.text, config.transfer):
             files.read_documents(paths, self._effort.documents, self._text_column)
 
-        self.model = model = LanguageModel(config.model, config.out / "cache")
+        self.model = model = _main_model(config)
         self._reference = model.reference(config.reference) if config.reference else None
         # The model on which latents are found.
-        self.base = LanguageModel(config.base, config.out / "cache") if config.base else model
+        self.base = _open(config.base, config) if config.base else model
         if self.base.shape != model.shape:
             raise KnowsteerError(
                 f"{self.base.name} is a {self.base.shape}, so it is not the base model of "
@@ -54,6 +83,33 @@ class Datasets:
         self.layers = activations.candidate_layers(model.shape.n_layers)
         self.load_sae = cache(load_sae)
         self.given_saes = self._loaded(config.saes)
+
+    def download(self, stages: Collection[str]) -> None:
+        """Fetch what these stages need and no flag gave, so that a failure shows at the start."""
+        fetches: dict[str, Any] = {"entities": self._entities}
+        if set(stages) - {"label", "dose", "keen"}:
+            fetches["text"] = self._texts
+        fetches = {flag: each for flag, each in fetches.items() if not getattr(self._config, flag)}
+        for flag, fetch in list(fetches.items()):
+            try:
+                fetch(1)
+            except KnowsteerError as error:
+                needed = "".join(f"\n  {_BY_HAND[each]}" for each in fetches)
+                raise KnowsteerError(f"{error}\nWith no downloads, it needs:{needed}") from None
+            del fetches[flag]
+        if set(stages) & {"names", "uncertainty", "guard"}:
+            _ = self._question_files
+
+    @cached_property
+    def _question_files(self) -> Sequence[Path]:
+        """PopQA stands in for them when no entities were given. A profile can do without."""
+        if self._config.questions or self._config.entities:
+            return self._config.questions
+        try:
+            return self._downloads.popqa()
+        except KnowsteerError as error:
+            log.warning("%s This run goes on with questions on the entities alone.", error)
+            return []
 
     def _noted(self, key: str, paths: Sequence[Path]) -> Sequence[Path]:
         self.provenance[key] = [f"{path.parent.name}/{path.name}" for path in paths]
@@ -126,10 +182,8 @@ class Datasets:
 
         The two models are never in memory together.
         """
-        if not (reference := self._reference):
-            raise KnowsteerError(
-                "The epistemic stage needs --reference, a larger model with the same tokenizer."
-            )
+        reference = self._reference
+        assert reference
         read = {"answers": self.answers, "text": self.documents}
         count = max(self._effort.documents // _TRANSFER_SHARE, 1)
         if self._effort.thorough:
@@ -148,9 +202,8 @@ class Datasets:
 
     @cached_property
     def quiz_items(self) -> list[prompts.QuizItem]:
-        """With the question files too. PopQA stands in for them when no entities were given."""
-        config, columns = self._config, self._columns if self._config.questions else None
-        paths = config.questions if config.questions or config.entities else self._downloads.popqa()
+        """With the question files too."""
+        paths, columns = self._question_files, self._columns if self._config.questions else None
         own = files.read_questions(
             self._noted("question_files", paths), self._effort.questions, columns
         )

@@ -1,8 +1,12 @@
 """`knowsteer calibrate`: the stages in order, what each is given, and the profile that results."""
 
+import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import (
@@ -13,11 +17,13 @@ from knowsteer.artifacts.profile import (
     find_profile,
     profile_folder,
 )
+from knowsteer.calibrate.collect.engine import Opaque
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.collect.quiz import take_quiz
 from knowsteer.calibrate.config import SECTIONS, STAGES, CalibrationConfig
 from knowsteer.calibrate.data.prompts import entity_items
 from knowsteer.calibrate.datasets import Datasets
+from knowsteer.calibrate.estimate import estimate
 from knowsteer.calibrate.fit.probes import Factor
 from knowsteer.calibrate.fit.separation import Groups
 from knowsteer.calibrate.report.page import Charts, load_charts, write_report
@@ -33,10 +39,10 @@ from knowsteer.calibrate.stages import (
     uncertainty,
 )
 from knowsteer.calibrate.stages.result import StageResult, pruned
-from knowsteer.models.loading import quantization_of
 from knowsteer.studies.band import band_study
 from knowsteer.studies.keen import paper_table
 from knowsteer_common.errors import KnowsteerError, listing
+from knowsteer_common.statistics import rate
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +52,16 @@ _OPTIONAL = ("latents", "names", "uncertainty", "guard", "keen")
 
 def calibrate(config: CalibrationConfig) -> Profile:
     """Write a profile and its report to `config.out`. Its `cache` folder lets a rerun resume."""
-    data, out = Datasets(config), config.out
-    profile, charts = _beginning(data.model, config.start)
-    order, done, skipped = _order(config, data, profile), list[str](), {}
+    out = config.out
     try:
         (out / "cache").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise KnowsteerError(f"Cannot write to {out}: {error.strerror}.") from None
+    data = Datasets(config)
+    profile, charts = _beginning(data.model, config.start)
+    order, done, skipped = _order(config, data, profile), list[str](), {}
+    data.download(order)
+    log.info("%s", estimate(data.model, config.effort, order))
 
     if "epistemic" in order:
         _ = data.with_reference  # The largest model goes first, while memory holds little else.
@@ -71,7 +80,7 @@ def calibrate(config: CalibrationConfig) -> Profile:
 
     earlier = profile.manifest.provenance.get("skipped", {})
     provenance = data.provenance | {
-        "quantization": quantization_of(data.model.config),
+        **_how_it_ran(data.model),
         "knowsteer": version("knowsteer"),
         "labels": "model-labelled: from the model's own answers, and the reference's entropy",
         "skipped": {stage: why for stage, why in earlier.items() if stage not in order} | skipped,
@@ -113,17 +122,45 @@ def _run(
         case "keen":
             result = keen.fit(model, quiz := take_quiz(model, entity_items(data.labelled)))
             if effort.thorough:
-                table = paper_table(model, data.labelled, keen.shares_right(quiz))
-                result.figures["keen"]["paper_template"] = table
+                with _unless_opaque(result.figures["keen"], "paper_template"):
+                    table = paper_table(model, data.labelled, keen.shares_right(quiz))
+                    result.figures["keen"]["paper_template"] = table
             return result
     domains = dict(data.with_reference)
     result = epistemic.fit(domains.pop("answers"), domains["text"], data.layers)
     if effort.thorough:
         probes = result.readouts["epistemic"].probes
         served = [Factor(probe, result.tensors) for probe in probes if isinstance(probe, Probe)]
-        result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
-        result.charts.extend(charts)
+        with _unless_opaque(result.figures["epistemic"], "band"):
+            result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
+            result.charts.extend(charts)
     return result
+
+
+@contextmanager
+def _unless_opaque(figures: dict[str, Any], table: str) -> Iterator[None]:
+    """A paper's table that cannot be made has the reason in its place."""
+    try:
+        yield
+    except Opaque as reason:
+        log.warning("Skipping the table %s. %s", table, reason)
+        figures[table] = {"skipped": str(reason)}
+
+
+def _how_it_ran(model: LanguageModel) -> dict[str, Any]:
+    reasoning, cut = None, model.cut_short
+    if model.reasoning:
+        reasoning = {"max_tokens": model.reasoning_tokens, "cut_short": rate(sum(cut), len(cut))}
+        if any(cut):
+            log.warning(
+                "%d of %d reasonings were closed at %d tokens. See --max-reasoning-tokens.",
+                *(sum(cut), len(cut), model.reasoning_tokens),
+            )
+    return {
+        "quantization": model.quantization,
+        "chat_template_kwargs": model.template.variables,
+        "reasoning": reasoning,
+    }
 
 
 def _beginning(model: LanguageModel, start: str | None) -> tuple[Profile, Charts]:
@@ -131,6 +168,12 @@ def _beginning(model: LanguageModel, start: str | None) -> tuple[Profile, Charts
     if start is None:
         return Profile(Manifest(model=name, revision=model.revision, shape=model.shape), {}), {}
     found = find_profile(name, model.shape, start)
+    if not model.template.is_mode(
+        mode := found.manifest.provenance.get("chat_template_kwargs", {})
+    ):
+        raise KnowsteerError(
+            f"{start} was fitted in another mode. Give --chat-template-kwargs '{json.dumps(mode)}'."
+        )
     manifest = found.manifest.model_copy(update={"format_version": FORMAT_VERSION})
     return Profile(manifest, found.tensors), load_charts(profile_folder(start))
 
@@ -144,6 +187,10 @@ def _order(config: CalibrationConfig, data: Datasets, profile: Profile) -> list[
         raise KnowsteerError(
             "No published SAE is known for this model, and --quick trains none. "
             "Give one with --sae, or set --sae-tokens."
+        )
+    if "epistemic" in wanted and not config.reference:
+        raise KnowsteerError(
+            "The epistemic stage needs --reference, a larger model with the same tokenizer."
         )
     manifest = profile.manifest  # What stands on its latents goes with them, so it is remade.
     if "latents" in wanted and any(each.of for each in manifest.directions.values()):

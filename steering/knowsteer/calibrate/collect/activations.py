@@ -102,10 +102,13 @@ def on_questions(model: LanguageModel, asked: Sequence[EntityPrompt]) -> list[Ac
 
 
 def on_answers(model: LanguageModel, asked: Sequence[EntityPrompt]) -> list[Activations]:
-    """From the last token of each prompt through the model's own greedy answer."""
+    """The model's own greedy answer to each question, and the token before it."""
     prompts = [Passage(each.prompt.tokens) for each in asked]
     answers = zip(prompts, model.generate("Answering", prompts, ANSWER_TOKENS), strict=True)
-    passages = [Passage.read_from(p.tokens + a.tokens, len(p.tokens) - 1) for p, a in answers]
+    passages = [
+        Passage.read_from([*p.tokens, *a.reasoning, *a.tokens], -len(a.tokens) - 1)
+        for p, a in answers
+    ]
     return _read(model, "Reading answers", passages, [q.about.split for q in asked], asked)
 
 

@@ -14,6 +14,7 @@ from knowsteer.calibrate.collect.cache import digest
 from knowsteer.models.architecture import anatomy_of, shape_of
 from knowsteer.models.attention import Watch
 from knowsteer.models.packed import Context, PackedModel
+from knowsteer.models.unpacked import UnpackedModel
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.plan import Action
 from knowsteer.steering.program import lower
@@ -48,7 +49,9 @@ class Passage:
 class Batch:
     """Each passage borrows what it can from the one before it. Close it to free their memory."""
 
-    def __init__(self, packed: PackedModel, passages: Sequence[Passage], samples: int = 1) -> None:
+    def __init__(
+        self, packed: PackedModel | UnpackedModel, passages: Sequence[Passage], samples: int = 1
+    ) -> None:
         self._packed, self._passages = packed, passages
         self._shared = [0, *(_shared_length(*pair) for pair in pairwise(passages))]
         self.contexts: list[Context] = []  # The passages' own come first, then any forks.
@@ -67,7 +70,7 @@ class Batch:
             self._plans = [self._taps.bank.load(lower(p.steering, shape)) for p in passages]
 
     def prefill(self, watch: Watch | None = None) -> Tensor:
-        """[tokens fed, d_model] after the final norm."""
+        """[tokens fed, any], from which the model's `logits` are made."""
 
         def feeds() -> Iterator[tuple[Context, list[int]]]:
             for passage, shared in zip(self._passages, self._shared, strict=True):
@@ -77,6 +80,8 @@ class Batch:
         if self._taps:
             runs = zip(self._passages, self._shared, self._plans, strict=True)
             self._taps.begin([Run(at, len(p.tokens) - at, plan) for p, at, plan in runs])
+        if isinstance(self._packed, UnpackedModel):
+            return self._packed.forward(feeds())
         return self._packed.forward(feeds(), watch)
 
     def step(self, feeds: Sequence[tuple[int, Context, int]]) -> Tensor:
@@ -136,13 +141,13 @@ def hooked(
 
     with ExitStack() as hooks:
         for layer in layers:
-            sublayer = anatomy.sublayers[layer][site == "mlp"]
-            if site == "heads":
-                assert sublayer.projection
-                register: Any = sublayer.projection.register_forward_pre_hook
-            elif site == "block":
-                register = anatomy.blocks[layer].register_forward_hook
-            else:
+            # As on a server, a block's output is read before it is steered.
+            register: Any = partial(anatomy.blocks[layer].register_forward_hook, prepend=True)
+            if site != "block":
+                sublayer = anatomy.sublayers[layer][site == "mlp"]
                 register = (sublayer.post_norm or sublayer.module).register_forward_hook
+                if site == "heads":
+                    assert sublayer.projection
+                    register = sublayer.projection.register_forward_pre_hook
             hooks.enter_context(register(partial(hook, layer)))
         yield

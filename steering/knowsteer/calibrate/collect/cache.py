@@ -50,7 +50,7 @@ class Cache:
             key: size(missing[key]) for key in sorted(missing, key=lambda k: order(missing[k]))
         }
         with tqdm(desc=title, total=sum(sizes.values()), disable=not sizes, smoothing=0) as bar:
-            for chunk in _batches(sizes, batch):
+            for chunk in batches(sizes, batch):
                 results = dict(zip(chunk, work([missing[key] for key in chunk]), strict=True))
                 path = folder / f"{digest(chunk)}.pt"
                 torch.save(results, path.with_suffix(".part"))
@@ -60,8 +60,9 @@ class Cache:
         return [done[key] for key in keys]
 
 
-def _batches(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
-    chunk: list[str] = []
+def batches(sizes: dict[Input, int], limit: int) -> Iterator[list[Input]]:
+    """The keys in order, in runs whose sizes add up to `limit` at most. None is empty."""
+    chunk: list[Input] = []
     total = 0
     for key, size in sizes.items():
         if chunk and total + size > limit:

@@ -1,5 +1,6 @@
 """Calibration's two verbs, generate and capture, on a model in this process."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,8 +12,14 @@ from torch import Tensor
 
 from knowsteer.calibrate.collect.batch import Batch, Passage, Site, StopPass, recorded
 from knowsteer.models.loading import end_tokens, load_model
-from knowsteer.models.packed import PackedModel
+from knowsteer.models.packed import NotPackable, PackedModel
+from knowsteer.models.unpacked import UnpackedModel
 from knowsteer.scoring.sensors import entropy
+from knowsteer.steering.check import check_taps
+from knowsteer.steering.taps import Taps
+from knowsteer_common.errors import KnowsteerError
+
+log = logging.getLogger(__name__)
 
 GUESSES = 64
 _NOTHING = torch.zeros(0)
@@ -44,12 +51,44 @@ class Completion:
     # the entropy after it.
     trace: Sequence[Tensor] | Tensor = ()
     entropies: Sequence[float] = ()
+    reasoning: Sequence[int] = ()  # What a thinking model wrote first. All else is of the answer.
+
+    def extended(
+        self, token: int | None, logprob: float, samples: int, max_tokens: int
+    ) -> "Completion":
+        """With one more token. None stands for an end token."""
+        child = replace(self, logprobs=[*self.logprobs, logprob], samples=samples)
+        if token is None:
+            return replace(child, finish="stop")
+        tokens = [*self.tokens, token]
+        return replace(child, tokens=tokens, finish="length" if len(tokens) == max_tokens else None)
 
 
-class LocalEngine:
-    def __init__(self, name: str, tokenizer: Any, dtype: str = "auto") -> None:
-        self.module = load_model(name, dtype=dtype)
-        self.packed, self._ends = PackedModel(self.module), end_tokens(self.module, tokenizer)
+# It sees completions that have just grown by a token, and returns those to go on with.
+Keep = Callable[[list[Completion]], list[Completion]]
+
+
+class Opaque(KnowsteerError):
+    """Something needs more of a model than the two verbs give."""
+
+
+def load_engine(name: str, tokenizer: Any, dtype: str) -> "LocalEngine | OneByOne":
+    module = load_model(name, dtype=dtype)
+    taps, ends = Taps(module, max_tokens=0), end_tokens(module, tokenizer)
+    check_taps(module, taps)
+    taps.remove()
+    try:
+        return LocalEngine(PackedModel(module), ends)
+    except NotPackable as reason:
+        log.warning("%s Its prompts will take turns. Through --url, vLLM batches them.", reason)
+        return OneByOne(_Passes(UnpackedModel(module), ends))
+
+
+class _Passes:
+    """The two verbs, with all that they are given in one batch."""
+
+    def __init__(self, runner: PackedModel | UnpackedModel, ends: frozenset[int]) -> None:
+        self.module, self._runner, self._ends = runner.model, runner, ends
 
     def capture(
         self,
@@ -63,13 +102,13 @@ class LocalEngine:
         guesses = []
         following = [[*p.tokens, -1][at + 1] for p in passages for at in p.positions]
         with (
-            closing(Batch(self.packed, passages)) as batch,
+            closing(Batch(self._runner, passages)) as batch,
             recorded(self.module, layers, batch.rows, site, stop=not predictions) as found,
             suppress(StopPass),
         ):
             hidden = batch.prefill()[batch.rows]
             nexts = torch.tensor(following, device=hidden.device).split(256)
-            for logits, ids in zip(map(self.packed.logits, hidden.split(256)), nexts, strict=True):
+            for logits, ids in zip(map(self._runner.logits, hidden.split(256)), nexts, strict=True):
                 logprobs = logits.log_softmax(-1)
                 highest, tokens = logprobs.topk(GUESSES)
                 own = logprobs[range(len(ids)), ids].masked_fill(ids < 0, torch.nan)
@@ -86,44 +125,43 @@ class LocalEngine:
         *,
         samples: int = 0,
         trace: bool = False,
-        keep: Callable[[list[Completion]], list[Completion]] = list,
+        keep: Keep = list,
+        seed: int = 0,
     ) -> list[Completion]:
-        """Greedy, or `samples` times at temperature 1. The model's own defaults play no part.
-
-        After each step, `keep` sees the completions that grew, and returns those to go on with.
-        """
-        generator, done = torch.Generator().manual_seed(0), list[Completion]()
-        with closing(Batch(self.packed, prompts, samples)) as batch:
+        """Greedy, or `samples` times at temperature 1. The model's own defaults play no part."""
+        generator = torch.Generator(self.module.device).manual_seed(seed)
+        done: list[Completion] = []
+        with closing(Batch(self._runner, prompts, samples)) as batch:
             with recorded(self.module, layers, batch.rows, "block") as found:
-                logits = self.packed.logits(batch.prefill()[batch.last_rows])
+                logits = self._runner.logits(batch.prefill()[batch.last_rows])
             read = zip(_streams(found, prompts), entropy(logits).tolist(), strict=True)
             live = {Completion(i, *each, samples): batch.contexts[i] for i, each in enumerate(read)}
             while live:
                 grown = {}
                 draws = _sampled(logits, list(live), generator) if samples else _greedy(logits)
                 for (parent, context), drawn in zip(live.items(), draws, strict=True):
-                    for draw in drawn:
-                        child = self._extended(parent, *draw, max_tokens)
-                        grown[child] = batch.fork(context) if samples else context
+                    for token, logprob, count in drawn:
+                        written = None if token in self._ends else token
+                        child = parent.extended(written, logprob, count, max_tokens)
+                        grown[child] = batch.fork(context) if samples > 1 else context
                 live = {each: grown[each] for each in keep(list(grown)) if not each.finish}
                 done += [each for each in grown if each not in live]
                 if feeds := [(c.prompt, context, c.tokens[-1]) for c, context in live.items()]:
                     rows = list(range(len(feeds)))
                     with recorded(self.module, layers if trace else (), rows, "block") as found:
-                        logits = self.packed.logits(batch.step(feeds))
+                        logits = self._runner.logits(batch.step(feeds))
                     if trace:
                         live = dict(zip(_traced(live, found, logits), live.values(), strict=True))
         done = [replace(c, trace=torch.stack([*c.trace])) if len(c.trace) else c for c in done]
         return sorted(done, key=lambda each: each.prompt)
 
-    def _extended(
-        self, parent: Completion, token: int, logprob: float, samples: int, max_tokens: int
-    ) -> Completion:
-        child = replace(parent, logprobs=[*parent.logprobs, logprob], samples=samples)
-        if token in self._ends:
-            return replace(child, finish="stop")
-        tokens = [*parent.tokens, token]
-        return replace(child, tokens=tokens, finish="length" if len(tokens) == max_tokens else None)
+
+class LocalEngine(_Passes):
+    """A packed model, whose weights can be looked into as well."""
+
+    def __init__(self, packed: PackedModel, ends: frozenset[int]) -> None:
+        super().__init__(packed, ends)
+        self.packed = packed
 
     @torch.no_grad()
     def normed(self, stream: Tensor) -> Tensor:
@@ -136,6 +174,42 @@ class LocalEngine:
     def logit_lens(self, stream: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, vocabulary], were this the last block's output."""
         return self.packed.logits(self.normed(stream))
+
+
+class OneByOne:
+    """The two verbs on a model that cannot be packed. Each passage and each sample runs alone."""
+
+    def __init__(self, passes: _Passes) -> None:
+        self._passes = passes
+
+    def capture(
+        self, passages: Sequence[Passage], layers: Sequence[int], *, predictions: bool = False
+    ) -> list[Capture]:
+        return [self._passes.capture([p], layers, predictions=predictions)[0] for p in passages]
+
+    def generate(
+        self,
+        prompts: Sequence[Passage],
+        max_tokens: int,
+        layers: Sequence[int] = (),
+        *,
+        samples: int = 0,
+        trace: bool = False,
+        keep: Keep = list,
+    ) -> list[Completion]:
+        def alone(index: int, sample: int) -> Completion:
+            (completion,) = self._passes.generate(
+                [prompts[index]],
+                max_tokens,
+                layers,
+                samples=min(samples, 1),
+                trace=trace,
+                keep=lambda grown: grown if keep([replace(grown[0], prompt=index)]) else [],
+                seed=index * samples + sample,
+            )
+            return replace(completion, prompt=index)
+
+        return [alone(i, sample) for i in range(len(prompts)) for sample in range(samples or 1)]
 
 
 def _traced(fed: Iterable[Completion], found: list[Tensor], logits: Tensor) -> Iterator[Completion]:
@@ -151,9 +225,12 @@ def _greedy(logits: Tensor) -> Iterator[Draws]:
 
 
 def _sampled(logits: Tensor, live: list[Completion], generator: torch.Generator) -> Iterator[Draws]:
-    for each, chances in zip(live, logits.softmax(-1).cpu(), strict=True):
-        counts = Counter(chances.multinomial(each.samples, True, generator=generator).tolist())
-        yield [(token, float(chances[token].log()), count) for token, count in counts.items()]
+    """Only the draws leave the device, never a whole vocabulary."""
+    logprobs = logits.log_softmax(-1)
+    tokens = logprobs.exp().multinomial(max(c.samples for c in live), True, generator=generator)
+    for each, *row in zip(live, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True):
+        counts = Counter(list(zip(*row, strict=True))[: each.samples])
+        yield [(token, logprob, count) for (token, logprob), count in counts.items()]
 
 
 def _streams(by_layer: list[Tensor], passages: Sequence[Passage]) -> Sequence[Tensor]:

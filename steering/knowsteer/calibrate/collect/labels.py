@@ -28,7 +28,7 @@ def label(model: LanguageModel, entities: Sequence[Entity]) -> list[Labelled]:
         lambda batch: _sample(model, batch),
         [_cloze(model, entity, attribute) for entity, attribute in asked],
         settings=["label", GRADER, SAMPLES, HITS_NEEDED, MAX_TOKENS],
-        batch=64,
+        batch=model.batch_size // 3,  # Its samples part into about three sequences.
         order=lambda cloze: cloze[0],
     )
     right = Counter(e.name for (e, _), ok in zip(asked, verdicts, strict=True) if ok)
@@ -63,7 +63,8 @@ def _cloze(model: LanguageModel, entity: Entity, attribute: str) -> _Cloze:
     check_answers(attribute, entity.attributes[attribute], entity.name)
     prompt = model.prompt(ask(wording(attribute).fit[0], entity), entity.name)
     opening = ("" if model.tokenizer.chat_template else " ") + unfinished_answer(attribute, entity)
-    tokens = prompt.tokens + model.tokenizer.encode(opening, add_special_tokens=False)
+    skipped = model.reasoning.skipped(prompt.tokens) if model.reasoning else []
+    tokens = prompt.tokens + skipped + model.tokenizer.encode(opening, add_special_tokens=False)
     return tokens, attribute, entity.attributes[attribute]
 
 
@@ -84,5 +85,5 @@ def _sample(model: LanguageModel, batch: Sequence[_Cloze]) -> list[bool]:
         return [c for c in unsettled if hits[c.prompt] < HITS_NEEDED <= SAMPLES - misses[c.prompt]]
 
     prompts = [Passage(tokens) for tokens, *_ in batch]
-    model.engine.generate(prompts, MAX_TOKENS, samples=SAMPLES, keep=undecided)
+    model.backend.generate(prompts, MAX_TOKENS, samples=SAMPLES, keep=undecided)
     return [count >= HITS_NEEDED for count in hits]

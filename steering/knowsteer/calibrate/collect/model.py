@@ -2,8 +2,8 @@
 
 import ctypes
 import platform
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,34 @@ from torch import Tensor
 
 from knowsteer.calibrate.collect.batch import Passage, Site
 from knowsteer.calibrate.collect.cache import Cache
-from knowsteer.calibrate.collect.engine import Capture, Completion, LocalEngine
+from knowsteer.calibrate.collect.engine import (
+    Capture,
+    Completion,
+    LocalEngine,
+    OneByOne,
+    Opaque,
+    load_engine,
+)
+from knowsteer.calibrate.collect.reasoning import MARK_TOKENS, Reasoning
+from knowsteer.calibrate.collect.remote import RemoteEngine
+from knowsteer.calibrate.collect.server import Server
+from knowsteer.calibrate.collect.template import ANY_CHAT, Template
+from knowsteer.calibrate.config import BATCH_SIZE, REASONING_TOKENS
 from knowsteer.models.architecture import shape_of
-from knowsteer.models.chat import render_chat
 from knowsteer.models.families import FAMILIES
-from knowsteer.models.loading import commit_of, load_config, load_tokenizer
-from knowsteer.models.text import pieces_of
-from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
-from knowsteer_common.errors import KnowsteerError, RequestError, listing
+from knowsteer.models.loading import (
+    commit_of,
+    context_of,
+    load_config,
+    load_tokenizer,
+    quantization_of,
+)
+from knowsteer.steering.prompt import Layout, Message
+from knowsteer_common.errors import KnowsteerError, listing
 
-_BATCH_TOKENS, _BATCH_PROMPTS, _SHORT_PROMPT = 2048, 192, 128
+_SHORT_PROMPT = 128  # Each so many more tokens count as one more prompt in a batch.
+_TOKENS_PER_PROMPT = 11  # Sizes a batch that is only read.
+_UNSTATED_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -40,24 +58,46 @@ class Prompt:
 
 
 class LanguageModel:
-    def __init__(self, name: str, cache: Path, dtype: str = "auto") -> None:
-        self.dtype = dtype
-        self.name, self._folder, config = name, cache, load_config(name)
-        self.shape, self.config = shape_of(config), config.get_text_config()
-        if not self.shape.family:
-            raise KnowsteerError(
-                f"Models of type {self.shape.model_type!r} are not supported by calibration and "
-                f"the studies, which look inside a model's blocks. Supported: {listing(FAMILIES)}."
-            )
-        self.revision = commit_of(name)
-        self.tokenizer = load_tokenizer(name)
-        files = sorted(Path(name).glob("*.safetensors"))
-        versions = [self.revision, *(f.stat().st_mtime_ns for f in files)]
-        self.cache = Cache(cache, [name, dtype, *versions])
+    def __init__(
+        self,
+        name: str,
+        cache: Path,
+        dtype: str = "auto",
+        *,
+        batch_size: int = BATCH_SIZE,
+        variables: Mapping[str, Any] | None = None,
+        reasoning_tokens: int = REASONING_TOKENS,
+        server: Server | None = None,
+    ) -> None:
+        """`variables` are the chat template's. With a `server`, `name` gives only the tokenizer."""
+        self.dtype, self._folder, self._server = dtype, cache, server
+        self.batch_size, self.batch_tokens = batch_size, batch_size * _TOKENS_PER_PROMPT
+        identity: Any
+        if server:
+            served, identity = server.served, server.served.model_dump()
+            self.name, self.revision, self.shape = served.model, served.revision, served.shape
+            self.context, self.quantization = server.context, served.quantization
+            self.tokenizer = server.tokenizer(name)
+        else:
+            config, files = load_config(name), sorted(Path(name).glob("*.safetensors"))
+            self.name, self.revision, self.shape = name, commit_of(name), shape_of(config)
+            self.context = context_of(config) or _UNSTATED_CONTEXT
+            self.quantization, self.tokenizer = quantization_of(config), load_tokenizer(name)
+            identity = [name, dtype, self.revision, *(f.stat().st_mtime_ns for f in files)]
+        self.cache = Cache(cache, identity)
+        self.template = Template(self.tokenizer, variables, cache)
+        self.reasoning_tokens = min(reasoning_tokens, self.context // 2)
+        self.cut_short: list[bool] = []  # For each reasoning so far.
+        if server:
+            RemoteEngine(server).check(self.template, self.tokenizer)
+
+    @cached_property
+    def config(self) -> Any:
+        return load_config(self.name).get_text_config()
 
     def reference(self, name: str) -> "LanguageModel":
         """A larger model, whose doubts can be set against this one's."""
-        larger = LanguageModel(name, self._folder, self.dtype)
+        larger = LanguageModel(name, self._folder, self.dtype, batch_size=self.batch_size)
         if self.tokenizer.get_vocab() != larger.tokenizer.get_vocab():
             raise KnowsteerError(
                 f"{name} has a different tokenizer from {self.name}, so their doubts cannot be "
@@ -66,12 +106,26 @@ class LanguageModel:
         return larger
 
     @cached_property
+    def backend(self) -> LocalEngine | OneByOne | RemoteEngine:
+        """The two verbs, with no cache. A run that is wholly cached never loads the weights."""
+        if self._server:
+            return RemoteEngine(self._server)
+        return load_engine(self.name, self.tokenizer, self.dtype)
+
+    @property
     def engine(self) -> LocalEngine:
-        """Loaded on first use: a run that is wholly cached never needs the weights."""
-        return LocalEngine(self.name, self.tokenizer, self.dtype)
+        """For what looks inside the blocks, or at the final norm and the head."""
+        if self._server:
+            raise Opaque("It needs the model's weights, which a server does not give.")
+        if not self.shape.family or not isinstance(self.backend, LocalEngine):
+            raise Opaque(
+                f"It looks inside the model's blocks, which is not supported for this "
+                f"{self.shape.model_type!r}. Supported: {listing(FAMILIES)}."
+            )
+        return self.backend
 
     def unload(self) -> None:
-        self.__dict__.pop("engine", None)
+        self.__dict__.pop("backend", None)
         # glibc keeps gigabytes of what was freed, and the next model would come on top of them.
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
@@ -85,17 +139,19 @@ class LanguageModel:
         *,
         trace: bool = False,
     ) -> list[Completion]:
-        """The greedy completion of each prompt."""
+        """The greedy answer to each prompt."""
+        thoughts = self._thoughts(title, prompts)
         results = self.cache.map(
             title,
-            lambda b: [*map(vars, self.engine.generate(b, max_tokens, layers, trace=trace))],
-            prompts,
+            lambda b: [*map(vars, self.backend.generate(b, max_tokens, layers, trace=trace))],
+            list(map(_followed_by, prompts, thoughts)),
             settings=["generate", max_tokens, list(layers), trace],
-            batch=_BATCH_PROMPTS,
+            batch=self.batch_size,
             order=Passage.order,
-            size=lambda prompt: (2 if prompt.steering else 1) + len(prompt.tokens) // _SHORT_PROMPT,
+            size=_size,
         )
-        return [Completion(**each) for each in results]
+        pairs = zip(results, thoughts, strict=True)
+        return [replace(Completion(**each), reasoning=thought) for each, thought in pairs]
 
     def sample(
         self,
@@ -105,23 +161,77 @@ class LanguageModel:
         layers: Sequence[int],
         samples: int,
     ) -> list[list[Completion]]:
-        """Each prompt's distinct completions at temperature 1, traced if there are layers."""
+        """Each prompt's answers at temperature 1, traced if there are layers.
+
+        They share one greedy reasoning. Equal answers may come as one, with more `samples`.
+        """
 
         def work(batch: Sequence[Passage]) -> list[list[dict[str, Any]]]:
-            drawn = self.engine.generate(
+            drawn = self.backend.generate(
                 batch, max_tokens, layers, samples=samples, trace=bool(layers)
             )
             return [[vars(c) for c in drawn if c.prompt == index] for index in range(len(batch))]
 
+        thoughts = self._thoughts(title, prompts)
         results = self.cache.map(
             title,
             work,
-            prompts,
+            list(map(_followed_by, prompts, thoughts)),
             settings=["sample", max_tokens, list(layers), samples],
-            batch=_BATCH_PROMPTS // samples,
+            batch=self.batch_size // samples,
             order=Passage.order,
         )
-        return [[Completion(**each) for each in own] for own in results]
+        pairs = zip(results, thoughts, strict=True)
+        return [
+            [replace(Completion(**c), reasoning=thought) for c in own] for own, thought in pairs
+        ]
+
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        """Set if the model thinks before it answers. Only its reply can tell."""
+        if not (possible := Reasoning.possible(self.tokenizer)):
+            return None
+        (reply,) = self.cache.map(
+            "Seeing whether it thinks",
+            lambda batch: [each.tokens for each in self.backend.generate(batch, MARK_TOKENS)],
+            [prompt := Passage(self.template.render(ANY_CHAT))],
+            settings=["opening", MARK_TOKENS],
+            batch=1,
+            order=Passage.order,
+        )
+        return next((each for each in possible if each.begins(prompt.tokens, reply)), None)
+
+    @property
+    def room(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self.context - (self.reasoning_tokens + MARK_TOKENS if self.reasoning else 0)
+
+    def _thoughts(self, title: str, prompts: Sequence[Passage]) -> list[list[int]]:
+        """The tokens between each prompt and its answer."""
+        if not (marks := self.reasoning):
+            return [[] for _ in prompts]
+
+        def work(batch: Sequence[Passage]) -> list[tuple[list[int], bool]]:
+            def thinking(grown: list[Completion]) -> list[Completion]:
+                return [c for c in grown if marks.goes_on(batch[c.prompt].tokens, c.tokens)]
+
+            replies = self.backend.generate(batch, self.reasoning_tokens, keep=thinking)
+            return [
+                (marks.before_answer(p.tokens, reply), marks.is_cut_short(p.tokens, reply))
+                for p, reply in zip(batch, replies, strict=True)
+            ]
+
+        results = self.cache.map(
+            f"{title}: reasoning",
+            work,
+            [replace(prompt, positions=()) for prompt in prompts],
+            settings=["reasoning", self.reasoning_tokens],
+            batch=self.batch_size,
+            order=Passage.order,
+            size=lambda prompt: _size(prompt) + self.reasoning_tokens // _SHORT_PROMPT,
+        )
+        self.cut_short += [cut for _, cut in results]
+        return [tokens for tokens, _ in results]
 
     def capture(
         self,
@@ -132,12 +242,17 @@ class LanguageModel:
         *,
         predictions: bool = False,
     ) -> list[Capture]:
+        def work(batch: Sequence[Passage]) -> list[Capture]:
+            if site == "block":
+                return self.backend.capture(batch, layers, predictions=predictions)
+            return self.engine.capture(batch, layers, site, predictions=predictions)
+
         results = self.cache.map(
             title,
-            lambda b: [*map(vars, self.engine.capture(b, layers, site, predictions=predictions))],
+            lambda batch: [*map(vars, work(batch))],
             passages,
             settings=["capture", list(layers), site, predictions],
-            batch=_BATCH_TOKENS,
+            batch=self.batch_tokens,
             order=Passage.order,
             size=lambda passage: len(passage.tokens),
         )
@@ -163,28 +278,13 @@ class LanguageModel:
         history: Sequence[Message] = (),
     ) -> Prompt:
         """A question as the server would see it, after the earlier messages in `history`."""
-        entities = [entity] if entity else []
-        messages: list[Message] = [*history, {"role": "user", "content": question}]
-        if not self.tokenizer.chat_template:
-            heads = {"user": "Question: ", "assistant": "Answer: "}
-            text = "".join(
-                f"{heads.get(m.get('role', ''), '')}{message_text(m)}\n" for m in messages
-            )
-            tokens = self.tokenizer.encode(text + "Answer:")
-            return Prompt(tokens, raw_layout(pieces_of(self.tokenizer, tokens), entities))
-        if system and self._has_system_role:
-            messages.insert(0, {"role": "system", "content": system})
-        elif system:
-            messages[0] = {"role": "user", "content": f"{system}\n\n{messages[0]['content']}"}
-        tokens = render_chat(self.tokenizer, messages)
-        marked = MarkedChat(messages, entities)
-        text = "".join(pieces_of(self.tokenizer, render_chat(self.tokenizer, marked.messages)))
-        return Prompt(tokens, marked.layout(pieces_of(self.tokenizer, tokens), text))
+        turns = [*history, {"role": "user", "content": question}]
+        return Prompt(*self.template.laid_out(turns, system, [entity] if entity else []))
 
-    @cached_property
-    def _has_system_role(self) -> bool:
-        try:
-            render_chat(self.tokenizer, [{"role": r, "content": "Hi"} for r in ("system", "user")])
-        except RequestError:
-            return False
-        return True
+
+def _followed_by(prompt: Passage, tokens: list[int]) -> Passage:
+    return replace(prompt, tokens=prompt.tokens + tokens)
+
+
+def _size(prompt: Passage) -> int:
+    return (2 if prompt.steering else 1) + len(prompt.tokens) // _SHORT_PROMPT

@@ -75,7 +75,7 @@ def _passage(model: LanguageModel, item: QuizItem) -> Passage:
     question, entity = item.question, item.question.entity if item.about else None
     system = None if question.history else any_system_prompt(random.Random(question.question))
     prompt = model.prompt(question.message()["content"], entity, system, question.history)
-    if len(prompt.tokens) > (most := model.config.max_position_embeddings - REPLY_TOKENS):
+    if len(prompt.tokens) > (most := model.room - REPLY_TOKENS):
         raise KnowsteerError(
             f"The prompt for {question.question[:60]!r} has {len(prompt.tokens)} tokens, and the "
             f"model has room for {most}. Shorten it, or leave contexts out with --column context=."

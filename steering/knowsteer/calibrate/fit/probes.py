@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from tqdm import tqdm
 
 from knowsteer.artifacts.profile import Latent, LatentProbe, Probe, Term
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect.activations import Activations
+from knowsteer.calibrate.fit.linear import logistic, ridge
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.statistics import ranking
 
@@ -103,14 +104,10 @@ class Recipe:
         features -= features.mean(0)
         features /= spread
         if examples.targets is None:
-            model = LogisticRegression(
-                C=self.penalty, class_weight="balanced", max_iter=300, tol=1e-3
-            )
-            model.fit(features, examples.labels[rows])
+            weight = logistic(features, examples.labels[rows], self.penalty)
         else:
-            model = Ridge(len(self.layers) / self.penalty).fit(features, examples.targets[rows])
-        weight = model.coef_.ravel() / spread
-        return dict(zip(self.layers, np.split(weight, len(self.layers)), strict=True))
+            weight = ridge(features, examples.targets[rows], len(self.layers) / self.penalty)
+        return dict(zip(self.layers, np.split(weight / spread, len(self.layers)), strict=True))
 
 
 def apply(weights: Weights, features: Features) -> np.ndarray:

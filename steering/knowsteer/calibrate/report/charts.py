@@ -8,6 +8,7 @@ from torch import Tensor
 
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Opaque
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer_common.charts import Plot, Series, Table
 
@@ -40,9 +41,13 @@ def dashboard(
         for value, tokens in heapq.nlargest(_SHOWN, found)
         if value > 0
     ]
-    tokens = ", ".join(map(repr, promoted(model, sae.decoder[sae.row(latent)])))
+    try:
+        tokens = ", ".join(map(repr, promoted(model, sae.decoder[sae.row(latent)])))
+        effect = f"It promotes {tokens}"
+    except Opaque as reason:
+        effect = f"The logit lens is skipped. {reason}"
     return Table(
-        title=f"{title}. It promotes {tokens}",
+        title=f"{title}. {effect}",
         columns=["Activation", "After", "On the token"],
         rows=examples,
     )

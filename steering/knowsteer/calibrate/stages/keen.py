@@ -15,6 +15,7 @@ from knowsteer.calibrate.collect.quiz import Quiz
 from knowsteer.calibrate.fit.descent import descend
 from knowsteer.calibrate.fit.probes import Examples, linear_factor
 from knowsteer.calibrate.stages.result import StageResult
+from knowsteer.models.loading import best_device
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.statistics import Figure, correlation, estimate
@@ -91,22 +92,26 @@ def averaged(layers: Iterable[Tensor], gold: Gold) -> tuple[Tensor, list[Tensor]
 def train(features: Tensor, gold: Gold) -> Tensor:
     """[width] theta of sigmoid(theta . features), by squared error. Validation picks the rate."""
     x, y = features[gold.splits == "train"], torch.tensor(gold.shares[gold.splits == "train"])
-    held = gold.splits == "validation"
-    x_held, ones = features[held], np.ones(held.sum())
+    held, device = gold.splits == "validation", best_device()
+    x, y, x_held = (each.float().to(device) for each in (x, y, features[held]))
+
+    def pearson(probe: nn.Module) -> float:
+        scores = probe(x_held)[:, 0].sigmoid().cpu().numpy()
+        return correlation(scores, gold.shares[held])(np.ones(len(scores)))
 
     def attempt(step: float) -> tuple[float, Tensor]:
         torch.manual_seed(0)
-        probe = nn.Linear(x.shape[1], 1, bias=False)
+        probe = nn.Linear(x.shape[1], 1, bias=False).to(device)
         merit = descend(
             probe,
             lambda rows: (probe(x[rows])[:, 0].sigmoid() - y[rows]).square().mean(),
             len(x),
-            lambda: correlation(probe(x_held)[:, 0].sigmoid().numpy(), gold.shares[held])(ones),
+            lambda: pearson(probe),
             lr=step / x.shape[1],  # Adam moves every weight at once, so wider probes go slower.
             epochs=100,
             batch=32,
         )
-        return merit, probe.weight[0]
+        return merit, probe.weight[0].cpu()
 
     return max(map(attempt, (0.3, 3.0)), key=lambda each: each[0])[1]
 
