@@ -37,8 +37,8 @@ _BY_HAND = {
 
 
 def _open(name: str, config: CalibrationConfig, **more: Any) -> LanguageModel:
-    sizes = {"batch_size": config.batch_size, "reasoning_tokens": config.max_reasoning_tokens}
-    return LanguageModel(name, config.out / "cache", config.dtype, **sizes, **more)
+    more |= {"batch_size": config.batch_size, "reasoning_tokens": config.max_reasoning_tokens}
+    return LanguageModel(name, config.out / "cache", config.dtype, **more)
 
 
 def _main_model(config: CalibrationConfig) -> LanguageModel:
