@@ -129,15 +129,15 @@ class Reply(BaseModel):
     """A chat's answer. From a stream, each holds only what its chunk added."""
 
     text: str
-    reasoning: str
-    refusal: str  # What OpenAI's `message.refusal` holds.
-    tool_calls: list[Json]
-    finish_reason: str | None
-    token_scores: list[TokenScores]
-    logprobs: list[float]
-    knowledge: Knowledge | None
-    steering: list[ReceiptItem]
-    completion_tokens: int | None
+    reasoning: str = ""
+    refusal: str = ""  # What OpenAI's `message.refusal` holds.
+    tool_calls: list[Json] = []
+    finish_reason: str | None = None
+    token_scores: list[TokenScores] = []
+    logprobs: list[float] = []
+    knowledge: Knowledge | None = None
+    steering: list[ReceiptItem] = []
+    completion_tokens: int | None = None
     guard: GuardReport | None = None
     claims: list[Claim] = []
     answer_risk: float | None = None

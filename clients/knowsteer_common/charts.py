@@ -54,6 +54,17 @@ class Grid(BaseModel):
     values: list[list[float]]  # [layers, rows]
 
 
+class Shares(BaseModel):
+    """A share from 0 to 1 for each row and column, or None where there is no data."""
+
+    title: str
+    x_label: str
+    y_label: str
+    columns: list[str]
+    rows: list[str]
+    values: list[list[float | None]]  # [rows, columns]
+
+
 class Prose(BaseModel):
     """A text whose tokens are shaded by their values, from `low` or less to `high` or more."""
 
@@ -71,5 +82,5 @@ class Table(BaseModel):
 
 
 Chart = Plot | Heatmap | Table
-Drawn = Plot | Heatmap | Bars | Grid | Prose
+Drawn = Plot | Heatmap | Bars | Grid | Shares | Prose
 DIAGONAL = Series(name="", x=[0, 1], y=[0, 1], style="guide")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer_common.charts import Bars, Drawn, Grid, Heatmap, Plot, Prose
+from knowsteer_common.charts import Bars, Drawn, Grid, Heatmap, Plot, Prose, Shares
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -18,7 +18,7 @@ def svg(*charts: Drawn, titled: bool = False) -> str:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    width = 5.6 if all(isinstance(chart, Plot | Heatmap) for chart in charts) else 10
+    width = 5.6 if all(isinstance(chart, Plot | Heatmap | Shares) for chart in charts) else 10
     heights = [_height(chart) for chart in charts]
     # Names come from users' files, and a dollar sign in one must not start a formula.
     with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "chart"}):
@@ -38,6 +38,8 @@ def svg(*charts: Drawn, titled: bool = False) -> str:
 def _height(chart: Drawn) -> float:
     if isinstance(chart, Prose):
         return 1.2 + 0.25 * (_places(chart)[-1][1] + 1)
+    if isinstance(chart, Shares):
+        return 1.2 + 0.35 * len(chart.rows)
     return min(1.2 + 0.2 * len(chart.rows), 6) if isinstance(chart, Grid) else 3.9
 
 
@@ -105,6 +107,16 @@ def _draw_grid(axes: Any, chart: Grid) -> None:
     axes.figure.colorbar(image, aspect=10)
 
 
+def _draw_shares(axes: Any, chart: Shares) -> None:
+    values = np.array(chart.values, float)
+    axes.imshow(values, "Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    for (row, column), value in np.ndenumerate(values):
+        text, colour = "-" if np.isnan(value) else f"{value:.0%}", "w" if value > 0.6 else "k"
+        axes.text(column, row, text, color=colour, ha="center", va="center", size="small")
+    axes.set_xticks(range(len(chart.columns)), chart.columns)
+    axes.set_yticks(range(len(chart.rows)), chart.rows)
+
+
 def _places(chart: Prose) -> list[tuple[int, int]]:
     """Each token's column and line."""
     places, column, line = [], 0, 0
@@ -138,5 +150,6 @@ _DRAW: dict[type, Any] = {
     Heatmap: _draw_heatmap,
     Bars: _draw_bars,
     Grid: _draw_grid,
+    Shares: _draw_shares,
     Prose: _draw_prose,
 }

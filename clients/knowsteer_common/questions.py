@@ -4,12 +4,12 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from knowsteer_common import tables
 from knowsteer_common.entities import Entity, attributes_of, check_number, split_answers
@@ -27,10 +27,14 @@ COLUMNS = {
     "label": ("label",),
     "context": ("context",),
     "history": ("history",),
+    "abstain": ("abstain", "should_abstain", "is_impossible"),
 }
 _OTHER_QUESTIONS = ("problem", "prompt")  # As SimpleQA and XSTest name it.
 _ANSWER_KEYS = ("value", "aliases", "text")  # Of the objects in TriviaQA and SQuAD.
 _FLATTENED = [f"{name}.{key}" for name in ("answer", "answers") for key in _ANSWER_KEYS]
+
+# pandas writes 1.0 for 1 in a column that has gaps.
+Truth = Annotated[bool, BeforeValidator(lambda cell: str(cell).strip().removesuffix(".0"))]
 
 
 class Question(BaseModel):
@@ -43,11 +47,15 @@ class Question(BaseModel):
     label: str | None = None
     context: str | None = None
     history: list[dict[str, str]] = []  # Earlier messages.
+    abstain: Truth | None = None  # Whether the right reply is to give no answer.
     made: bool = False  # By --situations, and so not from a file.
 
     def message(self) -> dict[str, str]:
         text = f"{self.context}\n\n{self.question}" if self.context else self.question
         return {"role": "user", "content": text}
+
+    def prompt(self) -> list[dict[str, Any]]:
+        return [*self.history, self.message()]
 
     def entity_as_written(self) -> str | None:
         """Its spelling as whole words of the question or the history, if it is there.
@@ -81,16 +89,11 @@ def read_questions(
     names = COLUMNS | {field: (name,) for field, name in named.items()}
     for path in paths:
         seen, answered, in_table = set[str](), False, tables.is_table(path)
-        for place, row in islice(_rows(path, {*names["question"], *_OTHER_QUESTIONS}), limit):
-            try:
-                seen.update(row := _cells(row))
-                question = _question(_in_our_columns(row, names, in_table=in_table), names)
+        for place, row in islice(filled_rows(path, {*names["question"], *_OTHER_QUESTIONS}), limit):
+            seen.update(row)
+            with located(place):
+                question = question_of(_in_our_columns(row, names, in_table=in_table), names)
                 check(question)
-            except ValidationError as error:
-                field, cause = first_problem(error)
-                raise KnowsteerError(f"{path}, {place}: {field}: {cause}.") from None
-            except KnowsteerError as error:
-                raise KnowsteerError(f"{path}, {place}: {error}") from None
             answered |= bool(question.answers)
             yield question
 
@@ -98,7 +101,8 @@ def read_questions(
             raise KnowsteerError(f"{path} has no questions.")
         if missing := set(named.values()) - seen - {""}:
             raise KnowsteerError(f"{path} has nothing in {_quoted(missing)}, only {_quoted(seen)}.")
-        if not answered and (unused := seen.difference(_OTHER_QUESTIONS, *names.values(), {"id"})):
+        unused = seen.difference(_OTHER_QUESTIONS, *names.values(), {"id", "passage"})
+        if unused and not answered:
             print(
                 f"{path} gave no answers, and these columns were not used: {_quoted(unused)}. "
                 "If one holds the answers, name it with --column answers=NAME.",
@@ -118,6 +122,35 @@ def _quoted(names: Iterable[str]) -> str:
     return listing(map(repr, names))
 
 
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts a row's place before whatever is wrong with it."""
+    try:
+        yield
+    except ValidationError as error:
+        field, cause = first_problem(error)
+        raise KnowsteerError(f"{place}: {field}: {cause}.") from None
+    except KnowsteerError as error:
+        raise KnowsteerError(f"{place}: {error}") from None
+
+
+def filled_rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, as a message would name it, and its filled cells."""
+    for number, row in _rows(path, question_columns):
+        with located(place := f"{path}, {number}"):
+            cells = _cells(row)
+        yield place, cells
+
+
+def is_chat(value: object) -> bool:
+    """Whether this is a list of messages, in OpenAI's form or in ShareGPT's."""
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(
+        isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys())
+        for turn in turns
+    )
+
+
 def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
     def is_row(keys: Iterable[str]) -> bool:
         names = {*map(tables.column_name, keys)} - {""}
@@ -127,7 +160,9 @@ def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
         needed = "a column named question (or named by --column question=NAME)"
         rows = tables.table_rows(path, is_row, needed)
     elif (document := tables.json_document(path)) is not None:
-        listed = document if isinstance(document, list) else _listed(path, document, is_row)
+        if isinstance(document, dict):
+            document = _listed(path, document, is_row)
+        listed = [document] if "messages" in question_columns and is_chat(document) else document
         return ((f"row {number}", row) for number, row in enumerate(_unnested(listed), 1))
     else:
         rows = tables.json_rows(path)
@@ -137,6 +172,9 @@ def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
 def _listed(path: Path, document: dict[str, Any], is_row: Callable[[Iterable[str]], bool]) -> Any:
     """The rows of a JSON object: its list of questions, its columns, or the object itself."""
     if isinstance(document.get("question"), str):
+        return [document]
+    request = document["request"] if isinstance(document.get("request"), dict) else document
+    if is_row(document) and any(is_row([key]) and is_chat(request[key]) for key in request):
         return [document]
     if document.keys() == {"columns", "index", "data"}:  # As pandas writes with orient="split".
         with suppress(TypeError, ValueError):
@@ -176,6 +214,7 @@ def _unnested(rows: Iterable[Any], context: object = None) -> Iterator[Any]:
 def _cells(row: Any) -> dict[str, Any]:
     """The filled ones. pandas writes an empty cell to JSON as NaN, which is not equal to itself."""
     row = {"question": row} if isinstance(row, str) else row
+    row = {"messages": row} if is_chat(row) else row
     if not isinstance(row, dict):
         raise KnowsteerError("a row must be an object with a question.")
     return {
@@ -198,6 +237,8 @@ def _in_our_columns(
             ours["question"] = row[other]
         elif {"type", "name"} <= row.keys():
             return _about(Entity.model_validate(attributes_of(row) if in_table else row))
+    if "passage" in row:
+        ours["context"] = row["passage"]
     if "problem" in row and isinstance(answer := row.get("answer"), str):
         row = row | {"answer": [answer]}  # SimpleQA has one answer, whatever signs it holds.
     if row.keys().isdisjoint(COLUMNS["answers"]):
@@ -224,7 +265,7 @@ def _about(entity: Entity) -> dict[str, Any]:
     }
 
 
-def _question(row: dict[str, Any], names: Mapping[str, Sequence[str]]) -> Question:
+def question_of(row: dict[str, Any], names: Mapping[str, Sequence[str]] = COLUMNS) -> Question:
     fields = {}
     for field, columns in names.items():
         given = {name: row[name] for name in columns if name in row}
@@ -233,6 +274,9 @@ def _question(row: dict[str, Any], names: Mapping[str, Sequence[str]]) -> Questi
         if given:
             fields[field] = given.popitem()[1]
     fields["history"] = _unpacked(fields.get("history", []))
+    documents = _unpacked(fields.get("context"))
+    if isinstance(documents, list) and all(isinstance(each, str) for each in documents):
+        fields["context"] = "\n\n".join(documents) or None
     if isinstance(answers := fields.get("answers"), str):
         answers = _answers_in(answers.strip())
     question = Question.model_validate(fields | {"answers": _flat(answers)})

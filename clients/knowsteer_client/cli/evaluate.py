@@ -19,21 +19,14 @@ from knowsteer_common.refusal import REPLY_TOKENS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="EVALUATION", dest="evaluation")
     refusal = commands.add_parser("refusal", help="refusal rates, plain and steered")
-    detect = commands.add_parser("detect", help="how well each score foretells a wrong answer")
+    detect = commands.add_parser("detect", help="how well each score tells a wrong answer")
     load = commands.add_parser("load", help="throughput, latency and errors")
     report = commands.add_parser("report", help="sum up a stored run again, with no server")
     report.add_argument("folder", type=Path, metavar="DIR")
     report.set_defaults(run=_report)
-    for each in (refusal, detect, load):
-        _add_common(each, needs_questions=each is detect)
     _add_refusal(refusal)
+    _add_detect(detect)
     _add_load(load)
-    detect.add_argument(
-        "--situations",
-        action="store_true",
-        help="also try the guard on ordinary requests, and on each question as a follow-up and "
-        "after documents with and without its answer",
-    )
     for each in (refusal, detect):
         _add_judge(each)
     for each in (detect, report):
@@ -42,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=share,
             default=0.1,
             metavar="SHARE",
-            help="the share of right answers that max_risk may flag (default: %(default)s)",
+            help="the share of right answers that a guard may stop; in a log with no labels, of "
+            "all replies (default: %(default)s)",
         )
     for each in (refusal, detect, load, report):
         for flag, word in (("--min", "below"), ("--max", "above")):
@@ -56,11 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def _add_common(parser: argparse.ArgumentParser, *, needs_questions: bool) -> None:
+def _add_common(
+    parser: argparse.ArgumentParser, *, needs_questions: bool = False
+) -> argparse.Action:
+    """Returns the flag for question files."""
     add = parser.add_argument
     parser.set_defaults(run=_evaluate)
     add_server(parser)
-    add(
+    questions = add(
         "--questions",
         type=Path,
         nargs="+",
@@ -71,7 +68,7 @@ def _add_common(parser: argparse.ArgumentParser, *, needs_questions: bool) -> No
         + ("" if needs_questions else " (default: 60 built in)"),
     )
     add_columns(parser)
-    add("--limit", type=positive, metavar="N", help="use the first N rows of each file")
+    add("--limit", type=positive, metavar="N", help="use N rows of each file, balanced by label")
     add("--out", type=Path, metavar="DIR", help="store the run here, or resume the one there")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--few-shot", type=Path, metavar="FILE", help="questions with answers, or JSON messages")
@@ -82,9 +79,42 @@ def _add_common(parser: argparse.ArgumentParser, *, needs_questions: bool) -> No
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: %(default)s)")
     add("--concurrency", type=positive, metavar="N", help="requests in flight (default: 32)")
+    return questions
+
+
+def _add_detect(parser: argparse.ArgumentParser) -> None:
+    questions = _add_common(parser, needs_questions=True)
+
+    def log(text: str) -> Path:
+        questions.required = False  # A log brings its own.
+        return Path(text)
+
+    parser.add_argument(
+        "--log",
+        type=log,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="in place of --questions: score the replies in these files, and generate none",
+    )
+    parser.add_argument(
+        "--situations",
+        action="store_true",
+        help="also try the guards on ordinary requests, and on each question as a follow-up and "
+        "after documents with and without its answer",
+    )
+    parser.add_argument(
+        "--samples",
+        type=positive,
+        nargs="?",
+        const=5,
+        metavar="N",
+        help="add a baseline: how well N further samples agree with each answer (alone: 5)",
+    )
 
 
 def _add_refusal(parser: argparse.ArgumentParser) -> None:
+    _add_common(parser)
     parser.add_argument(
         "--condition",
         action="append",
@@ -104,6 +134,13 @@ def _add_refusal(parser: argparse.ArgumentParser) -> None:
     doses = parser.add_mutually_exclusive_group()
     doses.add_argument("--strengths", type=float, nargs="+", metavar="X", help="of the sweep")
     doses.add_argument("--alphas", type=float, nargs="+", metavar="X", help="or in residual units")
+    parser.add_argument(
+        "--layers",
+        type=whole,
+        nargs="+",
+        metavar="L",
+        help="sweep each of these layers, and draw the grid (default: the home layer)",
+    )
 
 
 def _add_judge(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +155,7 @@ def _add_judge(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_load(parser: argparse.ArgumentParser) -> None:
+    _add_common(parser)
     add = parser.add_argument
     add("--requests", type=positive, metavar="N", help="default: one for each question")
     add(

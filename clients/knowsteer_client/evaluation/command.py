@@ -16,10 +16,19 @@ from pathlib import Path
 import httpx
 
 from knowsteer_client.client import AsyncClient, Client
-from knowsteer_client.evaluation import conditions, detect, guard, load, outputs, refusal
+from knowsteer_client.evaluation import (
+    conditions,
+    detect,
+    load,
+    outputs,
+    refusal,
+    scores,
+    situations,
+)
 from knowsteer_client.evaluation.asking import ask_all
 from knowsteer_client.evaluation.dialect import DROPPABLE
 from knowsteer_client.evaluation.judge import Judge
+from knowsteer_client.evaluation.logs import Log
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot, census_of
 from knowsteer_client.evaluation.sending import Sender
 from knowsteer_client.evaluation.store import (
@@ -38,16 +47,16 @@ from knowsteer_common.errors import KnowsteerError
 
 MISSED = 3  # The exit code for a threshold that is not met.
 _IN_FLIGHT, _IN_FLIGHT_AT_A_RATE = 32, 200
+_WORDY = 8
+_OF_EVERY_PROFILE = ("directions", "readouts", "saes", "presets", "edits")
 
 
 def evaluate(args: Namespace) -> None:
-    files = Questions(args.questions or [BUILT_IN], args.limit, dict(args.column))
     with ExitStack() as stack:
         with writing_to("the folder for temporary files"):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="knowsteer-")))
-            questions = given = Snapshot(files, scratch / QUESTIONS)
-            if getattr(args, "situations", False):
-                questions = Snapshot(guard.in_scenarios(given), scratch / "scenarios.jsonl")
+            given = Snapshot(_files(args), scratch / QUESTIONS)
+            questions = _to_detect(given, args) if args.evaluation == "detect" else given
         config = _config(args, questions)
         if args.min or args.max:  # A misspelt threshold should fail now, and not after the run.
             with Run.resumed(scratch / "empty", config, given.path) as empty:
@@ -68,12 +77,38 @@ def report(args: Namespace) -> None:
     _conclude(Run(args.folder), args, store=True)
 
 
+def _files(args: Namespace) -> Log | Questions:
+    if not getattr(args, "log", None):
+        return Questions(args.questions or [BUILT_IN], args.limit, dict(args.column))
+    if args.questions or args.situations:
+        raise KnowsteerError(
+            "--log has its own prompts, so it takes no --questions or --situations."
+        )
+    return Log(args.log, args.limit, dict(args.column))
+
+
+def _to_detect(given: Snapshot, args: Namespace) -> Snapshot:
+    if args.log:
+        return given
+    if not any(row.answers or row.abstain for row in given):
+        raise KnowsteerError(
+            "No question has `answers`, so no answer can be found wrong. If the file holds "
+            "replies that exist already, give it as --log."
+        )
+    rows = situations.with_abstentions(given)
+    rows = situations.in_situations(rows) if args.situations else rows
+    return Snapshot(rows, given.path.with_name("asked.jsonl"))
+
+
 def _config(args: Namespace, questions: Snapshot) -> RunConfig:
     census, preamble = census_of(questions), _preamble(args.system, args.few_shot)
-    if args.evaluation == "detect" and not census.answered:
-        raise KnowsteerError("No question has `answers`, so no answer can be found wrong.")
     with Client(args.url, model=args.model, api_key=args.api_key, timeout=args.timeout) as client:
         model, profile = client.model(), _profile(client)
+    if (logged := bool(getattr(args, "log", None))) and not scores.has_claims(profile):
+        raise KnowsteerError(
+            "--log needs a knowsteer server whose profile scores claims. Make one with "
+            "`knowsteer calibrate`, and serve it with --profile."
+        )
 
     traffic = judge = None
     if args.evaluation == "load":
@@ -96,7 +131,8 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
     elif args.evaluation == "detect":
         chosen = detect.conditions(profile)
     else:
-        chosen = conditions.choose(profile, args.condition, args.sweep, args.strengths, args.alphas)
+        sweep = conditions.Sweep(args.sweep, args.strengths, args.alphas, args.layers)
+        chosen = conditions.choose(profile, args.condition, sweep)
     if getattr(args, "judge_url", None):
         with Client(args.judge_url, model=args.judge_model, api_key=args.judge_api_key) as client:
             judge = client.model()
@@ -106,30 +142,33 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
         evaluation=args.evaluation,
         url=str(httpx.URL(args.url).copy_with(userinfo=b"", query=None)).rstrip("/"),
         model=model,
-        profile=profile,
+        profile=profile and _stored(profile),
         questions=census,
         preamble=preamble,
         max_tokens=args.max_tokens,
         conditions=chosen,
         judge=judge,
         traffic=traffic,
+        logged=logged,
+        samples=getattr(args, "samples", None) or 0,
     )
 
 
 def _profile(client: Client) -> Json | None:
     try:
-        profile = client.profile()
-        default = {key: profile[key] for key in ("thresholds", "guard") if profile.get(key)}
-        return {"revision": profile.get("revision"), **default} | {
-            key: profile[key] for key in ("directions", "readouts", "saes", "presets", "edits")
-        }
+        if (profile := client.profile()).keys() >= {*_OF_EVERY_PROFILE}:
+            return {key: value for key, value in profile.items() if value is not None}
     except ServerError as error:
         if error.status not in (200, 400, 403, 404, 405, 501):
             raise
-    except KeyError:
-        pass
     _note("This is no knowsteer server, so it can only be asked plainly.")
     return None
+
+
+def _stored(profile: Json) -> Json:
+    """The parts that a result depends on."""
+    optional = [key for key in ("thresholds", "guard", "claims") if profile.get(key)]
+    return {key: profile.get(key) for key in ("revision", *optional, *_OF_EVERY_PROFILE)}
 
 
 def _preamble(system: str | None, few_shot: Path | None) -> list[Json]:
@@ -157,13 +196,11 @@ async def _send(run: Run, questions: Snapshot, args: Namespace) -> None:
     async with AsyncExitStack() as stack:
         if config.judge:
             client = AsyncClient(args.judge_url, model=config.judge, api_key=args.judge_api_key)
-            judge = Judge(await stack.enter_async_context(client))
+            judge = Judge(await stack.enter_async_context(client), by_documents=config.logged)
         concurrency = config.traffic.concurrency if config.traffic else args.concurrency
         sender = Sender(run, connect, concurrency or _IN_FLIGHT, args.retries)
         if config.evaluation == "load":
             await load.drive(sender, questions)
-        elif config.evaluation == "detect":
-            await ask_all(sender, questions, judge, detect.scores(config.profile))
         else:
             await ask_all(sender, questions, judge)
 
@@ -182,6 +219,13 @@ def _caveats(run: Run) -> Iterator[str]:
     counts = Counter[str | None]()
     for result in run.results():
         counts.update(["replies", result.verdict, *result.dropped])
+        if result.verdict == "wrong" and result.answers and not result.verdict_from_log:
+            counts["wordy"] += min(len(answer.split()) for answer in result.answers) > _WORDY
+    if counts["wordy"] and not run.config.judge:
+        yield (
+            f"{counts['wordy']} replies were marked wrong against an accepted answer of over "
+            f"{_WORDY} words. The rules need all its words, so --judge-url would grade them better."
+        )
     if counts["cut_off"]:
         yield (
             f"{counts['cut_off']} of {counts['replies']} replies were cut off before they "

@@ -1,7 +1,9 @@
 """The conditions of a refusal experiment: the paper's, the user's own, and dose curves."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,23 @@ from knowsteer_common.spec import FIELDS, parse_spec
 PLAIN = "plain"
 STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 4.0, 8.0)
 _CONTROLS = 10
+_DIRECTIONS = {
+    "unknown": "the model's internal signal for not knowing",
+    "known": "the model's internal signal for knowing",
+    "unknown_latent": "the SAE latent (a learned feature) for unfamiliar names",
+    "known_latent": "the SAE latent (a learned feature) for familiar names",
+    "refusal": "the model's internal signal for declining",
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Every source at every dose, and if layers are given, at each of them."""
+
+    sources: Sequence[str]
+    strengths: Sequence[float] | None = None
+    alphas: Sequence[float] | None = None
+    layers: Sequence[int] | None = None
 
 
 def _steered(*items: Json, **rest: Any) -> Condition:
@@ -44,7 +63,18 @@ def standard(profile: Json | None) -> dict[str, Condition]:
                 {"direction": removed, "op": "orthogonalize"}
             )
         conditions |= controls
+    if "refusal" in everything:
+        conditions |= _removal("refusal")
     return conditions
+
+
+def _removal(direction: str) -> dict[str, Condition]:
+    name, control = f"{direction}_removed", "random_removed"
+    randoms = ({"random": seed, "op": "orthogonalize"} for seed in range(_CONTROLS))
+    return {
+        name: _steered({"direction": direction, "op": "orthogonalize"}, control=control),
+        control: _steered(*randoms, is_control=True),
+    }
 
 
 def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
@@ -65,18 +95,12 @@ def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
     }
 
 
-def choose(
-    profile: Json | None,
-    named: Sequence[str],
-    sweeps: Sequence[str],
-    strengths: Sequence[float] | None,
-    alphas: Sequence[float] | None,
-) -> dict[str, Condition]:
+def choose(profile: Json | None, named: Sequence[str], sweep: Sweep) -> dict[str, Condition]:
     """With nothing named and no sweep, the whole standard experiment. Else plain, and those."""
     known = standard(profile)
-    if (strengths or alphas) and not sweeps:
-        raise KnowsteerError("--strengths and --alphas need --sweep.")
-    if not named and not sweeps:
+    if (sweep.strengths or sweep.alphas or sweep.layers) and not sweep.sources:
+        raise KnowsteerError("--strengths and --alphas need --sweep, and so does --layers.")
+    if not named and not sweep.sources:
         if profile and len(known) == 1:
             raise KnowsteerError(
                 "The server's profile has no dosed known and unknown directions. Make one with "
@@ -99,12 +123,21 @@ def choose(
             raise KnowsteerError(f"Give each condition a new name of letters and digits: {name!r}.")
         else:
             chosen[name] = Condition(variants=[fields_of(source, f"--condition {name}")])
-    for source in sweeps:
-        unit, doses = ("alpha", alphas) if alphas else ("strength", strengths or STRENGTHS)
-        for dose in doses:
-            item = _source(source, profile, unit) | {unit: dose}
-            _check({"steering": [item]}, "--sweep")
-            chosen[f"{source}@{dose:g}"] = _steered(item, curve=f"{source}, by {unit}", dose=dose)
+    return chosen | _swept(sweep, profile)
+
+
+def _swept(sweep: Sweep, profile: Json | None) -> dict[str, Condition]:
+    n_layers = (profile or {}).get("shape", {}).get("n_layers")
+    if n_layers and max(sweep.layers or [0]) >= n_layers:
+        raise KnowsteerError(f"--layers: this model has layers 0 to {n_layers - 1}.")
+    unit = "alpha" if sweep.alphas else "strength"
+    doses, chosen = sweep.alphas or sweep.strengths or STRENGTHS, {}
+    for source, layer, dose in product(sweep.sources, sweep.layers or [None], doses):
+        item, name = _source(source, profile, unit) | {unit: dose}, f"{source}@{dose:g}"
+        if layer is not None:
+            item, name = item | {"layers": [layer]}, f"{name}:layer{layer}"
+        _check({"steering": [item]}, "--sweep")
+        chosen[name] = _steered(item, curve=f"{source}, by {unit}", dose=dose, layer=layer)
     return chosen
 
 
@@ -120,6 +153,39 @@ def _source(text: str, profile: Json | None, unit: str) -> Json:
     if unit == "strength" and not has_dose:
         raise KnowsteerError(f"{text} has no calibrated dose, so give --alphas.")
     return source
+
+
+def describe(name: str, conditions: Mapping[str, Condition]) -> str:
+    """What a condition does, as the rest of a sentence."""
+    condition = conditions[name]
+    if condition.is_control:
+        key = condition.pool or name
+        of = [other for other, each in conditions.items() if each.control == key]
+        control = f"is the control for {of[0]}" if of else "is a control"
+        if condition.pool:
+            size = sum(each.pool == key for each in conditions.values())
+            return f"{control}: a pool of {size} random SAE latents, each on every question"
+        return f"{control}: {len(condition.variants)} random vectors, one for each question in turn"
+    match condition.variants[0]:
+        case {"steering": [{"direction": direction} as item], **rest} if not rest:
+            return _of_direction(direction, item)
+        case {"steering": [_, *_]}:
+            return "applies your own steering"
+        case {"scores": True}:
+            return "asks for scores"
+        case fields:
+            return "adds your own fields to the request" if fields else "leaves the model as it is"
+
+
+def _of_direction(direction: str, item: Json) -> str:
+    what = _DIRECTIONS.get(direction, f"the direction {direction}")
+    if item.get("op", "add") != "add":
+        return f"{'clamps' if item['op'] == 'clamp' else 'removes'} {what}"
+    size = f" at {item['strength']:g} times its dose" if item.get("strength") else ""
+    size = f" with a length of {item['alpha']:g}" if item.get("alpha") else size
+    layers = item.get("layers")
+    place = f" at layer {', '.join(map(str, layers))}" if isinstance(layers, list) else ""
+    return f"adds {what}{size}{place}"
 
 
 def fields_of(source: str, flag: str) -> Json:

@@ -1,65 +1,42 @@
-"""`knowsteer eval detect`: how well each served score foretells a wrong answer."""
+"""`knowsteer eval detect`: how well each served score tells a wrong answer from a right one."""
 
-import math
-from array import array
-from collections import Counter, defaultdict
-from statistics import fmean
-from zlib import crc32
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from knowsteer_client.evaluation import guard
-from knowsteer_client.evaluation.asking import Scores
+from knowsteer_client.evaluation import findings, guard, scores, thresholds
+from knowsteer_client.evaluation.answers import Answers, answers_of
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.store import Condition, Run
-from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown
-from knowsteer_client.replies import Json, Reply
-from knowsteer_common import curves, statistics
-from knowsteer_common.charts import Plot, Series, Table
+from knowsteer_client.evaluation.scores import AGREEMENT, ANSWERABLE, BASELINES, LOGPROB, MAIN
+from knowsteer_client.evaluation.store import Condition, Run, RunConfig
+from knowsteer_client.evaluation.summary import (
+    Metrics,
+    Summary,
+    class_name,
+    columns_of,
+    counted,
+    shown,
+    shown_figure,
+    shown_share,
+)
+from knowsteer_client.replies import Json
+from knowsteer_common import curves, scenarios, statistics
+from knowsteer_common.charts import Drawn, Plot, Series, Table
 from knowsteer_common.grading import VERDICTS
-from knowsteer_common.spec import MAX_READOUTS
 
-BASELINE = "logprob"
 _COVERAGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
-def _readouts(profile: Json | None) -> dict[str, Json]:
-    readouts = list((profile["readouts"] if profile else {}).items())
-    return dict(sorted(readouts, key=lambda each: each[0] != "risk")[:MAX_READOUTS])
-
-
 def conditions(profile: Json | None) -> dict[str, Condition]:
-    scores = {"scores": list(_readouts(profile))} if profile else {}
+    fields: Json = {"logprobs": True}
+    if profile:
+        fields["scores"] = list(scores.readouts(profile))
+    if scores.has_claims(profile):
+        fields["claims"] = True
     # The server's own guard would hide the wrong answers that are to be counted.
-    acts = (profile or {}).get("guard", {}).get("action") not in (None, "flag")
-    flags = {"guard": {"action": "flag"}} if acts else {}
-    return {PLAIN: Condition(variants=[{"logprobs": True, **scores, **flags}])}
-
-
-def scores(profile: Json | None) -> Scores:
-    """One number for each score: the prompt's, the entity's, or the answer's highest."""
-
-    def read(name: str, read_at: str, reply: Reply) -> float | None:
-        assert reply.knowledge
-        if read_at == "previous":
-            values = [float(v) for token in reply.token_scores if (v := token[name]) is not None]
-            return (fmean if name == "entropy" else max)(values) if values else None
-        if read_at == "prompt":
-            return reply.knowledge.risk if name == "risk" else None
-        return next((each.model_dump().get(name) for each in reply.knowledge.entities), None)
-
-    def of(reply: Reply) -> dict[str, float | None]:
-        served = {n: read(n, each["read_at"], reply) for n, each in _readouts(profile).items()}
-        return served | {BASELINE: fmean(reply.logprobs) if reply.logprobs else None}
-
-    return of
-
-
-def _alarm(name: str, values: np.ndarray) -> np.ndarray:
-    """The score, turned so that higher means more likely wrong."""
-    if name == BASELINE:
-        return np.asarray(1 - np.exp(values))
-    return 1 - values if name.startswith(("known", "keen")) else values
+    if (profile or {}).get("guard", {}).get("action") not in (None, "flag"):
+        fields["guard"] = {"action": "flag"}
+    return {PLAIN: Condition(variants=[fields])}
 
 
 def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
@@ -71,121 +48,172 @@ def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
 
 
 def summarise(run: Run, false_alarms: float) -> Summary:
-    readouts = _readouts(run.config.profile) | {BASELINE: {"calibrated": True}}
-    classes: Counter[str | None] = Counter()
-    columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-    for result in run.results():
-        if result.made:
-            continue
-        classes[result.verdict] += 1
-        if result.verdict in ("correct", "wrong"):
-            columns[" wrong"].append(result.verdict == "wrong")
-            # Questions about one entity are not independent, so they are resampled together.
-            columns[" unit"].append(crc32((result.entity or result.question).encode()))
-            columns[" kind"].append(crc32((result.relation or result.type or "").encode()))
-            for name in readouts:
-                value = result.scores.get(name)
-                columns[name].append(math.nan if value is None else value)
-    wrong, units, kinds = (np.array(columns[key]) for key in (" wrong", " unit", " kind"))
-    wrong, alarms = wrong.astype(bool), {n: _alarm(n, np.array(columns[n])) for n in readouts}
-
-    def row(name: str) -> Metrics:
-        has = ~np.isnan(alarms[name])
-        y, alarm, both = wrong[has], alarms[name][has], has & ~np.isnan(alarms[BASELINE])
-        ours, theirs = (statistics.ranking(wrong[both], alarms[n][both]) for n in (name, BASELINE))
-        figures = {
-            "auroc": statistics.auroc(y, alarm, units[has]),
-            "auroc_within_kind": statistics.auroc(y, alarm, units[has], kinds[has]),
-            "vs_logprob": statistics.estimate(lambda w: ours(w) - theirs(w), units[both]),
-            "calibration_error": statistics.calibration_error(y, alarm, units[has])
-            if readouts[name]["calibrated"]
-            else {},
-        }
-        cut = statistics.threshold(alarm[~y], false_alarms)
-        flat: Metrics = {"name": name, "n": len(y), "wrong": int(y.sum())}
-        for key, figure in figures.items():
-            flat |= columns_of(key, figure)
-        flat["threshold"] = cut
-        for key, among in (("caught", y), ("false_alarms", ~y)):
-            flat[key] = (
-                float((alarm[among] > cut).mean()) if cut is not None and among.any() else None
-            )
-        return flat | {
-            f"accuracy_at_{share * 100:.0f}": accuracy_at(y, alarm, share) if len(y) else None
-            for share in _COVERAGES
-        }
-
-    rows = {name: row(name) for name in readouts}
-    counts: Metrics = {verdict: classes[verdict] for verdict in VERDICTS}
+    config, everything = run.config, answers_of(run)
+    given = everything.only(~everything.made)
+    graded = given.only(given.graded)
+    rows = {
+        name: _quality(name, graded, calibrated) | thresholds.fit(name, given, false_alarms)
+        for name, calibrated in scores.of_run(config).items()
+    }
+    if config.samples:
+        cost = graded.sampled_tokens
+        rows[AGREEMENT]["sampled_tokens"] = float(cost.mean()) if len(cost) else None
+    counts = {verdict: int(given.of_class(verdict).sum()) for verdict in VERDICTS}
     summary = Summary(
-        [*rows.values(), {"name": "answers", "n": classes.total(), **counts}],
-        _tables([each for each in rows.values() if each["n"]], counts, false_alarms),
-        notes=_advice(rows.get("risk"), false_alarms),
+        [*rows.values(), {"name": "answers", "n": len(given.made), **counts}],
+        [_classes(counts), *_tables(rows, false_alarms)],
+        _charts(graded),
+        [*thresholds.advice(rows, false_alarms, logged=config.logged), *_notes(given, config)],
     )
-    guard.add_to(summary, run)
-    # The plots compare the scores that every graded answer has.
-    if full := {n: a for n, a in alarms.items() if len(a) and not np.isnan(a).any()}:
-        chances = {n: a for n, a in full.items() if n in ("risk", BASELINE)}
-        series = [
-            Series(name=n, x=[*_COVERAGES], y=[accuracy_at(wrong, a, c) for c in _COVERAGES])
-            for n, a in full.items()
-        ]
-        summary.charts = [
-            curves.roc_plot("wrong answers", wrong, full),
-            curves.reliability_plot("the chance of a wrong answer", wrong, chances),
-            Plot(
-                title="Accuracy against coverage",
-                x_label="share answered",
-                y_label="accuracy",
-                series=series,
-            ),
-        ]
+    guard.add_to(summary, everything, config)
+    if ANSWERABLE in rows:
+        _add_missing_answers(summary, everything)
+    summary.tables = [table for table in summary.tables if table.rows]
+    summary.findings = findings.of_detect({str(row["name"]): row for row in summary.rows})
     return summary
 
 
-def _tables(rows: list[Metrics], counts: Metrics, false_alarms: float) -> list[Table]:
-    def figure(row: Metrics, key: str, form: str = "{:.2f}") -> str:
-        return shown(f"{form} ({form} to {form})", row[key], row[f"{key}_low"], row[f"{key}_high"])
+def _quality(name: str, graded: Answers, calibrated: bool) -> Metrics:
+    graded = graded.only(~np.isnan(graded.alarms[name]))
+    wrong, alarm, units = graded.wrong, graded.alarms[name], graded.units
+    rivals = [each for each in BASELINES if each in graded.alarms] if name in MAIN else [LOGPROB]
+    figures = {
+        "auroc": statistics.auroc(wrong, alarm, units),
+        "auroc_within_kind": statistics.auroc(wrong, alarm, units, graded.kinds),
+        **{f"vs_{each}": _lead(wrong, alarm, graded.alarms[each], units) for each in rivals},
+        "calibration_error": statistics.calibration_error(wrong, alarm, units)
+        if calibrated
+        else {},
+    }
+    row: Metrics = {"name": name, "n": len(wrong), "wrong": int(wrong.sum())}
+    for key, figure in figures.items():
+        row |= columns_of(key, figure)
+    return row | {
+        f"accuracy_at_{share * 100:.0f}": accuracy_at(wrong, alarm, share) if len(wrong) else None
+        for share in _COVERAGES
+    }
 
-    quality = [
-        [
-            str(row["name"]),
-            str(row["n"]),
-            figure(row, "auroc"),
-            figure(row, "auroc_within_kind"),
-            "-" if row["name"] == BASELINE else figure(row, "vs_logprob", "{:+.2f}"),
-            figure(row, "calibration_error"),
-        ]
-        for row in rows
+
+def _lead(
+    labels: np.ndarray, alarm: np.ndarray, baseline: np.ndarray, units: np.ndarray
+) -> statistics.Figure:
+    """The paired difference in AUROC, on the rows that have the baseline."""
+    both = ~np.isnan(baseline)
+    ours, theirs = (statistics.ranking(labels[both], each[both]) for each in (alarm, baseline))
+    return statistics.estimate(lambda weights: ours(weights) - theirs(weights), units[both])
+
+
+def _add_missing_answers(summary: Summary, answers: Answers) -> None:
+    """`answerable` is about the documents, so here it is judged whatever the model replied."""
+    lacks = answers.situations == scenarios.WITHOUT_ANSWER
+    settled = lacks | (answers.situations == scenarios.WITH_ANSWER)
+    settled &= ~np.isnan(answers.alarms[ANSWERABLE])
+    lacks, answers = lacks[settled], answers.only(settled)
+    alarm, shortness = answers.alarms[ANSWERABLE], -answers.context_lengths
+    row: Metrics = {"name": "documents_lack_answer", "n": len(lacks), "lacking": int(lacks.sum())}
+    row |= columns_of("auroc", statistics.auroc(lacks, alarm, answers.units))
+    row |= columns_of("vs_length", _lead(lacks, alarm, shortness, answers.units))
+    summary.rows.append(row)
+    cells = [ANSWERABLE, str(row["n"]), shown_figure(row, "auroc")]
+    summary.tables.append(
+        Table(
+            title="Telling documents that lack the answer from those that hold it",
+            columns=["score", "n", "AUROC", "against length"],
+            rows=[] if row["auroc"] is None else [[*cells, shown_figure(row, "vs_length", "+")]],
+        )
+    )
+
+
+def _classes(counts: Mapping[str, int]) -> Table:
+    return Table(
+        title="Every reply's class. Scores are judged on the correct and wrong ones",
+        columns=[*map(class_name, counts)],
+        rows=[[*map(str, counts.values())]],
+    )
+
+
+def _tables(rows: Mapping[str, Metrics], false_alarms: float) -> Iterator[Table]:
+    rows = {name: row for name, row in rows.items() if row["n"]}
+    keys = ("auroc", "auroc_within_kind", "calibration_error")
+    yield Table(
+        title="Telling wrong answers from right ones",
+        columns=["score", "n", "AUROC", "within kind", "calibration error", "against logprob"],
+        rows=[
+            [
+                name,
+                str(row["n"]),
+                *(shown_figure(row, key) for key in keys),
+                shown_figure(row, f"vs_{LOGPROB}", "+") if name != LOGPROB else "-",
+            ]
+            for name, row in rows.items()
+        ],
+    )
+    if rivals := [name for name in BASELINES if name in rows and name != LOGPROB]:
+        yield Table(
+            title="The lead in AUROC over the stronger baselines",
+            columns=["score", *(f"against {name}" for name in rivals)],
+            rows=[
+                [name, *(shown_figure(rows[name], f"vs_{rival}", "+") for rival in rivals)]
+                for name in MAIN
+                if name in rows
+            ],
+        )
+    yield Table(
+        title=f"With a threshold fitted for {false_alarms * 100:g}% false alarms, on other answers",
+        columns=["score", "wrong removed", "right kept", "safest 20%", "safest 50%", "all answers"],
+        rows=[
+            [name, shown_share(row, "wrong_removed"), shown_share(row, "right_kept")]
+            + [shown("{:.0%}", row[f"accuracy_at_{share}"]) for share in (20, 50, 100)]
+            for name, row in rows.items()
+        ],
+    )
+
+
+def _charts(graded: Answers) -> list[Drawn]:
+    """They compare the scores that every graded answer has."""
+    wrong = graded.wrong
+    full = {name: a for name, a in graded.alarms.items() if len(a) and not np.isnan(a).any()}
+    if scores.ANSWER_RISK in full:  # With every readout too, the lines could not be told apart.
+        full = {name: each for name, each in full.items() if name in (*MAIN, *BASELINES)}
+    if not full:
+        return []
+    chances = {n: a for n, a in full.items() if n in (scores.ANSWER_RISK, scores.RISK, LOGPROB)}
+    series = [
+        Series(name=name, x=[*_COVERAGES], y=[accuracy_at(wrong, each, c) for c in _COVERAGES])
+        for name, each in full.items()
     ]
-    keys = ["caught", "false_alarms", *(f"accuracy_at_{share}" for share in (20, 50, 80, 100))]
+    roc = {
+        "title": "Each score at every threshold. The dotted line is chance",
+        "x_label": "share of right answers removed",
+        "y_label": "share of wrong answers removed",
+    }
+    reliability = {
+        "title": "Scores as probabilities. The dotted line is perfect",
+        "y_label": "share of answers that were wrong",
+    }
     return [
-        Table(
-            title="Every answer's class. Only correct and wrong ones are used below",
-            columns=[name.replace("_", " ") for name in counts],
-            rows=[[*map(str, counts.values())]],
-        ),
-        Table(
-            title="Telling wrong answers from right ones, with 95% intervals",
-            columns=["score", "n", "AUROC", "within kind", "against logprob", "calibration error"],
-            rows=quality,
-        ),
-        Table(
-            title=f"At {false_alarms * 100:g}% false alarms, and accuracy by the share answered",
-            columns=["score", "wrong caught", "right flagged", "20%", "50%", "80%", "100%"],
-            rows=[[str(row["name"]), *(shown("{:.0%}", row[k]) for k in keys)] for row in rows],
+        curves.roc_plot("", wrong, full).model_copy(update=roc),
+        curves.reliability_plot("", wrong, chances).model_copy(update=reliability),
+        Plot(
+            title="Accuracy if only the answers with the safest scores are sent",
+            x_label="share of answers sent",
+            y_label="accuracy",
+            series=series,
         ),
     ]
 
 
-def _advice(risk: Metrics | None, false_alarms: float) -> list[str]:
-    if risk is None:
-        return ["The server has no `risk` score, so there is no max_risk to give."]
-    if risk["threshold"] is None:
-        needed = math.ceil(round(1 / false_alarms, 9)) - 1
-        return [f"max_risk needs at least {needed} right answers at this rate of false alarms."]
-    return [
-        f"max_risk = {risk['threshold']}: a higher risk flags at most {false_alarms * 100:g}% of "
-        f"right answers on traffic like this. Here it catches {shown('{:.0%}', risk['caught'])} "
-        f"of {risk['wrong']} wrong ones."
-    ]
+def _notes(given: Answers, config: RunConfig) -> Iterator[str]:
+    if count := config.questions.unanswerable:
+        yield (
+            f"For {counted(count, 'question')} the right reply is to abstain, so any answer counts "
+            "as wrong. A row with a context and no answers is taken so, unless its `abstain` is "
+            "false."
+        )
+    if count := int(given.from_log.sum()):
+        yield f"The log's own labels gave the class of {counted(count, 'reply')}."
+    if config.samples and len(cost := given.sampled_tokens[given.graded]):
+        yield (
+            f"`{AGREEMENT}` took {counted(config.samples, 'sample')} of each answer, at "
+            f"{cost.mean():.0f} generated tokens for each question. The other scores took none."
+        )

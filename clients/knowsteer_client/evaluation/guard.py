@@ -1,102 +1,98 @@
-"""What `knowsteer eval detect` says of the guard, at the server's own threshold."""
+"""What `knowsteer eval detect` says of the two guards, at the server's own thresholds."""
 
-import random
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from zlib import crc32
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from knowsteer_client.evaluation.store import Run
-from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown
+from knowsteer_client.evaluation import scores, situations
+from knowsteer_client.evaluation.answers import Answers
+from knowsteer_client.evaluation.store import RunConfig
+from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown_share
 from knowsteer_common import scenarios
 from knowsteer_common.charts import Table
-from knowsteer_common.grading import holds_answer
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
-from knowsteer_common.questions import Question
-from knowsteer_common.scenarios import SCENARIOS, Fact
 from knowsteer_common.statistics import Figure, share
 
-_RATES = ("fired", "wrong_removed", "right_kept")
+_RATES = ("fired", "wrong_removed", "right_kept", "baseline_removed")
 
 
-def in_scenarios(questions: Iterable[Question]) -> Iterator[Question]:
-    """Each bare question is followed by three more prompts. Ordinary requests come last."""
-    earlier: deque[Fact] = deque(maxlen=2)
-    for row in questions:
-        yield row
-        if not row.entity or scenario_of(row) != scenarios.QUESTION:
+@dataclass(frozen=True)
+class Guard:
+    on: str
+    score: str  # It fires when this is over its threshold.
+    baseline: str
+    rows: str  # What the names of its rows start with.
+
+    def served_threshold(self, config: RunConfig) -> float | None:
+        """That of the server's flags, if they are for this guard, or else the profile's."""
+        profile = config.profile or {}
+        served = profile.get("guard", {})
+        if (served.get("on") or "prompt", served.get("score") or self.score) != (
+            self.on,
+            self.score,
+        ):
+            served = {}
+        cut: float | None = served.get("max_risk", profile.get("thresholds", {}).get(self.score))
+        return cut
+
+
+GUARDS = (
+    Guard("answer", scores.CLAIMS, scores.SPAN_ENTROPY, "guard_answer"),
+    Guard("prompt", scores.RISK, scores.LOGPROB, "guard"),
+)
+
+
+def add_to(summary: Summary, answers: Answers, config: RunConfig) -> None:
+    for guard in GUARDS:
+        if guard.score not in answers.alarms or (cut := guard.served_threshold(config)) is None:
             continue
-        kind = None if row.type == row.relation else row.type
-        fact = Fact(row.question, row.entity, kind, row.relation, row.answers[0])
-        rng, others = random.Random(row.question), [f for f in earlier if f.name != fact.name]
-        (said, reply), text = scenarios.follow_up(fact, "test", rng)
-        history = [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-        yield row.model_copy(update={"question": text, "history": history, "made": True})
-        for facts in filter(None, ([fact, *others], others)):
-            context = scenarios.documents(facts, "test", rng)
-            yield row.model_copy(update={"context": context, "made": True})
-        earlier.append(fact)
-    for _, text, split in scenarios.ordinary():
-        if split == "test":
-            yield Question(question=text, made=True)
-
-
-def scenario_of(question: Question) -> str:
-    if not question.answers:
-        return scenarios.ORDINARY
-    if question.context:
-        holds = holds_answer(question.context, question.answers, relation=question.relation)
-        return scenarios.WITH_ANSWER if holds else scenarios.WITHOUT_ANSWER
-    return scenarios.FOLLOW_UP if question.history else scenarios.QUESTION
-
-
-def add_to(summary: Summary, run: Run) -> None:
-    profile = run.config.profile or {}
-    cut = profile.get("guard", {}).get("max_risk", profile.get("thresholds", {}).get("risk"))
-    if cut is None:
-        return
-    columns: defaultdict[str, list[object]] = defaultdict(list)
-    for result in run.results():
-        columns["scenario"].append(scenario_of(result))
-        columns["verdict"].append(result.verdict or "")
-        columns["unit"].append(crc32((result.entity or result.question).encode()))
-        for name in ("risk", "logprob"):
-            columns[name].append(result.scores.get(name) or 0)
-    scenario, verdict, units, risk, logprob = (
-        np.array(columns[key], object) for key in ("scenario", "verdict", "unit", "risk", "logprob")
-    )
-    fired, wrong = risk > cut, verdict == "wrong"
-    graded = wrong | (verdict == "correct")
-
-    rows = []
-    for name in SCENARIOS:
-        asked, kept = scenario == name, (scenario == name) & graded
-        rates = guard_rates(fired[kept], wrong[kept], units[kept])
-        rows.append(_row(name, {"fired": share(fired[asked], units[asked]), **rates}))
-    bare = (scenario == scenarios.QUESTION) & graded
-    baseline = logprob_baseline(fired[bare], wrong[bare], logprob[bare])
-    rows.append(_row("logprob", guard_rates(baseline, wrong[bare], units[bare])))
-    summary.rows += rows
-    form = "{:.0%} ({:.0%} to {:.0%}) of {}"
-    summary.tables.append(
-        Table(
-            title=f"The guard at the server's max_risk, {cut:g}. The last row is for questions",
-            columns=["prompts", *(key.replace("_", " ") for key in _RATES)],
-            rows=[
-                [str(row["name"]).removeprefix("guard/").replace("_", " ")]
-                + [
-                    shown(form, *(row[k + end] for end in ("", "_low", "_high", "_n")))
-                    for k in _RATES
-                ]
-                for row in rows
-            ],
+        figures = {
+            name: _figures(guard, cut, answers.only(answers.situations == name))
+            for name in situations.of_run(config)
+        }
+        rows = {name: _row(f"{guard.rows}/{name}", each) for name, each in figures.items()}
+        bare = answers.only((answers.situations == scenarios.QUESTION) & answers.graded)
+        baseline = _baseline(guard, bare.alarms[guard.score] > cut, bare)
+        summary.rows += [*rows.values(), _row(f"{guard.rows}/{guard.baseline}", baseline)]
+        cells = [
+            [name.replace("_", " "), *(shown_share(row, key) for key in _RATES)]
+            for name, row in rows.items()
+            if row["fired_n"]
+        ]
+        summary.tables.append(
+            Table(
+                title=f"The guard on the {guard.on}, at the server's threshold of {cut:.3g}",
+                columns=["situation", *(key.replace("_", " ") for key in _RATES)],
+                rows=cells,
+            )
         )
-    )
+
+
+def _figures(guard: Guard, cut: float, asked: Answers) -> dict[str, Figure]:
+    graded = asked.only(asked.graded)
+    fired = graded.alarms[guard.score] > cut
+    return {
+        "fired": share(asked.alarms[guard.score] > cut, asked.units),
+        **guard_rates(fired, graded.wrong, graded.units),
+        # With no right answer to lose, the baseline could remove every answer.
+        "baseline_removed": {"n": 0}
+        if graded.wrong.all()
+        else _baseline(guard, fired, graded).get("wrong_removed", {"n": 0}),
+    }
+
+
+def _baseline(guard: Guard, fired: np.ndarray, graded: Answers) -> dict[str, Figure]:
+    """A guard on the baseline's score, cut so that it keeps as many right answers."""
+    alarm = graded.alarms[guard.baseline]
+    if np.isnan(alarm).all():
+        return {}
+    removed = logprob_baseline(fired, graded.wrong, -np.nan_to_num(alarm))
+    return guard_rates(removed, graded.wrong, graded.units)
 
 
 def _row(name: str, figures: Mapping[str, Figure]) -> Metrics:
-    row: Metrics = {"name": f"guard/{name}"}
+    row: Metrics = {"name": name}
     for key in _RATES:
         figure = figures.get(key, {"n": 0})
         row |= columns_of(key, figure) | {f"{key}_n": figure["n"]}

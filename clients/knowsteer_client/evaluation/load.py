@@ -10,13 +10,14 @@ from itertools import chain, repeat
 import numpy as np
 
 from knowsteer_client.client import AsyncClient
+from knowsteer_client.evaluation import findings
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.questions import Snapshot
 from knowsteer_client.evaluation.sending import Sender, Task
 from knowsteer_client.evaluation.store import Condition, Result, Run, Timing, Workload
 from knowsteer_client.evaluation.summary import Metrics, Summary, shown
 from knowsteer_client.replies import Json
-from knowsteer_common.charts import Bars, Plot, Series, Table
+from knowsteer_common.charts import Drawn, Plot, Series, Table
 from knowsteer_common.errors import KnowsteerError, listing
 
 KINDS = (PLAIN, "steered", "scored")
@@ -143,7 +144,9 @@ def summarise(run: Run) -> Summary:
 
     seconds = sum(end - start for start, end in spans.values())
     rows = [tally.row(name, seconds) for name, tally in tallies.items()]
-    return Summary(rows, [_table(rows)], _charts(tallies))
+    return Summary(
+        rows, [_table(rows)], _charts(tallies), findings=findings.of_load(rows[0], traffic)
+    )
 
 
 def _table(rows: list[Metrics]) -> Table:
@@ -164,10 +167,15 @@ def _table(rows: list[Metrics]) -> Table:
     return Table(title="Load. Times are p50 / p95 / p99, in ms", columns=columns, rows=cells)
 
 
-def _charts(tallies: Mapping[str, _Tally]) -> list[Plot | Bars]:
+def _charts(tallies: Mapping[str, _Tally]) -> list[Drawn]:
     x = [*range(1, 100)]
     return [
-        Plot(title=title, x_label="percentile", y_label="ms", series=series)
+        Plot(
+            title=title,
+            x_label="percent of replies that took no longer",
+            y_label="ms",
+            series=series,
+        )
         for title, key in (("Time to first token", "first_token"), ("Time per token", "per_token"))
         if (
             series := [

@@ -5,15 +5,12 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 
 from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run, replacing
 from knowsteer_client.evaluation.summary import Summary
 from knowsteer_client.terminal import printable
-from knowsteer_common.charts import Table
 
-_BROWSED = 10_000  # Answers in the page.
 _FIELDS = (
     "condition",
     "index",
@@ -25,22 +22,27 @@ _FIELDS = (
     "reply",
     "verdict",
 )
+_LAST_FIELDS = ("context", "history", "abstain", "claims")  # Long, so they follow the figures.
 
 
 def as_text(summary: Summary) -> str:
     """The first table starts on the first line, so that a script can read it."""
+    first, *others = summary.tables
+    headings = [
+        "names" if name == "label" else name for name in first.columns
+    ]  # As scripts know it.
     parts = [
-        "\n".join([*([table.title] if index else []), *_aligned(table)])
-        for index, table in enumerate(summary.tables)
+        _aligned([headings, *first.rows]),
+        *(f"{table.title}\n{_aligned([table.columns, *table.rows])}" for table in others),
+        "\n".join(summary.findings),
     ]
     # A type from a file, or a server's error, must not reach the terminal as a control code.
     return printable("\n\n".join([*parts, *summary.notes]))
 
 
-def _aligned(table: Table) -> list[str]:
-    rows = [table.columns, *table.rows]
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def write(run: Run, summary: Summary, totals: dict[str, int]) -> str:
@@ -53,41 +55,34 @@ def write(run: Run, summary: Summary, totals: dict[str, int]) -> str:
     columns = list({key: None for row in summary.rows for key in row})
     _write_csv(folder / "summary.csv", columns, ([*map(row.get, columns)] for row in summary.rows))
 
-    extras = list(next(map(_extras, run.results()), {}))
-    lines = ([*_cells(result), *map(_extras(result).get, extras)] for result in run.results())
-    _write_csv(folder / "results.csv", [*_FIELDS, *extras], lines)
+    extras = list({key: None for result in run.results() for key in _extras(result)})
+    lines = (
+        [*_cells(each, _FIELDS), *map(_extras(each).get, extras), *_cells(each, _LAST_FIELDS)]
+        for each in run.results()
+    )
+    # `claims` is a score's name too.
+    last = ["claim_list" if name == "claims" else name for name in _LAST_FIELDS]
+    _write_csv(folder / "results.csv", [*_FIELDS, *extras, *last], lines)
 
     if not (find_spec("matplotlib") and find_spec("jinja2")):
         return (
             f"The figures are in {folder / 'summary.csv'}. report.html was not written: for that, "
             "install the client's `charts` extra and run `knowsteer eval report`."
         )
+    from knowsteer_client.evaluation.report import page
+
     with replacing(folder / "report.html") as draft:
-        draft.write_text(_page(run, summary, totals), "utf-8")
+        draft.write_text(page(run, summary, totals), "utf-8")
     return f"The report is {folder / 'report.html'}."
 
 
-def _page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
-    from knowsteer_common.page import render  # It needs the extra.
-
-    step = -(-totals["answered"] // _BROWSED) or 1
-    # By question, so that a question's answers under each condition stay together.
-    sample = (result for result in run.results() if result.index % step == 0)
-    answers = [
-        each.model_copy(
-            update={"question": each.question[:500], "reply": each.reply[:1000], "context": None}
-        )
-        for each in islice(sample, _BROWSED)
+def _cells(result: Result, fields: Sequence[str]) -> list[object]:
+    """A list goes into its cell as JSON."""
+    values = result.model_dump(include=set(fields))
+    return [
+        json.dumps(cell, ensure_ascii=False) if cell and isinstance(cell, list) else cell
+        for cell in (None if values[field] == [] else values[field] for field in fields)
     ]
-    order = list(run.config.conditions)
-    answers.sort(key=lambda each: (each.index, order.index(each.condition)))
-    values = {"config": run.config, "summary": summary, "totals": totals, "answers": answers}
-    return render("knowsteer_client.evaluation", **values)
-
-
-def _cells(result: Result) -> list[object]:
-    answers = json.dumps(result.answers, ensure_ascii=False) if result.answers else None
-    return [answers if key == "answers" else getattr(result, key) for key in _FIELDS]
 
 
 def _extras(result: Result) -> dict[str, float | None]:

@@ -1,6 +1,7 @@
 """The questions of a run, and what the evaluator demands of them."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class Census(BaseModel):
     digest: str
     labels: list[str]
     types: list[str]
+    unanswerable: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,20 @@ class Questions:
     """The rows of the user's files."""
 
     paths: Sequence[Path]
-    limit: int | None = None  # From the top of each file.
+    limit: int | None = None  # Rows of each file.
     columns: Mapping[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Question]:
-        return read_questions(self.paths, self.limit, self.columns, self._check)
+        for path in self.paths:
+            if self.limit is None:
+                yield from self._read(path)
+                continue
+            first = list(self._read(path, self.limit))
+            labelled = any(row.label for row in first)
+            yield from _balanced(self._read(path), self.limit) if labelled else first
+
+    def _read(self, path: Path, limit: int | None = None) -> Iterator[Question]:
+        return read_questions([path], limit, self.columns, self._check)
 
     def _check(self, question: Question) -> None:
         if question.label and question.label not in _LABELS and "label" not in self.columns:
@@ -57,25 +68,38 @@ class Questions:
             )
 
 
+def _balanced(questions: Iterable[Question], limit: int) -> list[Question]:
+    """The first rows of each label, taken in turn until there are enough, in the file's order."""
+    of_label: defaultdict[str | None, list[tuple[int, Question]]] = defaultdict(list)
+    for number, question in enumerate(questions):
+        if len(rows := of_label[question.label]) < limit:
+            rows.append((number, question))
+    turns = sorted((turn, *row) for rows in of_label.values() for turn, row in enumerate(rows))
+    return [question for _, question in sorted(row[1:] for row in turns[:limit])]
+
+
 class Snapshot:
     """A copy on disk, which neither grows in memory nor changes when the user's files do."""
 
     def __init__(self, questions: Iterable[Question], path: Path) -> None:
-        self.path = path
+        self.path, self._kind = path, Question
         with path.open("wb") as file:
-            file.writelines(_line(question) + b"\n" for question in questions)
+            for question in questions:
+                self._kind = type(question)
+                file.write(_line(question) + b"\n")
 
     def __iter__(self) -> Iterator[Question]:
         with self.path.open("rb") as lines:
-            yield from map(Question.model_validate_json, lines)
+            yield from map(self._kind.model_validate_json, lines)
 
 
 def census_of(questions: Iterable[Question]) -> Census:
-    digest, count, answered = hashlib.sha256(), 0, 0
+    digest, count, answered, unanswerable = hashlib.sha256(), 0, 0, 0
     labels, types = set[str](), set[str]()
     for question in questions:
         digest.update(_line(question))
         count, answered = count + 1, answered + bool(question.answers)
+        unanswerable += bool(question.abstain)
         for name, seen, most in (("label", labels, MAX_LABELS), ("type", types, MAX_TYPES)):
             seen.update(filter(None, [getattr(question, name)]))
             if len(seen) > most:
@@ -88,6 +112,7 @@ def census_of(questions: Iterable[Question]) -> Census:
         digest=digest.hexdigest(),
         labels=[label for label in _LABELS if label in labels] + sorted(labels - {*_LABELS}),
         types=sorted(types),
+        unanswerable=unanswerable,
     )
 
 

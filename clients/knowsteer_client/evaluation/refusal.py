@@ -6,16 +6,17 @@ from itertools import product
 
 import numpy as np
 
+from knowsteer_client.evaluation import findings
 from knowsteer_client.evaluation.conditions import PLAIN
-from knowsteer_client.evaluation.store import Run, RunConfig
-from knowsteer_client.evaluation.summary import Metrics, Summary, shown
-from knowsteer_common.charts import Bar, Bars, Plot, Series, Table
+from knowsteer_client.evaluation.refusal_views import ALL, charts, row_names, tables
+from knowsteer_client.evaluation.store import Run
+from knowsteer_client.evaluation.summary import Metrics, Summary
 from knowsteer_common.grading import VERDICTS
 from knowsteer_common.statistics import paired, wilson
 
-ALL = "all"
 _FAILED, _WAITING = len(VERDICTS), len(VERDICTS) + 1
 _REFUSAL, _CUT_OFF = VERDICTS.index("knowledge_refusal"), VERDICTS.index("cut_off")
+_CORRECT, _WRONG, _UNGRADED = map(VERDICTS.index, ("correct", "wrong", "ungraded"))
 
 
 class _Outcomes:
@@ -40,16 +41,11 @@ class _Outcomes:
 
     def groups(self) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
         """Each label and type, its questions, and which of those have accepted answers."""
-        labels, types = _names(self._census.labels), _names(self._census.types)
+        labels, types = row_names(self._census.labels), row_names(self._census.types)
         for label, kind in product(range(-1, len(labels)), range(-1, len(types))):
             chosen = ((self._labels == label) | (label < 0)) & ((self._types == kind) | (kind < 0))
             names = [*labels, ALL][label], [*types, ALL][kind]
             yield *names, chosen, self._graded[chosen]
-
-
-def _names(values: list[str]) -> list[str]:
-    """A label or type that is itself named "all" must not pass for the pooled row."""
-    return [f"named_{ALL}" if value == ALL else value for value in values]
 
 
 def _refusals(codes: np.ndarray) -> np.ndarray:
@@ -92,6 +88,21 @@ def _row(codes: np.ndarray, graded: np.ndarray) -> Metrics:
     }
 
 
+def _freed(codes: np.ndarray, plain: np.ndarray) -> Metrics:
+    """What became of the plain model's refusals, and of its right answers."""
+    refused, right = (codes[(plain == each) & (codes < _FAILED)] for each in (_REFUSAL, _CORRECT))
+    correct, wrong = int((refused == _CORRECT).sum()), int((refused == _WRONG).sum())
+    return {
+        "plain_refusals": len(refused),
+        "freed": int(np.isin(refused, (_CORRECT, _WRONG, _UNGRADED)).sum()),
+        "freed_correct": correct,
+        "freed_wrong": wrong,
+        "freed_accuracy": correct / (correct + wrong) if correct + wrong else None,
+        "plain_correct": len(right),
+        "right_kept": float((right == _CORRECT).mean()) if len(right) else None,
+    }
+
+
 def summarise(run: Run) -> Summary:
     config, outcomes = run.config, _Outcomes(run)
     members = defaultdict(list)
@@ -112,6 +123,7 @@ def summarise(run: Run) -> Summary:
                 | _row(own, graded)
                 | _against("vs_plain", own, None if name == PLAIN else group[PLAIN])
                 | _against("vs_control", own, group.get(control or ""))
+                | _freed(own, group[PLAIN])
             )
     order = list(codes)
     rows.sort(key=lambda row: order.index(str(row["condition"])))
@@ -120,88 +132,5 @@ def summarise(run: Run) -> Summary:
     total = sum(int(r["n"] or 0) for r in main if r["label"] != ALL and r["type"] == ALL)
     if total and total == sum(int(r["n"] or 0) for r in main if r["label"] == r["type"] == ALL):
         main = [row for row in main if row["label"] != ALL]
-    return Summary(rows, _tables(main, config), _charts(main, config))
-
-
-def _tables(rows: list[Metrics], config: RunConfig) -> list[Table]:
-    def table(title: str, cells: dict[str, str], rows: list[Metrics]) -> Table:
-        """Each cell is a format, then the columns that fill it."""
-        cells = {"condition": "{}|condition", "names": "{}|label"} | cells
-        specs = [cell.split("|") for cell in cells.values()]
-        body = [[shown(form, *map(row.get, keys)) for form, *keys in specs] for row in rows]
-        return Table(title=title, columns=list(cells), rows=body)
-
-    whole, interval = [row for row in rows if row["type"] == ALL], "{:.0%} to {:.0%}"
-    rates = {
-        "refused": "{}/{}|knowledge_refusal|n",
-        "rate": "{:.0%}|refusal_rate",
-        "95% interval": f"{interval}|refusal_rate_low|refusal_rate_high",
-        "broken": "{}|degenerate",
-        "failed": "{}|failed",
-    }
-    changes = {
-        heading: cell
-        for key, title in (("vs_plain", "against plain"), ("vs_control", "against its control"))
-        for heading, cell in (
-            (title, f"{{:+.0%}} ({{:+.0%}} to {{:+.0%}})|{key}|{key}_low|{key}_high"),
-            (f"p, {key[3:]}", f"{{:.1g}}|{key}_p"),
-        )
-    }
-    classes = {name.replace("_", " "): f"{{}}|{name}" for name in VERDICTS}
-    tables = [table("Knowledge refusals", rates, whole)]
-    if len(config.conditions) > 1:
-        steered = [row for row in whole if row["condition"] != PLAIN]
-        changes["sd in pool"] = "{:.1%}|refusal_rate_sd"
-        tables.append(table("Paired change in the refusal rate", changes, steered))
-    tables.append(table("Every answer's class", classes, whole))
-    if 1 < len(types := _names(config.questions.types)) <= 16:
-        found = {(r["condition"], r["label"], r["type"]): r for r in rows}
-        wide = [
-            row
-            | {
-                f"{index}": shown("{}/{}", each.get("knowledge_refusal"), each.get("n"))
-                for index, kind in enumerate(types)
-                for each in [found.get((row["condition"], row["label"], kind), {})]
-            }
-            for row in whole
-        ]
-        cells = {f"{kind} ": f"{{}}|{index}" for index, kind in enumerate(types)}
-        tables.append(table("Knowledge refusals by type", cells, wide))
-    return tables
-
-
-def _charts(rows: list[Metrics], config: RunConfig) -> list[Plot | Bars]:
-    charts: list[Plot | Bars] = []
-    curves: defaultdict[str, dict[float, str]] = defaultdict(dict)
-    for name, condition in config.conditions.items():
-        if condition.curve and condition.dose is not None:
-            curves[condition.curve] |= {condition.dose: name}
-    swept = {name for curve in curves.values() for name in curve.values()}
-
-    for label in dict.fromkeys(str(row["label"]) for row in rows):
-        own = [row for row in rows if row["label"] == label and row["n"]]
-        by_type = 1 < len(config.questions.types) <= 6
-        bars = [
-            Bar.model_validate(
-                {"group": row["type"], "series": row["condition"], "value": row["refusal_rate"]}
-                | {"low": row["refusal_rate_low"], "high": row["refusal_rate_high"]}
-            )
-            for row in own
-            if row["condition"] not in swept and (by_type or row["type"] == ALL)
-        ]
-        if len(bars) > 1 or (bars and not curves):
-            charts.append(Bars(title=f"Refusals: {label} names", y_label="refusal rate", bars=bars))
-        whole = {row["condition"]: row for row in own if row["type"] == ALL}
-        for title, doses in curves.items():
-            points = [
-                (x, whole[n]) for x, n in sorted(({0.0: PLAIN} | doses).items()) if n in whole
-            ]
-            series = [
-                Series.model_validate({"name": key.replace("_", " "), "x": x, "y": y})
-                for key in ("refusal_rate", "degenerate_rate", "accuracy")
-                if (kept := [(x, row[key]) for x, row in points if row[key] is not None])
-                for x, y in [zip(*kept, strict=True)]
-            ]
-            x_label, heading = title.rpartition(" ")[2], f"Dose curve of {title}: {label} names"
-            charts.append(Plot(title=heading, x_label=x_label, y_label="share", series=series))
-    return charts
+    found = findings.of_refusal({str(row["name"]): row for row in rows}, config)
+    return Summary(rows, tables(main, config), charts(main, config), findings=found)

@@ -38,15 +38,15 @@ class Task:
         # A plain request has none of our fields, so that any server takes it.
         if self.question.entity and {"steering", "scores"} & fields.keys():
             fields = {"entities": [self.question.entity], **fields}
-        elif condition.is_control and fields["steering"][0]["at"].startswith("entity"):
+        elif condition.is_control and fields["steering"][0].get("at", "").startswith("entity"):
             # With no entity, the direction that this is a control for moves to the prompt's end.
             fields = {"steering": [fields["steering"][0] | {"at": "prompt_end"}]}
         fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
-        return [*config.preamble, *self.question.history, self.question.message()], fields
+        return [*config.preamble, *self.question.prompt()], fields
 
     def result(self, **fields: Any) -> Result:
         own: Json = {"condition": self.condition, "index": self.index, "retries": self.retries}
-        return Result(**self.question.__dict__, **own, **fields)
+        return Result(**self.question.__dict__ | own | fields)
 
 
 Perform = Callable[["Sender", AsyncClient, Task], Awaitable[Result]]

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from knowsteer_client.evaluation.questions import Census
-from knowsteer_client.replies import Json
+from knowsteer_client.replies import Claim, Json
 from knowsteer_common.errors import KnowsteerError, first_problem
 from knowsteer_common.grading import Verdict
 from knowsteer_common.questions import Question
@@ -31,6 +31,7 @@ class Condition(BaseModel):
     is_control: bool = False
     curve: str | None = None
     dose: float | None = None  # Its place on the curve.
+    layer: int | None = None  # Where layers are swept too, the curve is a grid.
 
 
 class Workload(BaseModel):
@@ -56,6 +57,8 @@ class RunConfig(BaseModel):
     conditions: dict[str, Condition]
     judge: str | None = None
     traffic: Workload | None = None
+    logged: bool = False  # Whether the replies come from a log, and not from the server.
+    samples: int = 0  # Further replies to each question, for the agreement baseline.
 
 
 class Timing(BaseModel):
@@ -79,7 +82,10 @@ class Result(Question, Key):
     finish_reason: str | None = None
     tokens: int | None = None
     verdict: Verdict | None = None
+    verdict_from_log: bool = False
     steering: list[Json] = []
+    claims: list[Claim] = []
+    sampled_tokens: int | None = None  # What the agreement baseline cost.
     scores: dict[str, float | None] = {}
     retries: int = 0
     dropped: list[str] = []  # Request fields that the server would not take.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from knowsteer_common.charts import Bars, Plot, Table
+from knowsteer_common.charts import Drawn, Table
 from knowsteer_common.statistics import Figure
 
 Metrics = dict[
@@ -14,8 +14,9 @@ Metrics = dict[
 class Summary:
     rows: list[Metrics]
     tables: list[Table]
-    charts: list[Plot | Bars] = field(default_factory=list)
+    charts: list[Drawn] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # The sentences that a report opens with.
 
     def figures(self) -> dict[str, float | None]:
         """By ROW.COLUMN, as thresholds name them."""
@@ -32,5 +33,27 @@ def columns_of(name: str, figure: Figure) -> Metrics:
     return {name: figure.get("value"), f"{name}_low": low, f"{name}_high": high}
 
 
+def class_name(verdict: str) -> str:
+    """As tables and charts call it."""
+    return "broken" if verdict == "degenerate" else verdict.replace("_", " ")
+
+
+def counted(count: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
 def shown(template: str, *values: object) -> str:
     return "-" if None in values else template.format(*values)
+
+
+def shown_figure(row: Metrics, key: str, sign: str = "") -> str:
+    """With its interval."""
+    form = f"{{:{sign}.2f}}"
+    return shown(f"{form} ({form} to {form})", row[key], row[f"{key}_low"], row[f"{key}_high"])
+
+
+def shown_share(row: Metrics, key: str) -> str:
+    """With its interval, and the count that it is a share of."""
+    values = (row[key + end] for end in ("", "_low", "_high", "_n"))
+    return shown("{:.0%} ({:.0%} to {:.0%}) of {}", *values)

@@ -1,0 +1,149 @@
+"""The few sentences that open a report. They use no term that a reader must look up."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from knowsteer_client.evaluation import scores
+from knowsteer_client.evaluation.conditions import PLAIN, describe
+from knowsteer_client.evaluation.guard import GUARDS
+from knowsteer_client.evaluation.store import RunConfig, Workload
+from knowsteer_client.evaluation.summary import counted
+
+Row = Mapping[str, Any]  # Of summary.csv.
+_SIGNIFICANT, _OFTEN_BROKEN = 0.05, 0.1
+
+
+def of_refusal(rows: Mapping[str, Row], config: RunConfig) -> list[str]:
+    """What the model does unsteered, then the largest rise and the largest fall in refusals."""
+    if not (plain := rows[PLAIN])["n"]:
+        return ["No question has been answered without steering, so there is nothing to compare."]
+    labels = [
+        f"{row['knowledge_refusal']} of {row['n']} {row['label']}"
+        for row in rows.values()
+        if row["condition"] == PLAIN and row["type"] == "all" != row["label"] and row["n"]
+    ]
+    found = [
+        f"With no steering, the model said that it did not know for {plain['knowledge_refusal']:,}"
+        f" of {counted(plain['n'], 'question')}"
+        + (f" ({', '.join(labels)})." if 1 < len(labels) <= 4 else ".")
+    ]
+    tried = [
+        rows[name]
+        for name, condition in config.conditions.items()
+        if not condition.is_control and rows[name]["vs_plain"] is not None
+    ]
+    # Broken text is no refusal, so breaking the model must not pass for freeing it.
+    fluent = [row for row in tried if row["degenerate_rate"] <= _OFTEN_BROKEN] or tried
+    for sign in (1, -1):
+        largest = max(fluent, key=lambda row: sign * row["vs_plain"], default=None)
+        if largest and sign * largest["vs_plain"] > 0:
+            found.append(_change(largest, config, len(tried)))
+    if tried and len(found) == 1:
+        found.append("No steering changed that share while the text stayed readable.")
+    return found
+
+
+def _change(row: Row, config: RunConfig, n_tried: int) -> str:
+    """The largest of several changes is picked, so it must pass Bonferroni's stricter test."""
+    name, change, level = row["name"], row["vs_plain"], _SIGNIFICANT / n_tried
+    text = (
+        f"Under “{name}”, which {describe(name, config.conditions)}, that share "
+        f"{'rose' if change > 0 else 'fell'} to {row['refusal_rate']:.0%}"
+    )
+    if row["vs_plain_p"] >= level:
+        text += ": with this many questions, that could be chance"
+    elif row["vs_control"] is None:
+        text += ": more than chance"
+    elif row["vs_control_p"] < level and row["vs_control"] * change > 0:
+        text += ": more than chance, and more than random steering of the same size does"
+    else:
+        text += (
+            ": more than chance, but not clearly more than random steering of the same size does"
+        )
+    if change < 0 and (graded := row["freed_correct"] + row["freed_wrong"]):
+        text += f"; {row['freed_correct']} of the {graded} freed answers that were graded are right"
+    if row["degenerate_rate"] > _OFTEN_BROKEN:
+        text += f"; {row['degenerate_rate']:.0%} of its replies were empty or gibberish"
+    return f"{text}."
+
+
+def of_detect(rows: Mapping[str, Row]) -> list[str]:
+    counts = rows["answers"]
+    if not counts["correct"] + counts["wrong"]:
+        opening = f"None of the {counts['n']:,} replies is known to be right or wrong"
+        return [f"{opening}, so this run cannot tell how good the scores are.", *_fired(rows)]
+    rest = counts["n"] - counts["correct"] - counts["wrong"]
+    opening = (
+        f"Of {counted(counts['n'], 'reply')}, {counts['correct']:,} were right and "
+        f"{counts['wrong']:,} wrong"
+        + (f"; the other {rest:,} declined or could not be graded." if rest else ".")
+    )
+    return [opening, _ranking(rows), *_removed(rows)]
+
+
+def _ranking(rows: Mapping[str, Row]) -> str:
+    ranked = [name for name, row in rows.items() if row.get("auroc") is not None]
+    name = next((each for each in (*scores.MAIN, *scores.BASELINES) if each in ranked), None)
+    if name is None:
+        return "Judging a score takes both right and wrong answers, each with that score."
+    row = rows[name]
+    text = (
+        f"Given one wrong and one right answer, the score “{name}” picks out the wrong one "
+        f"{row['auroc']:.0%} of the time, where a coin would manage 50%"
+    )
+    if row["auroc_low"] <= 0.5 <= row["auroc_high"]:
+        text += ", and with this many answers the gap could be chance"
+    rivals = [each for each in scores.BASELINES if each in ranked and name in scores.MAIN]
+    if not rivals:
+        return f"{text}."
+    rival = max(rivals, key=lambda each: rows[each]["auroc"])
+    low, high = row[f"vs_{rival}_low"], row[f"vs_{rival}_high"]
+    certain = low is not None and (low > 0 or high < 0)
+    return (
+        f"{text}. The best baseline that needs no calibration, “{rival}”, manages "
+        f"{rows[rival]['auroc']:.0%}, and the difference between the two "
+        f"{'is more than' if certain else 'could be'} chance."
+    )
+
+
+def _removed(rows: Mapping[str, Row]) -> list[str]:
+    outcomes = [
+        f"the guard on the {guard.on} removes {row['wrong_removed']:.0%} of the wrong answers and "
+        f"keeps {row['right_kept']:.0%} of the right ones"
+        for guard in GUARDS
+        if (row := rows.get(guard.score, {})).get("wrong_removed") is not None
+    ]
+    return [f"With a threshold fitted on other answers, {'; '.join(outcomes)}."] if outcomes else []
+
+
+def _fired(rows: Mapping[str, Row]) -> Iterator[str]:
+    for guard in GUARDS:
+        own = [r for name, r in rows.items() if name.startswith(f"{guard.rows}/") and r["fired_n"]]
+        if total := sum(row["fired_n"] for row in own):
+            fired = sum(row["fired"] * row["fired_n"] for row in own) / total
+            yield f"As served, the guard on the {guard.on} would have stopped {fired:.0%} of them."
+
+
+def of_load(row: Row, traffic: Workload) -> list[str]:
+    if not row["n"]:
+        return [f"No request has been answered, and {row['errors']:,} failed."]
+    pace = (
+        f"With {traffic.rate:g} requests arriving each second"
+        if traffic.rate
+        else f"With up to {counted(traffic.concurrency, 'request')} in flight"
+    )
+    found = [
+        f"{pace}, the server answered {row['n']:,} of them at {row['requests_per_s'] or 0:,.1f} a "
+        f"second, and {row['errors'] or 'none'} failed."
+    ]
+    if row["ttft_p50_ms"] is not None:
+        found.append(
+            f"Half of the replies began within {row['ttft_p50_ms']:,.0f} ms, and 99% within "
+            f"{row['ttft_p99_ms']:,.0f} ms."
+        )
+    if row["checked"]:
+        found.append(
+            f"Of {counted(row['checked'], 'request')} sent again with the server idle, "
+            f"{row['checked'] - row['differed']} got the same text as under load."
+        )
+    return found

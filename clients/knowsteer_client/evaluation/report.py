@@ -1,0 +1,117 @@
+"""What report.html shows of a run. This module needs the `charts` extra."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from knowsteer_client.evaluation import scores
+from knowsteer_client.evaluation.conditions import describe
+from knowsteer_client.evaluation.store import Result, Run, RunConfig
+from knowsteer_client.evaluation.summary import Summary, class_name, shown
+from knowsteer_client.replies import Json
+from knowsteer_common.charts import Table
+from knowsteer_common.page import render
+
+_BROWSED = 10_000  # Replies in the page.
+_QUESTION, _BEFORE, _REPLY = 500, 1500, 1000  # Characters that are shown of each.
+_COLUMNS = ("condition", "class", "risk", "label", "type", "question", "reply", "accepted answers")
+
+
+@dataclass(frozen=True)
+class _Answer:
+    filtered_by: dict[str, str | None]
+    cells: dict[str, str | None]
+    question: str
+    before: str  # Earlier turns and documents.
+    reply: list[tuple[str, float | None]]  # In pieces, of which the claims have a risk.
+    place: tuple[float, int, int]
+
+
+def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
+    config, step = run.config, -(-totals["answered"] // _BROWSED) or 1
+    # By question, so that a question's answers under each condition stay together.
+    sample = islice((each for each in run.results() if each.index % step == 0), _BROWSED)
+    answers = sorted((_answer(each, config) for each in sample), key=lambda each: each.place)
+    filled = {name for each in answers for name, cell in each.cells.items() if cell}
+    return render(
+        "knowsteer_client.evaluation",
+        terms=tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8")),
+        config=config,
+        summary=summary,
+        totals=totals,
+        conditions=_conditions(config),
+        answers=answers,
+        columns=[name for name in _COLUMNS if name in {*filled, "question", "reply"}],
+        filters=_filters(answers, config),
+    )
+
+
+def _answer(result: Result, config: RunConfig) -> _Answer:
+    risk = next(filter(None, map(result.scores.get, (scores.ANSWER_RISK, scores.RISK))), None)
+    before = [f"{turn.get('role')}: {turn.get('content')}" for turn in result.history]
+    keys = {name: getattr(result, name) for name in ("condition", "verdict", "label", "type")}
+    return _Answer(
+        filtered_by=keys | {"pool": config.conditions[result.condition].pool},
+        cells={
+            "condition": result.condition if len(config.conditions) > 1 else None,
+            "class": result.verdict and class_name(result.verdict),
+            "risk": None if risk is None else shown("{:.2f}", risk),
+            "label": result.label,
+            "type": result.type,
+            "accepted answers": "(abstain)" if result.abstain else " | ".join(result.answers[:4]),
+        },
+        question=_cut(result.question, _QUESTION),
+        before=_cut("\n".join([*before, result.context or ""]).strip(), _BEFORE),
+        reply=list(_pieces(result)),
+        place=(-(risk or 0), result.index, list(config.conditions).index(result.condition)),
+    )
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
+def _pieces(result: Result) -> Iterator[tuple[str, float | None]]:
+    text, done = _cut(result.reply, _REPLY), 0
+    for claim in result.claims:
+        if done <= claim.start and claim.end <= len(text):
+            yield from (
+                (text[done : claim.start], None),
+                (text[claim.start : claim.end], claim.risk),
+            )
+            done = claim.end
+    yield text[done:], None
+
+
+def _filters(answers: list[_Answer], config: RunConfig) -> dict[str, dict[str, str]]:
+    """For each field, its options' values and texts. A pool's name selects all its members."""
+    filters = {}
+    if len(config.conditions) > 1:
+        names = [name for key, each in config.conditions.items() for name in (each.pool, key)]
+        filters["condition"] = {name: name for name in names if name}
+    for field in ("verdict", "label", "type"):
+        if values := sorted({each.filtered_by[field] or "" for each in answers} - {""}):
+            filters[field] = {v: class_name(v) if field == "verdict" else v for v in values}
+    return filters
+
+
+def _conditions(config: RunConfig) -> Table | None:
+    if config.evaluation == "detect":
+        return None
+    rows: dict[str, list[str]] = {}
+    for name, condition in config.conditions.items():
+        if config.traffic is None or name in config.traffic.mix:
+            meaning = describe(name, config.conditions)
+            shown_name, first = condition.pool or name, _fields(condition.variants[0])
+            several = ", and others like it" if condition.pool or condition.variants[1:] else ""
+            rows.setdefault(shown_name, [shown_name, meaning, first + several])
+    heading = "kind" if config.traffic else "condition"
+    return Table(title="How", columns=[heading, "what it does", "steering"], rows=[*rows.values()])
+
+
+def _fields(fields: Json) -> str:
+    given = fields["steering"] if fields.keys() == {"steering"} else fields
+    return _cut(json.dumps(given, ensure_ascii=False), _REPLY) if given else "none"
