@@ -79,15 +79,6 @@ class Claim(BaseModel):
     risk: float | None
 
 
-class AnswerCheck(BaseModel):
-    """The risks in an answer that the server only read."""
-
-    claims: list[Claim]
-    answer_risk: float | None
-    knowledge: Knowledge | None = None
-    token_scores: list[TokenScores] = []
-
-
 class FiredClaim(BaseModel):
     """The claim that fired a guard. Only its risk is told if its sentence was withheld."""
 
@@ -110,6 +101,16 @@ class GuardReport(BaseModel):
     claim: FiredClaim | None = None
     retries: int = 0  # Sentences that were sampled again.
     abstained: bool = False
+
+
+class AnswerCheck(BaseModel):
+    """The risks in an answer that the server only read."""
+
+    claims: list[Claim]
+    answer_risk: float | None
+    knowledge: Knowledge | None = None
+    token_scores: list[TokenScores] = []
+    guard: GuardReport | None = None
 
 
 class ReceiptItem(BaseModel):

@@ -25,6 +25,11 @@ PROFILE = {
     "presets": {},
     "edits": [],
 }
+CLAIMS_PROFILE = PROFILE | {
+    "readouts": {"entropy": {"calibrated": False, "read_at": "previous"}} | PROFILE["readouts"],
+    "claims": {"probes": {}},
+    "thresholds": {"risk": 0.5, "claims": 0.6},
+}
 
 
 @dataclass
@@ -55,12 +60,31 @@ def completion(request, text, *, message=(), logprob=-0.1, finish="stop", **fiel
     return Raw(200, f"{events}data: [DONE]\n\n".encode())
 
 
+def judged(request, text, risk, *, entropy=0.5, surprise=0.5, answerable=None):
+    """A chat with claims, or the answer of /v1/claims. The last word is the one claim."""
+    start = text.rindex(" ") + 1
+    pieces = [(text[:start], 9.0, -9.0), (text[start:-1], entropy, -surprise), (".", 9.0, -9.0)]
+    tokens = [
+        {"index": index, "token": token, "entropy": nats, "logprob": logprob}
+        for index, (token, nats, logprob) in enumerate(pieces)
+    ]
+    claim = {"index": 0, "text": pieces[1][0], "start": start, "end": len(text) - 1, "risk": risk}
+    found = {"claims": [claim], "answer_risk": risk, "token_scores": tokens}
+    guard = {"triggered": False, "action": "flag", "score": "claims", "value": risk, "threshold": 1}
+    top = {"knowledge": {"risk": 0.5, "answerable": answerable}, "guard": guard}
+    if request["messages"][-1]["role"] == "assistant":
+        return Raw(200, json.dumps(found | top).encode())
+    choice = {"message": {"content": text, **found}, "logprobs": {"content": tokens}}
+    return Raw(200, json.dumps({"choices": [choice | {"finish_reason": "stop"}], **top}).encode())
+
+
 @dataclass
 class Mock:
     answer: object  # From a request to a text, a Raw, or None to hang up.
     profile: object
     url: str = ""
     requests: list = field(default_factory=list)
+    paths: set = field(default_factory=set)  # Of the posts.
     keys: set = field(default_factory=set)
     posts: Counter = field(default_factory=Counter)  # By their Authorization header.
 
@@ -77,6 +101,7 @@ def mock(answer=lambda _: "Paris.", profile=PROFILE):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             state.requests.append(request)
+            state.paths.add(self.path)
             state.posts[self.headers["authorization"]] += 1
             given = state.answer(request)
             self.close_connection = given is None

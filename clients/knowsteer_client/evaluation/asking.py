@@ -60,13 +60,15 @@ async def _perform(judge: Judge | None, sender: Sender, client: AsyncClient, tas
 
 async def _sample(sender: Sender, client: AsyncClient, task: Task, seed: int) -> Reply:
     messages, usual = task.request(sender.run.config)
-    fields = _only(usual, "max_tokens", "guard") | {"temperature": 1, "seed": seed}
+    fields = _only(usual, "max_tokens") | {"temperature": 1, "seed": seed}
+    if (sender.run.config.profile or {}).get("guard"):  # It must not replace a sample.
+        fields |= _only(usual, "guard")
     return await sender.request(task, lambda sent: client.chat(messages, extra=sent), fields)
 
 
 async def _read(client: AsyncClient, row: Logged, messages: list[Json], fields: Json) -> Reply:
     """A logged reply, with the scores that it would have had from this server."""
-    extra = _only(fields, "entities", "scores", "logprobs")
+    extra = _only(fields, "entities", "scores", "logprobs", "guard")
     check = await client.claims(messages, row.reply, extra=extra)
     logprobs = [dict(token).get("logprob") for token in check.token_scores]
     return Reply(

@@ -31,11 +31,14 @@ def conditions(profile: Json | None) -> dict[str, Condition]:
     fields: Json = {"logprobs": True}
     if profile:
         fields["scores"] = list(scores.readouts(profile))
+    served = (profile or {}).get("guard", {})
+    # The server's own guard would hide the wrong answers that are to be counted.
+    if served.get("action") not in (None, "flag"):
+        fields["guard"] = {"action": "flag"}
     if scores.has_claims(profile):
         fields["claims"] = True
-    # The server's own guard would hide the wrong answers that are to be counted.
-    if (profile or {}).get("guard", {}).get("action") not in (None, "flag"):
-        fields["guard"] = {"action": "flag"}
+        if not served.get("locked"):  # It never fires, so its value is the riskiest sentence's.
+            fields["guard"] = {"on": "answer", "score": "claims", "action": "flag", "max_risk": 1}
     return {PLAIN: Condition(variants=[fields])}
 
 

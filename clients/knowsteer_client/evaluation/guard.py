@@ -70,6 +70,8 @@ def add_to(summary: Summary, answers: Answers, config: RunConfig) -> None:
 
 
 def _figures(guard: Guard, cut: float, asked: Answers) -> dict[str, Figure]:
+    if np.isnan(asked.alarms[guard.score]).all():
+        return {}
     graded = asked.only(asked.graded)
     fired = graded.alarms[guard.score] > cut
     return {

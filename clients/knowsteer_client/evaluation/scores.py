@@ -39,8 +39,8 @@ def of_run(config: RunConfig) -> dict[str, bool]:
 def of_reply(reply: Reply, profile: Json | None) -> dict[str, float | None]:
     scores = {name: _read(name, each["read_at"], reply) for name, each in readouts(profile).items()}
     if has_claims(profile):
-        risks = [claim.risk for claim in reply.claims if claim.risk is not None]
-        scores[ANSWER_RISK], scores[CLAIMS] = reply.answer_risk, max(risks, default=0.0)
+        judged = reply.guard if reply.guard and reply.guard.score == CLAIMS else None
+        scores[ANSWER_RISK], scores[CLAIMS] = reply.answer_risk, judged.value if judged else None
         scores[ANSWERABLE] = reply.knowledge.answerable if reply.knowledge else None
         scores |= _of_spans(reply)
     return scores | {LOGPROB: fmean(reply.logprobs) if reply.logprobs else None}
