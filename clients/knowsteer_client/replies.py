@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from knowsteer_common.errors import KnowsteerError
 
 Json = dict[str, Any]
-_OF_CLAIMS = ("claims", "answer_risk", "claims_steered")
+_OF_CLAIMS = ("claims", "answer_risk", "steered")
 _GUARD, _CLAIMS = "the guard's report, so it was not guarded", "the claims that were asked for"
 
 
@@ -142,7 +142,7 @@ class Reply(BaseModel):
     guard: GuardReport | None = None
     claims: list[Claim] = []
     answer_risk: float | None = None
-    claims_steered: bool = False  # Whether the request's steering moved those risks.
+    steered: bool = False  # Whether the request's steering moved those risks.
 
 
 def check_status(response: httpx.Response) -> None:

@@ -98,7 +98,7 @@ def _findings(chunks: list[Reply]) -> Iterator[str]:
     for chunk in chunks:
         yield from (f"claim    {claim.text}: risk {_number(claim.risk)}" for claim in chunk.claims)
         if chunk.answer_risk is not None:
-            steered = any(each.claims_steered for each in chunks)
+            steered = any(each.steered for each in chunks)
             yield f"answer   risk {_number(chunk.answer_risk)}{_STEERED if steered else ''}"
     if reports := [chunk.guard for chunk in chunks if chunk.guard]:
         yield _of_guard(reports[-1])

@@ -126,7 +126,7 @@ def test_a_label_of_0_or_1_must_be_told_its_meaning(read):
         ({"question": ASKED, "said": SAID}, "no replies.*--column reply=NAME"),
         ({"messages": [USER, ANSWER], "reply": "Ann."}, "row 1: the reply and the last message"),
         ({"messages": "Hello", "question": ASKED, "reply": SAID}, "messages must be a list"),
-        ({"messages": [ANSWER]}, "none from the user"),
+        ({"messages": [{"role": "system", "content": "Hi"}, ANSWER]}, "none from the user"),
         ({"question": ASKED, "reply": {"choices": [7]}}, "reply must be a text"),
         ({"question": ASKED, "reply": SAID, "correct": "maybe"}, "'maybe' is none of true"),
         ({"question": ASKED, "reply": SAID, "correct": 1, "wrong": 1}, "labels disagree"),
