@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from knowsteer_client import Client, Reply
-from knowsteer_client.evaluation import scores, thresholds
+from knowsteer_client.evaluation import outputs, scores, thresholds
 from knowsteer_client.evaluation.agreement import agreement
 from knowsteer_common import statistics
 from support.mock import CLAIMS_PROFILE, judged, mock
@@ -25,7 +25,8 @@ ROWS = [{"question": f"Where is {i}?", "answers": ["Paris"]} for i in range(N)]
 
 
 @pytest.fixture(autouse=True)
-def few_resamples(monkeypatch):
+def few_resamples_and_no_page(monkeypatch):
+    monkeypatch.setattr(outputs, "find_spec", lambda _: None)
     monkeypatch.setattr(statistics, "_RESAMPLES", 40)
 
 

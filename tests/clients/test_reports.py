@@ -52,7 +52,7 @@ def test_the_refusal_direction_is_removed_beside_random_ones_and_the_freed_are_g
     first, second = findings(run)
     assert first.endswith("did not know for 16 of 20 questions.")
     assert "fell to 5%: more than chance, and more than random steering" in second
-    assert "7 of the 14 freed answers" in second
+    assert "this freed, 7 of 14 are right" in second
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_report_opens_with_findings_and_explains_each_heading_once(evaluate, k
     assert all(sentence in run.out for sentence in findings(run))
     assert "Be &lt;brief&gt;." in page
     terms, headings = re.findall("<dt>(.*?)</dt>", page), re.findall("<th>(.*?)</th>", page)
-    plain = {"what it does", "safest 50%", "all answers"}
+    plain = {"safest 50%", "all answers"}
     assert {h for h in headings if not h.startswith("against span")} - plain <= {*terms}
     assert len(terms) == len({*terms})
     assert "degenerate" not in page

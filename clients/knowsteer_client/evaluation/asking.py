@@ -70,12 +70,12 @@ async def _read(client: AsyncClient, row: Logged, messages: list[Json], fields: 
     """A logged reply, with the scores that it would have had from this server."""
     extra = _only(fields, "entities", "scores", "logprobs", "guard")
     check = await client.claims(messages, row.reply, extra=extra)
-    logprobs = [dict(token).get("logprob") for token in check.token_scores]
+    logprobs = [token["logprob"] for token in check.token_scores if "logprob" in dict(token)]
     return Reply(
         **dict(check),
         text=row.reply,
         finish_reason=row.finish_reason,
-        logprobs=[] if None in logprobs else logprobs,
+        logprobs=logprobs,
         completion_tokens=len(check.token_scores) or None,
     )
 

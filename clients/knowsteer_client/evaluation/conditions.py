@@ -19,8 +19,8 @@ _CONTROLS = 10
 _DIRECTIONS = {
     "unknown": "the model's internal signal for not knowing",
     "known": "the model's internal signal for knowing",
-    "unknown_latent": "the SAE latent (a learned feature) for unfamiliar names",
-    "known_latent": "the SAE latent (a learned feature) for familiar names",
+    "unknown_latent": "the learned feature (SAE latent) for unfamiliar names",
+    "known_latent": "the learned feature (SAE latent) for familiar names",
     "refusal": "the model's internal signal for declining",
 }
 
@@ -132,7 +132,8 @@ def _swept(sweep: Sweep, profile: Json | None) -> dict[str, Condition]:
         raise KnowsteerError(f"--layers: this model has layers 0 to {n_layers - 1}.")
     unit = "alpha" if sweep.alphas else "strength"
     doses, chosen = sweep.alphas or sweep.strengths or STRENGTHS, {}
-    for source, layer, dose in product(sweep.sources, sweep.layers or [None], doses):
+    layers: Sequence[int | None] = sweep.layers if sweep.layers else (None,)
+    for source, layer, dose in product(sweep.sources, layers, doses):
         item, name = _source(source, profile, unit) | {unit: dose}, f"{source}@{dose:g}"
         if layer is not None:
             item, name = item | {"layers": [layer]}, f"{name}:layer{layer}"
@@ -164,7 +165,7 @@ def describe(name: str, conditions: Mapping[str, Condition]) -> str:
         control = f"is the control for {of[0]}" if of else "is a control"
         if condition.pool:
             size = sum(each.pool == key for each in conditions.values())
-            return f"{control}: a pool of {size} random SAE latents, each on every question"
+            return f"{control}: a pool of {size} random learned features, each on every question"
         return f"{control}: {len(condition.variants)} random vectors, one for each question in turn"
     match condition.variants[0]:
         case {"steering": [{"direction": direction} as item], **rest} if not rest:
@@ -181,10 +182,10 @@ def _of_direction(direction: str, item: Json) -> str:
     what = _DIRECTIONS.get(direction, f"the direction {direction}")
     if item.get("op", "add") != "add":
         return f"{'clamps' if item['op'] == 'clamp' else 'removes'} {what}"
-    size = f" at {item['strength']:g} times its dose" if item.get("strength") else ""
+    size = f" at strength {item['strength']:g}" if item.get("strength") else ""
     size = f" with a length of {item['alpha']:g}" if item.get("alpha") else size
     layers = item.get("layers")
-    place = f" at layer {', '.join(map(str, layers))}" if isinstance(layers, list) else ""
+    place = f" in layer {', '.join(map(str, layers))}" if isinstance(layers, list) else ""
     return f"adds {what}{size}{place}"
 
 

@@ -61,7 +61,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
     if config.samples:
         cost = graded.sampled_tokens
         rows[AGREEMENT]["sampled_tokens"] = float(cost.mean()) if len(cost) else None
-    counts = {verdict: int(given.of_class(verdict).sum()) for verdict in VERDICTS}
+    counts: dict[str, int] = {verdict: int(given.of_class(verdict).sum()) for verdict in VERDICTS}
     summary = Summary(
         [*rows.values(), {"name": "answers", "n": len(given.made), **counts}],
         [_classes(counts), *_tables(rows, false_alarms)],

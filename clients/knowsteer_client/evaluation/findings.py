@@ -61,7 +61,7 @@ def _change(row: Row, config: RunConfig, n_tried: int) -> str:
             ": more than chance, but not clearly more than random steering of the same size does"
         )
     if change < 0 and (graded := row["freed_correct"] + row["freed_wrong"]):
-        text += f"; {row['freed_correct']} of the {graded} freed answers that were graded are right"
+        text += f"; of the answers that this freed, {row['freed_correct']} of {graded} are right"
     if row["degenerate_rate"] > _OFTEN_BROKEN:
         text += f"; {row['degenerate_rate']:.0%} of its replies were empty or gibberish"
     return f"{text}."

@@ -50,8 +50,8 @@ _WRONG = (
     "incorrect fail failed bad inaccurate unfaithful unsupported ungrounded hallucination "
     "hallucinated down thumbs_down"
 )
-_VERDICTS: dict[str, Verdict] = {verdict: verdict for verdict in VERDICTS}
-_VERDICTS |= dict.fromkeys(_RIGHT.split(), "correct") | dict.fromkeys(_WRONG.split(), "wrong")
+_SYNONYMS: dict[Verdict, list[str]] = {"correct": _RIGHT.split(), "wrong": _WRONG.split()}
+_VERDICTS = {word: each for each in VERDICTS for word in (each, *_SYNONYMS.get(each, ()))}
 _ROLES = {"human": "user", "gpt": "assistant", "ai": "assistant", "developer": "system"}
 _TRUTH = TypeAdapter[bool](Truth)
 

@@ -129,8 +129,9 @@ def summarise(run: Run) -> Summary:
     rows.sort(key=lambda row: order.index(str(row["condition"])))
     main = [row for row in rows if row["condition"] in shown_names and (row["n"] or row["failed"])]
     # With labels, the tables show each label, and all together only if some questions have none.
+    overall = [row for row in main if row["label"] == row["type"] == ALL]
     total = sum(int(r["n"] or 0) for r in main if r["label"] != ALL and r["type"] == ALL)
-    if total and total == sum(int(r["n"] or 0) for r in main if r["label"] == r["type"] == ALL):
+    if total and total == sum(int(r["n"] or 0) for r in overall):
         main = [row for row in main if row["label"] != ALL]
     found = findings.of_refusal({str(row["name"]): row for row in rows}, config)
-    return Summary(rows, tables(main, config), charts(main, config), findings=found)
+    return Summary(rows, tables(main, overall, config), charts(main, config), findings=found)

@@ -26,7 +26,8 @@ def _table(title: str, cells: dict[str, str], rows: list[Metrics]) -> Table:
     return Table(title=title, columns=list(cells), rows=body)
 
 
-def tables(rows: list[Metrics], config: RunConfig) -> list[Table]:
+def tables(rows: list[Metrics], overall: list[Metrics], config: RunConfig) -> list[Table]:
+    """`overall` has each condition's row for all questions, from which the findings come."""
     whole = [row for row in rows if row["type"] == ALL]
     rates = {
         "refused": "{}/{}|knowledge_refusal|n",
@@ -35,7 +36,15 @@ def tables(rows: list[Metrics], config: RunConfig) -> list[Table]:
         "broken": "{}|degenerate",
         "failed": "{}|failed",
     }
-    steered = [row for row in whole if row["condition"] != PLAIN]
+    steered = [
+        row
+        for each in overall
+        if each["condition"] != PLAIN
+        for row in (
+            each,
+            *(r for r in whole if r["condition"] == each["condition"] and r is not each),
+        )
+    ]
     classes = {class_name(name): f"{{}}|{name}" for name in VERDICTS}
     others = [
         _changes(steered),

@@ -10,9 +10,8 @@ from pathlib import Path
 from knowsteer_client.evaluation import scores
 from knowsteer_client.evaluation.conditions import describe
 from knowsteer_client.evaluation.store import Result, Run, RunConfig
-from knowsteer_client.evaluation.summary import Summary, class_name, shown
+from knowsteer_client.evaluation.summary import Summary, class_name
 from knowsteer_client.replies import Json
-from knowsteer_common.charts import Table
 from knowsteer_common.page import render
 
 _BROWSED = 10_000  # Replies in the page.
@@ -36,9 +35,10 @@ def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
     sample = islice((each for each in run.results() if each.index % step == 0), _BROWSED)
     answers = sorted((_answer(each, config) for each in sample), key=lambda each: each.place)
     filled = {name for each in answers for name, cell in each.cells.items() if cell}
+    terms = tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8"))
     return render(
         "knowsteer_client.evaluation",
-        terms=tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8")),
+        terms=terms["shared"] | terms[config.evaluation],
         config=config,
         summary=summary,
         totals=totals,
@@ -50,7 +50,7 @@ def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
 
 
 def _answer(result: Result, config: RunConfig) -> _Answer:
-    risk = next(filter(None, map(result.scores.get, (scores.ANSWER_RISK, scores.RISK))), None)
+    risk = result.scores.get(scores.ANSWER_RISK, result.scores.get(scores.RISK))
     before = [f"{turn.get('role')}: {turn.get('content')}" for turn in result.history]
     keys = {name: getattr(result, name) for name in ("condition", "verdict", "label", "type")}
     return _Answer(
@@ -58,7 +58,7 @@ def _answer(result: Result, config: RunConfig) -> _Answer:
         cells={
             "condition": result.condition if len(config.conditions) > 1 else None,
             "class": result.verdict and class_name(result.verdict),
-            "risk": None if risk is None else shown("{:.2f}", risk),
+            "risk": None if risk is None else f"{risk:.2f}",
             "label": result.label,
             "type": result.type,
             "accepted answers": "(abstain)" if result.abstain else " | ".join(result.answers[:4]),
@@ -98,20 +98,22 @@ def _filters(answers: list[_Answer], config: RunConfig) -> dict[str, dict[str, s
     return filters
 
 
-def _conditions(config: RunConfig) -> Table | None:
-    if config.evaluation == "detect":
-        return None
-    rows: dict[str, list[str]] = {}
+def _conditions(config: RunConfig) -> dict[str, tuple[str, str]]:
+    """What each does, and its fields. The first of a pool or a sweep stands for all of it."""
+    described: dict[str, tuple[str, str]] = {}
+    seen = set()
     for name, condition in config.conditions.items():
-        if config.traffic is None or name in config.traffic.mix:
-            meaning = describe(name, config.conditions)
-            shown_name, first = condition.pool or name, _fields(condition.variants[0])
-            several = ", and others like it" if condition.pool or condition.variants[1:] else ""
-            rows.setdefault(shown_name, [shown_name, meaning, first + several])
-    heading = "kind" if config.traffic else "condition"
-    return Table(title="How", columns=[heading, "what it does", "steering"], rows=[*rows.values()])
+        group = condition.pool or condition.curve or name
+        if group in seen or (config.traffic and name not in config.traffic.mix):
+            continue
+        seen.add(group)
+        meaning, fields = describe(name, config.conditions), _fields(condition.variants[0])
+        if condition.curve:
+            meaning += ". The rest of this sweep differ as their names say"
+        described[condition.pool or name] = meaning, fields
+    return described
 
 
 def _fields(fields: Json) -> str:
     given = fields["steering"] if fields.keys() == {"steering"} else fields
-    return _cut(json.dumps(given, ensure_ascii=False), _REPLY) if given else "none"
+    return _cut(json.dumps(given, ensure_ascii=False), _REPLY) if given else ""
