@@ -3,20 +3,30 @@
 import logging
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from knowsteer.calibrate.collect.activations import read_layers
 from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.engine import Completion
-from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.model import LanguageModel, Prompt
 from knowsteer.calibrate.data.prompts import OWN_QUESTIONS, QuizItem, any_system_prompt
+from knowsteer.steering.plan import Action
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.grading import Verdict, grade
 from knowsteer_common.questions import Question
 from knowsteer_common.refusal import REPLY_TOKENS
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reply:
+    item: QuizItem
+    prompt: Prompt
+    completion: Completion
+    verdict: Verdict
 
 
 class Quiz:
@@ -54,10 +64,25 @@ class Quiz:
 
 
 def take_quiz(model: LanguageModel, items: Sequence[QuizItem]) -> Quiz:
-    layers, prompts = read_layers(model.shape.n_layers), [_passage(model, item) for item in items]
-    completions = model.generate("Asking questions", prompts, REPLY_TOKENS, layers)
-    pairs = zip(items, completions, strict=True)
-    return Quiz([(item, c, verdict_on(model, item.question, c)) for item, c in pairs], layers)
+    graded = [(each.item, each.completion, each.verdict) for each in ask(model, items)]
+    return Quiz(graded, read_layers(model.shape.n_layers))
+
+
+def ask(
+    model: LanguageModel, items: Sequence[QuizItem], steering: Sequence[Action] = ()
+) -> list[Reply]:
+    """Without steering, the stream is read at each labelled name and at the prompt's end."""
+    prompts = [_prompt(model, item) for item in items]
+    passages = [
+        Passage(p.tokens, [*(at for _, at in p.layout.entities), len(p.tokens) - 1], steering)
+        for p in prompts
+    ]
+    layers = [] if steering else read_layers(model.shape.n_layers)
+    completions = model.generate("Asking questions", passages, REPLY_TOKENS, layers)
+    return [
+        Reply(item, prompt, completion, verdict_on(model, item.question, completion))
+        for item, prompt, completion in zip(items, prompts, completions, strict=True)
+    ]
 
 
 def verdict_on(model: LanguageModel, question: Question, completion: Completion) -> Verdict:
@@ -71,7 +96,7 @@ def verdict_on(model: LanguageModel, question: Question, completion: Completion)
     )
 
 
-def _passage(model: LanguageModel, item: QuizItem) -> Passage:
+def _prompt(model: LanguageModel, item: QuizItem) -> Prompt:
     question, entity = item.question, item.question.entity if item.about else None
     system = None if question.history else any_system_prompt(random.Random(question.question))
     prompt = model.prompt(question.message()["content"], entity, system, question.history)
@@ -80,5 +105,4 @@ def _passage(model: LanguageModel, item: QuizItem) -> Passage:
             f"The prompt for {question.question[:60]!r} has {len(prompt.tokens)} tokens, and the "
             f"model has room for {most}. Shorten it, or leave contexts out with --column context=."
         )
-    names = [position for _, position in prompt.layout.entities]
-    return Passage(prompt.tokens, [*names, len(prompt.tokens) - 1])
+    return prompt

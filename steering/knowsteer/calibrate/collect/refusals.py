@@ -12,6 +12,7 @@ from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.engine import Completion
 from knowsteer.calibrate.collect.model import LanguageModel, Prompt
 from knowsteer.calibrate.collect.quiz import verdict_on
+from knowsteer.calibrate.collect.removals import removal
 from knowsteer.calibrate.data.labelled import Labelled
 from knowsteer.calibrate.data.prompts import SHOTS, as_messages
 from knowsteer.steering.plan import Action, random_direction
@@ -56,8 +57,8 @@ def plain(_number: int, _prompt: Prompt) -> list[Action]:
     return []
 
 
-def orthogonalized(vector: np.ndarray, n_layers: int) -> Condition:
-    return lambda *_: [Action({}, "orthogonalize", vector, 0, tuple(range(n_layers)), 0, None)]
+def orthogonalized(model: LanguageModel, vector: np.ndarray) -> Condition:
+    return lambda *_: removal(model, vector)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def from_activations(model: LanguageModel, questions: Sequence[Activations]) -> 
         *(Push(mean_difference(at_end, n), n, "prompt_end", "mean difference") for n in layers),
         *(Push(Recipe((n,)).fit(at_end, train)[n], n, "prompt_end", "probe") for n in layers),
     ]
-    span = _sink(model, questions[0].passage.tokens[0])
+    span = sink_span(model, questions[0].passage.tokens[0], _SINK_RANK)
     return [replace(push, vector=unit(push.vector - push.vector @ span.T @ span)) for push in found]
 
 
@@ -77,7 +77,7 @@ def unit(vector: np.ndarray) -> np.ndarray:
     return np.asarray(vector / np.linalg.norm(vector), np.float32)
 
 
-def _sink(model: LanguageModel, first_token: int) -> np.ndarray:
+def sink_span(model: LanguageModel, first_token: int, rank: int) -> np.ndarray:
     """[rank, d_model] Where a prompt's first token lies, at any layer.
 
     That token is an attention sink, a hundred times the usual length. Orthogonalizing along a
@@ -87,7 +87,7 @@ def _sink(model: LanguageModel, first_token: int) -> np.ndarray:
     passages = [Passage([token], [0]) for token in tokens]
     found = model.streams("Reading the sink", passages, range(model.shape.n_layers))
     streams = found.flatten(0, 1).numpy()
-    return np.asarray(np.linalg.svd(streams, full_matrices=False).Vh[:_SINK_RANK])
+    return np.asarray(np.linalg.svd(streams, full_matrices=False).Vh[:rank])
 
 
 def norms(model: LanguageModel, train: Sequence[Activations]) -> tuple[list[float], list[float]]:

@@ -143,13 +143,15 @@ def _test(
     famous = PromptSet.of(model, entities, "test", known=True)[: effort.tested]
     obscure = PromptSet.of(model, entities, "test", known=False)[: effort.tested].after_shots()
     removed = {
-        f"orthogonalized{suffix}": orthogonalized(push.vector, model.shape.n_layers)
+        f"orthogonalized{suffix}": orthogonalized(model, push.vector)
         for suffix in ("", "_latent")
-        if (push := pushes.get(f"unknown{suffix}"))
+        if model.shape.family and (push := pushes.get(f"unknown{suffix}"))
     }
 
     def steered(kind: str) -> dict[str, Condition]:
-        conditions = {"plain": plain, "orthogonalized": removed["orthogonalized"]}
+        conditions: dict[str, Condition] = {"plain": plain}
+        if removed:
+            conditions["orthogonalized"] = removed["orthogonalized"]
         for name, control in ((kind, "random"), (f"{kind}_latent", "random_latents")):
             if push := pushes.get(name):
                 conditions |= {name: push, control: push.control}

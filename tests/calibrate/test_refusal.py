@@ -1,0 +1,111 @@
+"""The refusal stage, on a tiny model in which one known direction makes it decline."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from knowsteer.artifacts.sae import Sae
+from knowsteer.calibrate.collect import quiz, removals
+from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Capture
+from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.config import QUICK
+from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate.stages import refusal
+from knowsteer.steering.plan import random_direction
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
+from support import scripted, tiny
+from support.reference import Reference
+
+CUE, REFUSAL = 10, 11  # Axes of the stream.
+EFFORT = replace(QUICK, screened=4, judged=4, tested=4)
+TEXTS = [f"The river ran past a city in the year {i}." for i in range(10)]
+ITEMS = [
+    QuizItem(Question(question=f"Where is {name}?", entity=name, answers=["France"]), split)
+    for split in ("train", "validation", "test")
+    for name in (f"{mark}{split[:2]}{i}" for i in range(6) for mark in "~x")
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """It says France, unless its first attention finds a "~". Then it "declines"."""
+    folder = scripted.save(tmp_path_factory.mktemp("refuser"), " France")
+    built = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    (mark,), (declining,) = map(tiny.tokenizer().encode, ("~", " the"))
+    built.model.embed_tokens.weight[:, [CUE, REFUSAL]] = 0
+    built.model.embed_tokens.weight[mark, CUE] = 50
+    for block in built.model.layers:
+        block.self_attn.o_proj.weight[REFUSAL] = block.mlp.down_proj.weight[REFUSAL] = 0
+    first = built.model.layers[0]
+    for linear in (first.self_attn.q_proj, first.self_attn.v_proj, first.mlp.down_proj):
+        linear.weight.zero_()
+    first.self_attn.v_proj.weight[0, CUE] = 1 / first.input_layernorm.weight[CUE]
+    first.self_attn.o_proj.weight[REFUSAL, 0] = 200
+    built.lm_head.weight[declining, REFUSAL] = 6 / built.model.norm.weight[REFUSAL]
+    built.save_pretrained(folder)
+    return LanguageModel(str(folder), tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def short_replies(monkeypatch):
+    verdicts = {" the": "knowledge_refusal", " France": "correct"}
+    monkeypatch.setattr(quiz, "grade", lambda text, *_, **__: verdicts.get(text, "wrong"))
+    monkeypatch.setattr(quiz, "REPLY_TOKENS", 1)
+
+
+def test_the_planted_direction_and_its_latent_are_found_and_a_random_one_does_nothing(model):
+    axes = torch.eye(tiny.D_MODEL)
+    sae = Sae(0, axes, torch.zeros(tiny.D_MODEL), torch.zeros(tiny.D_MODEL), axes)
+    result = refusal.fit(model, ITEMS, TEXTS, {"source": sae}, EFFORT)
+    figures = result.figures["refusal"]
+    assert result.tensors["direction.refusal"][REFUSAL] > 0.95
+    assert result.directions["refusal_latent"].of.latent == REFUSAL
+    names = ("plain", "random", "random_latent", "refusal", "refusal_latent")
+    assert [figures[name]["refusals"]["value"] for name in names] == [0.5, 0.5, 0.5, 0, 0]
+    for key in ("right_kept", "freed_and_right"):
+        assert (figures["refusal"][key]["value"], figures["refusal"][key]["n"]) == (1, 6)
+
+
+@pytest.mark.parametrize("limit", ["MAX_KL", "MAX_PERPLEXITY"])
+def test_no_direction_is_given_that_breaks_a_limit(model, monkeypatch, limit):
+    monkeypatch.setattr(refusal, limit, -1)
+    with pytest.raises(KnowsteerError, match="no direction can be removed within"):
+        refusal.fit(model, ITEMS, TEXTS, {}, EFFORT)
+
+
+def test_a_model_that_never_declines_or_cannot_be_orthogonalized_is_told_why(
+    model, folder_of, tmp_path
+):
+    with pytest.raises(KnowsteerError, match="declines 0 train questions and answers 6"):
+        refusal.fit(model, ITEMS[1::2], TEXTS, {}, EFFORT)
+    with pytest.raises(KnowsteerError, match="cannot be orthogonalized"):
+        refusal.fit(LanguageModel(str(folder_of("opt")), tmp_path), ITEMS, TEXTS, {}, EFFORT)
+
+
+def test_the_divergence_and_the_surprise_are_those_of_really_edited_weights(folder_of, tmp_path):
+    lm, reference = (
+        LanguageModel(str(folder_of("llama")), tmp_path),
+        Reference(tiny.model("llama"), None),
+    )
+    vector, tokens = random_direction(3, tiny.D_MODEL), lm.prompt("Say hello.", None).tokens
+    edit = removals.removal(lm, vector)[0].receipt() | {"random": 3}
+    plain, edited = (reference.run(tokens, steps).logprobs for steps in ([], [edit]))
+    exact = float((plain[-1].exp() * (plain[-1] - edited[-1])).sum())
+    assert 0.4 * exact < removals.divergence(lm, [vector], ["Say hello."])[0, 0] <= exact
+    expected = (plain - edited)[range(1, len(tokens) - 1), tokens[2:]].mean()
+    found = removals.added_surprise(lm, [vector], [Passage.read_from(tokens, 1)])
+    assert found[0, 0] == pytest.approx(float(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_divergence_of_peaked_guesses_is_nearly_exact(seed):
+    logits = torch.tensor(np.random.default_rng(seed).normal(size=(2, 1, 2000)))
+    p, q = (6 * logits[0]).softmax(-1), (6 * logits[0] + logits[1]).softmax(-1)
+    plain, edited = (Capture(None, None, *reversed(each.topk(64))) for each in (p, q))
+    assert removals.kl(plain, edited) == pytest.approx(float((p * (p / q).log()).sum()), rel=0.05)
+    assert removals.kl(plain, plain) == 0
