@@ -232,7 +232,7 @@ def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
     monkeypatch.setattr(LanguageModel, "capture", counted)
     more = [f"--sae={whole}/sae", f"--reference={folder_of('mistral')}"]
     manifest = load_profile(calibrate("quick", "--quick", *more)).manifest
-    assert not manifest.provenance["skipped"]
+    assert manifest.provenance["skipped"].keys() == {"refusal"}  # This model never declines.
     assert {rows.source for rows in manifest.saes.values()} == {f"{whole}/sae"}
     assert loads == [f"{whole}/sae"]
     assert reads == ["The reference on answers", "The reference on text"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from knowsteer.artifacts.profile import Manifest
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect import quiz, removals
 from knowsteer.calibrate.collect.batch import Passage
@@ -14,10 +15,12 @@ from knowsteer.calibrate.collect.engine import Capture
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.config import QUICK
 from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate.report.page import findings
 from knowsteer.calibrate.stages import refusal
 from knowsteer.steering.plan import random_direction
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
+from knowsteer_common.statistics import rate
 from support import scripted, tiny
 from support.reference import Reference
 
@@ -109,3 +112,17 @@ def test_the_divergence_of_peaked_guesses_is_nearly_exact(seed):
     plain, edited = (Capture(None, None, *reversed(each.topk(64))) for each in (p, q))
     assert removals.kl(plain, edited) == pytest.approx(float((p * (p / q).log()).sum()), rel=0.05)
     assert removals.kl(plain, plain) == 0
+
+
+def test_the_report_opens_with_what_is_clear_of_its_baseline(model):
+    figures = {
+        "refusal": {"refusals": rate(2, 100), "right": rate(21, 100)},
+        "random": {"refusals": rate(40, 100)},
+        "plain": {"right": rate(20, 100)},
+    }
+    manifest = Manifest(model="tiny", shape=model.shape, figures={"refusal": figures})
+    _, below, unclear = findings(manifest)
+    assert below == 'Clearly below the baseline are "refusal orthogonalized: refusals".'
+    assert unclear.endswith(
+        'cannot tell the baseline from "refusal orthogonalized: right answers".'
+    )

@@ -10,6 +10,7 @@ SECTIONS = {
     "label": ("Labels", None),
     "latents": ("SAE latents", "latents"),
     "dose": ("Steering", "refusals"),
+    "refusal": ("Removing refusals", "refusal"),
     "recognition": ("known and unknown", "recognition"),
     "names": ("The name finder", "names"),
     "uncertainty": ("risk", "risk"),

@@ -36,6 +36,7 @@ from knowsteer.calibrate.stages import (
     latents,
     names,
     recognition,
+    refusal,
     uncertainty,
 )
 from knowsteer.calibrate.stages.result import StageResult, pruned
@@ -47,7 +48,7 @@ from knowsteer_common.statistics import rate
 log = logging.getLogger(__name__)
 
 # A profile is of use without these, so their failure ends a run only if they were asked for.
-_OPTIONAL = ("latents", "names", "uncertainty", "guard", "keen")
+_OPTIONAL = ("latents", "refusal", "names", "uncertainty", "guard", "keen")
 
 
 def calibrate(config: CalibrationConfig) -> Profile:
@@ -104,6 +105,9 @@ def _run(
         case "dose":
             catalog = Catalog(profile, saes_of(profile, data.load_sae))
             return dose.fit(model, data.decided, data.questions, catalog, effort)
+        case "refusal":
+            saes = data.saes if "latents" in done else data.given_saes
+            return refusal.fit(model, entity_items(data.labelled), data.texts, saes, effort)
         case "recognition":
             catalog = Catalog(profile, saes_of(profile, data.load_sae))
             return recognition.fit(

@@ -1,6 +1,7 @@
 """The calibration report: one HTML page with nothing to fetch."""
 
 from collections.abc import Iterator, Mapping
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from knowsteer.artifacts.profile import Manifest
 from knowsteer.calibrate.config import SECTIONS
 from knowsteer_common.charts import Chart, Table
-from knowsteer_common.errors import KnowsteerError, first_problem
+from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.page import render
 
 Charts = dict[str, list[Chart]]  # By stage.
@@ -25,6 +26,10 @@ _HEADLINES = [
     ("random latents", "latents known separation_of_random_latents"),
     ("unknown_latent: separation", "latents unknown separation"),
     ("random latents", "latents unknown separation_of_random_latents"),
+    ("refusal orthogonalized: refusals", "refusal refusal refusals"),
+    ("random direction", "refusal random refusals"),
+    ("refusal orthogonalized: right answers", "refusal refusal right"),
+    ("plain", "refusal plain right"),
     ("unknown: refusals", f"{_FAMOUS} unknown"),
     ("random direction", f"{_FAMOUS} random"),
     ("unknown_latent: refusals", f"{_FAMOUS} unknown_latent"),
@@ -48,6 +53,12 @@ _HEADLINES = [
     ("epistemic: AUROC on unsure tokens", "epistemic unsure_tokens auroc"),
     ("entropy", "epistemic unsure_tokens baseline_auroc"),
 ]
+_TERMS = {
+    "Figure": "An AUROC is how often a score ranks two cases the right way round: guessing gives "
+    "0.5, and 1 is perfect. Refusals and answers are shares of the questions asked.",
+    "Value": "The range in brackets is where the figure probably lies on further data like this.",
+    "Baseline": "The same figure for something that costs nothing, or for a random control.",
+}
 
 
 def load_charts(folder: Path) -> Charts:
@@ -61,18 +72,47 @@ def load_charts(folder: Path) -> Charts:
         raise KnowsteerError(f"Cannot read {folder / _FILE}: {cause}. Delete it.") from None
 
 
-def headlines(manifest: Manifest) -> Table:
+def _beside_baselines(manifest: Manifest) -> Iterator[tuple[str, Any, str, Any]]:
+    """Each headline that the profile has: its name and figure, then its baseline's."""
     flat = dict(_flattened(manifest.figures))
-    pairs = zip(_HEADLINES[::2], _HEADLINES[1::2], strict=True)
+    for (name, path), (baseline, other) in zip(_HEADLINES[::2], _HEADLINES[1::2], strict=True):
+        if path in flat:
+            yield name, flat[path], baseline, flat.get(other, "")
+
+
+def headlines(manifest: Manifest) -> Table:
     return Table(
         title="On the test split, with 95% intervals",
         columns=["Figure", "Value", "n", "Baseline", "Its value"],
         rows=[
-            [name, *_cells(flat[path])[:2], baseline, _cells(flat.get(other, ""))[0]]
-            for (name, path), (baseline, other) in pairs
-            if path in flat
+            [name, *_cells(figure)[:2], baseline, _cells(other)[0]]
+            for name, figure, baseline, other in _beside_baselines(manifest)
         ],
     )
+
+
+def findings(manifest: Manifest) -> list[str]:
+    """What the profile has, and which headlines' intervals are clear of their baselines'."""
+    above, below, unclear = list[str](), list[str](), list[str]()
+    for name, figure, _, other in _beside_baselines(manifest):
+        (low, high), (its_low, its_high) = _interval(figure), _interval(other)
+        (above if low > its_high else below if high < its_low else unclear).append(name)
+    groups = {
+        "Clearly above the baseline are": above,
+        "Clearly below the baseline are": below,
+        "This much data cannot tell the baseline from": unclear,
+    }
+    return [
+        f"This profile has these scores: {listing(manifest.readouts)}. "
+        f"It has these directions: {listing(manifest.directions)}.",
+        *(f'{verdict} "' + '", "'.join(names) + '".' for verdict, names in groups.items() if names),
+    ]
+
+
+def _interval(figure: Any) -> tuple[float, float]:
+    """A figure with none could be anything."""
+    low, high = (figure.get("interval") if isinstance(figure, dict) else None) or (-inf, inf)
+    return low, high
 
 
 def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
@@ -89,6 +129,8 @@ def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
     sections.append(("The profile", [_table("Directions", directions), _table("Data", made_from)]))
     page = render(
         "knowsteer.calibrate.report",
+        terms=_TERMS,
+        findings=findings(manifest),
         model=manifest.model,
         headlines=headlines(manifest),
         skipped=manifest.provenance.get("skipped", {}),
