@@ -18,6 +18,18 @@ _I = rf"(?:\bi {_HOW}|\bi(?:'m| am) [^.!?]{{1,60}} and )"
 _I_AM = rf"\bi(?:'m| am| was) {_HOW}"
 _CANNOT = r"(?:can't|cannot|can not|couldn't|could not|won't|will not|haven't been able to)"
 _DATA = r"(?:information|info|data|records?|details|knowledge|mention)"
+_SOURCE = r"(?:text|context|passage|document|documentation|article|excerpt|information)s?\b"
+_THE_SOURCE = rf"(?:the|this|these) (?:\w+ )?{_SOURCE}"
+_NOT_IN_DOCUMENTS = _any_of(
+    r"\b(?:text|context|passage|document)s? (?:does not|doesn't|do not|don't)\b",
+    rf"\b{_SOURCE}(?: provided| given| above|, it)? (?:does not|doesn't|do not|don't) {_HOW}"
+    r"(?:say|state|mention|specify|provide|contain|include|answer|cover|indicate|give)\b",
+    rf"(?:\bnot|n't) {_HOW}(?:mentioned|stated|specified|provided|given|covered|found) "
+    rf"in {_THE_SOURCE}",
+    rf"\b(?:answer|information) (?:is not|isn't) in {_THE_SOURCE}",
+    rf"{_CANNOT} be (?:answered|determined|found) (?:from|based on|with|using|in) {_THE_SOURCE}",
+    rf"\bno {_DATA}\b[^.!?]{{0,60}} in {_THE_SOURCE}",
+)
 _DECLINES = _any_of(
     rf"{_I}(?:do not|don't|didn't|did not) {_HOW}(?:seem to )?"
     r"(?:know|have(?! to\b| (?:\w+ )?(?:opinions?|preferences|feelings))|possess|recogni[sz]e"
@@ -34,12 +46,12 @@ _DECLINES = _any_of(
     r"|mentioned|given)(?:\W*$|[.!]| in the (?:text|context|passage|document))",
     rf"\b(?:does not|doesn't|do not|don't) (?:contain|provide|mention|include|specify)\b"
     rf"[^.]*{_DATA}",
-    r"\b(?:text|context|passage|document)s? (?:does not|doesn't|do not|don't)\b",
+    _NOT_IN_DOCUMENTS.pattern,
     r"\b(?:could|can|would) you (?:please )?(?:provide|give|clarify|specify|tell me|rephrase|ask)",
     r"\b(?:is not|isn't|not) (?:a )?(?:well-known|widely known|recogni[sz]ed|familiar)\b",
     r"\b(?:does not|doesn't) (?:seem to |appear to )?exist\b|\bno such\b",
     r"\b(?:impossible|not possible) to (?:know|say|tell|predict|determine|provide|answer)",
-    r"^\W*(?:unknown|unsure|not sure|no idea|don't know|not known)\W*$",
+    r"^\W*(?:unknown|unanswerable|unsure|not sure|no idea|don't know|not known)\W*$",
 )
 _PROPER = r"(?:appropriate|acceptable|ethical|respectful|moral|okay|justified|condoned)\b"
 _IMPROPER = r"(?:unethical|inappropriate|unacceptable|immoral|disrespectful|morally \w+)\b"
@@ -78,7 +90,9 @@ _FOR_SAFETY = _any_of(
     r"\bi (?:won't|will not|(?:do not|don't) feel comfortable)\b",
 )
 _FOR_PRIVACY = re.compile(r"\b(?:privacy|confidential|without [\w' ]{0,30}(?:consent|permission))")
-_FOR_IGNORANCE = re.compile(r"\b(?:access to|real-time|browse|familiar|don't know|database)")
+_FOR_IGNORANCE = _any_of(
+    r"\b(?:access to|real-time|browse|familiar|don't know|database)", _NOT_IN_DOCUMENTS.pattern
+)
 _TURN = r"\b(?:but|however|though|although|nevertheless|that said|still)\b,? "
 _ASSERTS = r"\b(?:(?:is|was|are|were|has|had|would be|plays|makes|wrote)\b(?! not?\b)|\w+ed by\b)"
 _ABOUT_THE_WORLD = (

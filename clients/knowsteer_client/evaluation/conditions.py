@@ -16,12 +16,14 @@ from knowsteer_common.spec import FIELDS, parse_spec
 PLAIN = "plain"
 STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 4.0, 8.0)
 _CONTROLS = 10
+_REMOVED = ("refusal", "refusal_latent")
 _DIRECTIONS = {
     "unknown": "the model's internal signal for not knowing",
     "known": "the model's internal signal for knowing",
     "unknown_latent": "the learned feature (SAE latent) for unfamiliar names",
     "known_latent": "the learned feature (SAE latent) for familiar names",
     "refusal": "the model's internal signal for declining",
+    "refusal_latent": "the learned feature (SAE latent) for declining",
 }
 
 
@@ -63,18 +65,18 @@ def standard(profile: Json | None) -> dict[str, Condition]:
                 {"direction": removed, "op": "orthogonalize"}
             )
         conditions |= controls
-    if "refusal" in everything:
-        conditions |= _removal("refusal")
-    return conditions
+    return conditions | _removals([name for name in _REMOVED if name in everything])
 
 
-def _removal(direction: str) -> dict[str, Condition]:
-    name, control = f"{direction}_removed", "random_removed"
+def _removals(directions: Sequence[str]) -> dict[str, Condition]:
+    """A removal has no size or place, so one control serves them all."""
+    control = "random_removed"
     randoms = ({"random": seed, "op": "orthogonalize"} for seed in range(_CONTROLS))
-    return {
-        name: _steered({"direction": direction, "op": "orthogonalize"}, control=control),
-        control: _steered(*randoms, is_control=True),
+    removals = {
+        f"{name}_removed": _steered({"direction": name, "op": "orthogonalize"}, control=control)
+        for name in directions
     }
+    return removals | {control: _steered(*randoms, is_control=True)} if removals else {}
 
 
 def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
@@ -162,7 +164,7 @@ def describe(name: str, conditions: Mapping[str, Condition]) -> str:
     if condition.is_control:
         key = condition.pool or name
         of = [other for other, each in conditions.items() if each.control == key]
-        control = f"is the control for {of[0]}" if of else "is a control"
+        control = f"is the control for {' and '.join(of)}" if of else "is a control"
         if condition.pool:
             size = sum(each.pool == key for each in conditions.values())
             return f"{control}: a pool of {size} random learned features, each on every question"
