@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's values are fixed when the server starts."""
 
+from collections.abc import Sequence
 from contextlib import aclosing
 from itertools import product
 from typing import Any, get_args
@@ -8,10 +9,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from knowsteer.scoring.scores import PER_ENTITY
 from knowsteer.steering.bank import CAPACITY
-from knowsteer_common.spec import Guard, Op
-from knowsteer_server.generation.events import Events, Start
+from knowsteer_common.spec import Action, Op
+from knowsteer_server.generation.events import Delta, Events, Json, Start
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_OUTCOMES = ("passed", "flagged", "mended", "abstained")
 _TENTHS = [tenth / 10 for tenth in range(1, 11)]
 
 
@@ -37,11 +39,20 @@ class Metrics:
         self.steps = make(Counter, "steps", "Forward passes of the embedded engine.")
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
+        self._answers = make(Counter, "answer_guard", "Answers judged.", "action", "outcome")
+        self._retries = make(Counter, "guard_retries", "Sentences that were sampled again.")
+        self.discarded = make(Counter, "guard_discarded_tokens", "Tokens made and not sent.")
+        self.hold_seconds = make(
+            Histogram, "guard_hold_seconds", "Time for which text was held.", buckets=_SECONDS
+        )
         scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)
-        self.scores = {name: scores.labels(name) for name in ("risk", "epistemic", *PER_ENTITY)}
+        names = ("risk", "answerable", "claim", "answer_risk", "epistemic", *PER_ENTITY)
+        self.scores = {name: scores.labels(name) for name in names}
         # A series that begins above zero would hide its first rise from `rate`.
-        for labels in product(get_args(Guard.model_fields["action"].annotation), ("true", "false")):
+        for labels in product(("flag", "abstain", "steer"), ("true", "false")):
             self._guard.labels(*labels)
+        for labels in product(get_args(Action), _OUTCOMES):
+            self._answers.labels(*labels)
         for labels in product(get_args(Op), ("sae", "vector", "random")):
             self._steering.labels(*labels)
 
@@ -56,7 +67,23 @@ class Metrics:
                     for entry in event.scores or ():
                         if (epistemic := entry.get("epistemic")) is not None:
                             note_epistemic(epistemic)
+                    if event.claims or event.closing:
+                        self._count_answer(event)
                 yield event
+
+    def _count_answer(self, delta: Delta) -> None:
+        self.count_claims(delta.claims or (), delta.closing.get("answer_risk"))
+        if verdict := delta.closing.get("guard"):
+            action, fired = verdict["action"], verdict["triggered"]
+            outcome = "passed" if not fired else "flagged" if action == "flag" else "mended"
+            self._answers.labels(action, "abstained" if verdict["abstained"] else outcome).inc()
+            self._retries.inc(verdict["retries"])
+
+    def count_claims(self, claims: Sequence[Json], answer_risk: float | None) -> None:
+        for claim in claims:
+            self.scores["claim"].observe(claim["risk"])
+        if answer_risk is not None:
+            self.scores["answer_risk"].observe(answer_risk)
 
     def count(self, start: Start) -> None:
         for item in start.items:  # They have been resolved, so each direction is the catalog's.
@@ -64,7 +91,8 @@ class Metrics:
             self._steering.labels(item.op, item.direction or source).inc()
         if knowledge := start.knowledge:
             values = [(name, each[name]) for each in knowledge["entities"] for name in PER_ENTITY]
-            for name, value in [("risk", knowledge["risk"]), *values]:
+            values += [(name, knowledge[name]) for name in ("risk", "answerable")]
+            for name, value in values:
                 if value is not None:
                     self.scores[name].observe(value)
         if guard := start.guard:

@@ -1,4 +1,4 @@
-"""The tiny Llama, wired to give one fixed reply, so that the real grader has something to grade."""
+"""The tiny Llama, wired to give one fixed reply, or to keep to a few words."""
 
 from itertools import pairwise
 
@@ -25,3 +25,17 @@ def save(folder, *words):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def talker(words):
+    """It says only these one-token words, in an order that depends on all before them."""
+    model, tokenizer = tiny.model("llama"), tiny.tokenizer("llama")
+    embedding = model.model.embed_tokens.weight
+    model.lm_head.weight = head = torch.nn.Parameter(embedding.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = False
+    embedding[:, 0], head[:, 0] = 20, 0
+    for word in words:
+        (token,) = tokenizer.encode(word)
+        head[token] *= 0.4
+        head[token, 0] = 12 / model.model.norm.weight[0]
+    return model

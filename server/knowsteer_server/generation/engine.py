@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,8 +12,42 @@ from knowsteer.models.text import Detokenizer
 from knowsteer.scoring.scores import Reading
 from knowsteer.steering.program import Programs
 from knowsteer.steering.prompt import Message
+from knowsteer_common.errors import TOO_LONG, RequestError
+from knowsteer_server.generation.answer import Parser
 from knowsteer_server.generation.events import Delta, Events, Json
 from knowsteer_server.generation.request import GenerationRequest
+
+RETRY_TEMPERATURE, RETRY_TOP_P = 0.7, 0.95
+_SEEDS_APART = 2**32  # Between two runs of a choice, so that no other choice has their seeds.
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One run of one choice, from where that has come to."""
+
+    choice: int
+    said: Sequence[int] = ()
+    length: int = 0  # Of their text.
+    run: int = 0
+    varied: bool = False  # It must not repeat an earlier run, even if the request is greedy.
+
+    def sampling(self, seed: int | None, temperature: float) -> dict[str, Any]:
+        """What changes in the request's settings. A greedy request stays repeatable."""
+        changes: dict[str, Any] = {"n": 1}
+        if seed is not None or not temperature:
+            shifted = (seed or 0) + self.choice
+            changes["seed"] = (shifted + self.run * _SEEDS_APART) % 2**63 if self.run else shifted
+        if self.varied:
+            warmer = max(temperature, RETRY_TEMPERATURE)
+            changes |= {"temperature": warmer, "top_p": RETRY_TOP_P, "top_k": 0}
+        return changes
+
+
+def check_answer_fits(n_tokens: int, context: int) -> None:
+    """Neither engine can read a text without picking one more token."""
+    if n_tokens >= context:
+        cause = f"must be under the context of {context} tokens, with the answer; got {n_tokens}."
+        raise RequestError("messages", cause, code=TOO_LONG)
 
 
 class Prompt(Protocol):
@@ -26,6 +61,15 @@ class Prompt(Protocol):
         self, programs: Programs | None, reading: Reading | None, *, prompt_only: bool = False
     ) -> AsyncGenerator[Delta]:
         """Run it, as often as needed. With `prompt_only`, one token of one choice is enough."""
+
+    def branch(self, branch: Branch) -> "Prompt":
+        """It has one choice. What was said is part of its tokens, and not of its `max_tokens`."""
+
+    async def read(self, answer: Sequence[int], reading: Reading) -> Delta:
+        """The rows and surprises that this answer would have had, from one prefill."""
+
+    def parser(self) -> Parser | None:
+        """A new one, if the engine parses this request's reasoning or tool calls."""
 
     def detokenizer(self) -> Detokenizer:
         """It spells a choice's tokens exactly as the engine does."""

@@ -6,11 +6,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from knowsteer.scoring.claims import Judge
 from knowsteer.scoring.finder import Name
-from knowsteer.scoring.scores import Rows
+from knowsteer.scoring.scores import Row, Rows
 from knowsteer_common.spec import Item
+from knowsteer_server.generation.answer import Answer, Step
 
 Json = dict[str, Any]
+_PER_TOKEN = ("tokens", "logprobs", "scores", "surprises", "steps")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Start:
     receipt: list[Json] | None  # None for a request that uses nothing of knowsteer's.
     knowledge: Json | None = None
     names: Sequence[Name] = ()  # Those that "auto" found.
+    last_row: Row | None = None
+    judge: Judge | None = None  # Of this prompt's answers.
     guard: Json | None = None
     abstains: bool = False  # The deltas that follow are the guard's words, and not the model's.
 
@@ -43,8 +48,31 @@ class Delta:
     logprobs: list[Any] | None = None  # In the engine's own form, if they were asked for.
     rows: Rows | None = None  # All that has been read of this choice, with its prompt.
     scores: list[Json] | None = None  # `token_scores`, if they were asked for.
-    refusal: bool = False  # The text goes in `refusal`, since the caller would parse `content`.
     source: Any = None  # The engine's own record of this step.
+
+    # These are for a request that follows its answer, to find claims or to guard it.
+    surprises: list[float] = field(default_factory=list)  # Minus each token's raw log-probability.
+    steps: list[Step] = field(default_factory=list)  # The tokens that are part of the text.
+    answer: Answer | None = None  # All of the choice so far.
+    claims: list[Json] | None = None
+
+    # These are for a choice's last delta.
+    closing: Json = field(default_factory=dict)  # The choice's fields that come once.
+    receipt: list[Json] | None = None  # If the guard has steered the choice since `Start`.
+    abstains: bool = False
+    words: str = ""  # What the guard adds to the text. No parser may take it for the model's.
+    refusal: str | None = None  # In their place, if the caller would parse the text.
+
+    def split(self, count: int) -> tuple["Delta", "Delta"]:
+        """Its first steps, and the rest."""
+        length = sum(len(step.text) for step in self.steps[:count])
+        lists = {name: each for name in _PER_TOKEN if (each := getattr(self, name)) is not None}
+        head = {name: each[:count] for name, each in lists.items()}
+        tail = {name: each[count:] for name, each in lists.items()}
+        return (
+            replace(self, text=self.text[:length], finish_reason=None, closing={}, **head),
+            replace(self, text=self.text[length:], **tail),
+        )
 
 
 Event = Start | Delta
@@ -55,15 +83,14 @@ Events = AsyncGenerator[Event]
 def joined(deltas: Sequence[Delta]) -> Delta:
     """Consecutive deltas of one choice, as one."""
     last = deltas[-1]
-    logprobs = [each for delta in deltas for each in delta.logprobs or ()]
-    scores = [each for delta in deltas for each in delta.scores or ()]
-    return replace(
-        last,
-        text="".join(delta.text for delta in deltas),
-        tokens=[token for delta in deltas for token in delta.tokens],
-        logprobs=None if last.logprobs is None else logprobs,
-        scores=None if last.scores is None else scores,
-    )
+    if len(deltas) == 1:
+        return last
+    lists: Json = {
+        name: [each for delta in deltas for each in getattr(delta, name) or ()]
+        for name in (*_PER_TOKEN, "claims")
+        if getattr(last, name) is not None
+    }
+    return replace(last, text="".join(delta.text for delta in deltas), **lists)
 
 
 async def unstreamed(events: Events) -> Events:

@@ -8,16 +8,21 @@ from functools import partial
 import numpy as np
 
 from knowsteer.models.text import pieces_of
+from knowsteer.scoring.claims import Judge
 from knowsteer.scoring.finder import Name, Region
-from knowsteer.scoring.scores import Reading, Scorer, scorer_for
+from knowsteer.scoring.scores import Reading, Scorer, Wanted, scorer_for
+from knowsteer.scoring.sources import Sources
 from knowsteer.steering.plan import Action, needs_layout, resolve
 from knowsteer.steering.program import Programs, lower
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import EntitySpan, Item, Span
-from knowsteer_server.generation.engine import Prompt
-from knowsteer_server.generation.events import Json
+from knowsteer_server.generation import thinking
+from knowsteer_server.generation.answer import Answer
+from knowsteer_server.generation.engine import Branch, Prompt
+from knowsteer_server.generation.events import Json, Start
 from knowsteer_server.generation.request import GenerationRequest, as_batch
+from knowsteer_server.guard.defaults import CLAIMS
 from knowsteer_server.service import Service
 
 # float16 ends at 65,504, and the stream itself can reach 30,000.
@@ -36,6 +41,32 @@ class PromptPlan:
     pieces: list[str]  # The text of each token, if the request needs it.
     region: Region | None  # Where names are still to be found.
     names: Sequence[Name] | None  # Those that an earlier pass found.
+    index: int = 0
+    sources: Sources | None = None  # If the profile has claims.
+    thinking: bool = False  # Whether the prompt ends inside a <think> block.
+    warnings: Sequence[str] = ()
+
+    @property
+    def steers_prompt(self) -> bool:
+        own = (step for step in self.receipt if not step.get("at_load"))
+        return self.programs is not None and any(s["start"] < self.layout.n_tokens for s in own)
+
+    def answer(self, judge: Judge | None) -> Answer:
+        return Answer(judge, self.prompt.parser(), thinking=self.thinking)
+
+    def on(self, branch: Branch) -> "PromptPlan":
+        """For one run of one choice. A later run reads nothing that an earlier one has."""
+        prompt, reading = self.prompt.branch(branch), self.reading
+        if reading and branch.run:
+            reading = reading._replace(first=len(prompt.tokens) - 1)
+        return replace(self, prompt=prompt, reading=reading)
+
+    async def again(
+        self, service: Service, request: GenerationRequest, start: Start
+    ) -> "PromptPlan":
+        """The same prompt under a changed request, with the names that were found in it."""
+        names = start.names if request.spec.entities == "auto" else None
+        return await plan_prompt(service, request, self.prompt, index=self.index, names=names)
 
 
 async def plan_prompt(
@@ -45,9 +76,13 @@ async def plan_prompt(
     *,
     index: int = 0,
     names: Sequence[Name] | None = None,
+    locate: bool = False,
 ) -> PromptPlan:
-    """`index` is the prompt's place in the request. `names` stand in for "auto"."""
-    spec, catalog, n_tokens = request.spec, service.catalog, len(prompt.tokens)
+    """`index` is the prompt's place in the request. `names` stand in for "auto".
+
+    `locate` finds the layout even if nothing in the request needs it.
+    """
+    spec, catalog, n_tokens = request.spec, request.catalog, len(prompt.tokens)
     finds = spec.entities == "auto" and names is None
     if finds and not catalog.profile.manifest.finder:
         raise RequestError(
@@ -56,7 +91,7 @@ async def plan_prompt(
             "`knowsteer calibrate --from PROFILE --stages names`.",
         )
     entities = [name.span for name in names or ()] if spec.entities == "auto" else spec.entities
-    locates = bool(spec.entities) or needs_layout(request.items, catalog)
+    locates = locate or bool(spec.entities) or needs_layout(request.items, catalog)
 
     # Work that grows with the prompt or its entities runs in a thread, so that it holds up nobody.
     pieces, layout, region = list[str](), Layout(n_tokens, n_tokens - 1), None
@@ -70,18 +105,51 @@ async def plan_prompt(
         text = written if isinstance(written, str) else None  # Or it came as token ids.
         layout = await to_thread(raw_layout, pieces, entities, text)
         region = await to_thread(Region.ending, pieces, text or "".join(pieces)) if finds else None
-    steer = partial(_steering, service, request.items, layout, prompt.max_tokens)
+    steer = partial(_steering, service, request, layout, prompt.max_tokens)
     programs, receipt = await to_thread(steer) if layout.entities or index else steer()
 
-    scorer, reading = None, None
-    if request.reads:
-        wanted = tuple(spec.scores) if isinstance(spec.scores, list) else None
-        scorer = scorer_for(wanted, catalog, finds)
-        needed = [region.first if region else n_tokens - 1, *(at for _, at in layout.entities)]
-        reading = Reading(0 if spec.prompt_scores else min(needed), wanted, finds)
-    return PromptPlan(
-        request, prompt, programs, receipt, scorer, reading, layout, pieces, region, names
+    plan = PromptPlan(
+        request, prompt, programs, receipt, None, None, layout, pieces, region, names, index
     )
+    return await _with_reading(service, plan, finds) if request.reads else plan
+
+
+async def _with_reading(service: Service, plan: PromptPlan, finds: bool) -> PromptPlan:
+    request, tokens, tokenizer = plan.request, plan.prompt.tokens, service.tokenizer
+    if request.judges and len(tokens) < 2:
+        raise RequestError("prompt", "needs two tokens or more, since the first cannot be read.")
+    wanted, judges = _wanted(request), request.judges
+    needed = [plan.region.first if plan.region else len(tokens) - 1]
+    needed += [at for _, at in plan.layout.entities]
+    has_claims = request.catalog.profile.manifest.claims is not None
+    return replace(
+        plan,
+        scorer=scorer_for(wanted, request.catalog, finds, judges),
+        reading=Reading(0 if request.spec.prompt_scores else min(needed), wanted, finds, judges),
+        sources=await to_thread(_sources, service, plan) if has_claims else None,
+        thinking=request.follows_answer and thinking.opens_thinking(tokenizer, tokens),
+        warnings=thinking.warnings_of(tokenizer, request, tokens),
+    )
+
+
+def _wanted(request: GenerationRequest) -> Wanted:
+    """The scores that the caller named, and the one that the guard judges."""
+    asked, score = request.spec.scores, request.guard_score
+    wanted = tuple(asked) if isinstance(asked, list) else None
+    if score is None or score in ("risk", CLAIMS):
+        return wanted
+    return tuple(dict.fromkeys([*scorer_for(wanted, request.catalog, False).names, score]))
+
+
+def _sources(service: Service, plan: PromptPlan) -> Sources:
+    body = plan.request.body
+    if plan.request.chat:
+        begun = body.get("continue_final_message")  # Then the last message is the answer's start.
+        return Sources.of_chat(body["messages"][:-1] if begun else body["messages"])
+    written = as_batch(body.get("prompt"))[plan.index]
+    if not isinstance(written, str):
+        written = service.tokenizer.decode(plan.prompt.tokens, skip_special_tokens=True)
+    return Sources.of_text(written)
 
 
 async def _locate_in_chat(
@@ -108,14 +176,14 @@ async def _locate_in_chat(
 
 
 def _steering(
-    service: Service, items: Sequence[Item], layout: Layout, max_tokens: int
+    service: Service, request: GenerationRequest, layout: Layout, max_tokens: int
 ) -> tuple[Programs | None, list[Json]]:
     """The programs, and their receipt."""
-    actions = resolve(items, service.catalog, layout)
-    _check_reach(items, layout.n_tokens + max(max_tokens, 1) - 2)
+    actions = resolve(request.items, request.catalog, layout)
+    _check_reach(request.items, layout.n_tokens + max(max_tokens, 1) - 2)
     if service.float16:
         _check_float16(actions)
-    programs = lower(actions, service.catalog.shape) if actions else None
+    programs = lower(actions, request.catalog.shape) if actions else None
     return programs, service.edit_receipts() + [action.receipt() for action in actions]
 
 

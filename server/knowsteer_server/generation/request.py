@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from knowsteer.artifacts.catalog import Catalog
 from knowsteer.scoring.scores import scorer_for
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import FIELDS, Guard, Item, Spec, parse_spec
 from knowsteer_server.generation import policy
 from knowsteer_server.generation.events import Json
-from knowsteer_server.guard.defaults import with_defaults
+from knowsteer_server.guard.defaults import CLAIMS, check_claims, score_of, with_defaults
 from knowsteer_server.service import Service
 
 MAX_MESSAGES = 10_000  # With their content parts, in one chat.
@@ -19,6 +20,7 @@ class GenerationRequest:
     chat: bool
     body: Json  # OpenAI's own fields. Each engine takes a different set, and validates them.
     spec: Spec
+    catalog: Catalog  # As it was when the request came.
     items: list[Item] = field(default_factory=list)  # The preset's, then the caller's.
     preset: str | None = None  # The name under which it was asked for.
     guard: Guard | None = None
@@ -42,7 +44,25 @@ class GenerationRequest:
     @property
     def reads(self) -> bool:
         """Whether the response has `knowledge`."""
-        return self.scores_tokens or self.guard is not None or self.spec.entities == "auto"
+        asked = self.scores_tokens or self.spec.claims or self.spec.entities == "auto"
+        return asked or self.guard is not None
+
+    @property
+    def guards_answer(self) -> bool:
+        return self.guard is not None and self.guard.on == "answer"
+
+    @property
+    def follows_answer(self) -> bool:
+        return self.spec.claims or self.guards_answer
+
+    @property
+    def judges(self) -> bool:
+        """Whether claims are judged, for the caller or for the guard."""
+        return self.spec.claims or (self.guards_answer and self.guard_score == CLAIMS)
+
+    @property
+    def guard_score(self) -> str | None:
+        return None if self.guard is None else score_of(self.guard)
 
     @property
     def needs_plan(self) -> bool:
@@ -54,11 +74,21 @@ class GenerationRequest:
         return self.guard is not None and self.guard.action != "flag"
 
     @property
+    def holds(self) -> bool:
+        """Whether each sentence must pass before it leaves."""
+        return self.guards_answer and self.guard_acts
+
+    @property
     def structured(self) -> bool:
         return _is_structured(self.body)
 
+    @property
+    def constrained(self) -> bool:
+        return _is_constrained(self.body)
+
 
 def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequest:
+    catalog = service.catalog
     model, preset = service.split_preset(body.get("model"))
     ours = {name: body[name] for name in FIELDS if body.get(name) is not None}
     spec, openai = parse_spec(ours), {k: v for k, v in body.items() if k not in FIELDS}
@@ -66,10 +96,12 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
         # Its default is true, and a template cannot both continue a turn and open one.
         openai["add_generation_prompt"] = False
     if not (ours or preset is not None or service.edits or service.guard):
-        return GenerationRequest(chat, openai, spec, plain=True)
+        return GenerationRequest(chat, openai, spec, catalog, plain=True)
 
     policy.check(service, body, spec, preset=preset is not None)
-    spec = with_some_score(service, spec)
+    if spec.claims:
+        check_claims("claims", catalog)
+    spec = with_some_score(catalog, spec)
     guard = spec.guard or service.guard
     if guard and guard.action == "steer" and _is_structured(body):
         # A model that must fill in a schema has no way to decline.
@@ -78,18 +110,19 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
         chat,
         openai if preset is None else openai | {"model": model},
         spec,
+        catalog,
         [*(preset or []), *spec.steering],
         None if preset is None else body["model"],
-        guard and with_defaults(guard, service.guard, service.catalog),
+        guard and with_defaults(guard, service.guard, catalog),
     )
     _refuse_conflicts(service, request)
     return request
 
 
-def with_some_score(service: Service, spec: Spec) -> Spec:
+def with_some_score(catalog: Catalog, spec: Spec) -> Spec:
     """Scores that are asked for without names are entropy, if the profile has none to give."""
     unnamed = spec.scores is True or (spec.scores is False and spec.prompt_scores)
-    if unnamed and scorer_for(None, service.catalog, False).is_empty():
+    if unnamed and scorer_for(None, catalog, False).is_empty():
         return spec.model_copy(update={"scores": ["entropy"]})
     return spec
 
@@ -102,9 +135,14 @@ def as_batch(given: Any) -> list[Any]:
 
 def _is_structured(body: Json) -> bool:
     """Whether the caller will parse the answer, so that prose would break it."""
+    return bool(body.get("tools") and body.get("tool_choice") != "none") or _is_constrained(body)
+
+
+def _is_constrained(body: Json) -> bool:
+    """Whether a grammar holds the model to a format from its first token."""
     form = body.get("response_format")
     return bool(
-        (body.get("tools") and body.get("tool_choice") != "none")
+        (body.get("tools") and body.get("tool_choice") not in (None, "none", "auto"))
         or body.get("structured_outputs")
         or (isinstance(form, dict) and form.get("type") != "text")
     )
@@ -116,7 +154,10 @@ def _refuse_conflicts(service: Service, request: GenerationRequest) -> None:
         raise RequestError("use_beam_search", "beam search cannot be steered or scored.")
     if request.scores_tokens and body.get("echo"):
         raise RequestError("echo", "cannot be combined with scores. Use prompt_scores.")
+    if request.follows_answer and body.get("echo"):
+        raise RequestError("echo", "cannot be combined with claims or a guard on the answer.")
     if request.scores_tokens and body.get("include_reasoning") is False:
         raise RequestError("include_reasoning", "must be true, since scores show every token.")
-    if request.guard_acts and not request.chat and len(as_batch(body.get("prompt"))) > 1:
+    replaces = request.guard_acts and not request.guards_answer
+    if replaces and not request.chat and len(as_batch(body.get("prompt"))) > 1:
         raise RequestError("prompt", "must be a single prompt, unless the guard only flags.")

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from knowsteer.scoring.claims import Judge
 from knowsteer.scoring.finder import find_names
 from knowsteer.scoring.scores import Rows
+from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.engine import Prompt
-from knowsteer_server.generation.events import Events, Start, merged
+from knowsteer_server.generation.events import Delta, Events, Start, merged
 from knowsteer_server.generation.planning import PromptPlan, plan_prompt
 from knowsteer_server.generation.request import GenerationRequest
 from knowsteer_server.generation.transcript import Transcript
@@ -31,22 +33,44 @@ async def plan_request(
     ]
 
 
-async def generate(plan: PromptPlan, *, prompt_only: bool = False) -> Events:
-    """The engine's deltas, after the prompt's readings, and with their tokens' scores."""
-    prompt, transcripts, started = plan.prompt, [], False
-    if plan.scorer and plan.request.scores_tokens:
-        transcripts = [
-            Transcript(plan.scorer, len(prompt.tokens), prompt.detokenizer())
-            for _ in range(prompt.n)
-        ]
+async def generate(
+    plan: PromptPlan, *, prompt_only: bool = False, resumes: Answer | None = None
+) -> Events:
+    """The engine's deltas, after the prompt's readings, and with their scores and claims.
+
+    A plan for one choice can resume that choice's answer. Its stream has no `Start`.
+    """
+    request, prompt, started = plan.request, plan.prompt, resumes is not None
+    transcripts, answers = [], [resumes] if resumes else []
+    if (request.scores_tokens or request.follows_answer) and not prompt_only:
+        transcripts = [Transcript(plan, resumes.steps if resumes else ()) for _ in range(prompt.n)]
     deltas = prompt.generate(plan.programs, plan.reading, prompt_only=prompt_only)
     async with aclosing(deltas):
         async for delta in deltas:
             if not started:
-                started = True
-                yield _start(plan, delta.rows)
-            if not transcripts or transcripts[delta.choice].release(delta):
-                yield delta
+                started, start = True, start_of(plan, delta.rows)
+                if request.follows_answer and transcripts:
+                    answers = [plan.answer(start.judge) for _ in transcripts]
+                yield start
+            if transcripts and not transcripts[delta.choice].release(delta):
+                continue
+            if answers:
+                _follow(request, answers[delta.choice], delta)
+            if transcripts and delta.finish_reason and plan.programs:
+                delta.closing["steered"] = True
+            yield delta
+
+
+def _follow(request: GenerationRequest, answer: Answer, delta: Delta) -> None:
+    delta.answer = answer
+    answer.extend(delta.steps)
+    if delta.finish_reason:
+        answer.finish()
+    if not request.spec.claims or request.holds:  # The guard gives out those that pass.
+        return
+    delta.claims = answer.take_claims(len(answer.text) if delta.finish_reason else answer.settled())
+    if delta.finish_reason:
+        delta.closing["answer_risk"] = answer.risk()
 
 
 async def read_prompts(plans: Sequence[PromptPlan]) -> list[Start]:
@@ -56,7 +80,7 @@ async def read_prompts(plans: Sequence[PromptPlan]) -> list[Start]:
     return [starts[index] for index in range(len(plans))]
 
 
-def _start(plan: PromptPlan, rows: Rows | None) -> Start:
+def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
     request, scorer, n_tokens = plan.request, plan.scorer, plan.layout.n_tokens
     start = Start(n_tokens, request.items, None if request.plain else plan.receipt)
     if scorer is None:
@@ -76,10 +100,25 @@ def _start(plan: PromptPlan, rows: Rows | None) -> Start:
             {"text": name.text, **name.span.model_dump(), **scorer.entity(rows, name.last_token)}
             for name in names
         ]
-    knowledge = {"risk": scorer.risk(rows, n_tokens), "entities": entities}
+    judge, fitted = None, request.catalog.profile.manifest.claims
+    if fitted and plan.sources and (at_end := scorer.evidence(rows, n_tokens - 1)):
+        judge = Judge(fitted, plan.sources, at_end)
+    elif request.judges:
+        raise RuntimeError("The prompt's readings are not finite, so no claim can be judged.")
+
+    knowledge = {
+        "risk": scorer.risk(rows, n_tokens),
+        "answerable": judge.answerable if judge else None,
+        "entities": entities,
+    }
+    if plan.steers_prompt:
+        knowledge["steered"] = True
+    if plan.warnings:
+        knowledge["warnings"] = plan.warnings
     if request.spec.prompt_scores:
         knowledge["prompt_scores"] = [
             scorer.token(rows, index, {"index": index, "token": piece})
             for index, piece in enumerate(plan.pieces)
         ]
-    return replace(start, knowledge=knowledge, names=names or ())
+    last_row = rows.get(n_tokens - 1)
+    return replace(start, knowledge=knowledge, names=names or (), last_row=last_row, judge=judge)

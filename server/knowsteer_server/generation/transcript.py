@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
-from knowsteer.models.text import Detokenizer
-from knowsteer.scoring.scores import Scorer
-from knowsteer_server.generation.events import Delta
+from knowsteer.scoring.scores import Rows
+from knowsteer_server.generation.answer import Step
+from knowsteer_server.generation.events import Delta, Json
+from knowsteer_server.generation.planning import PromptPlan
 
 
 def n_shown(starts: Sequence[int], length: int, finish_reason: str) -> int:
@@ -19,11 +20,35 @@ def n_shown(starts: Sequence[int], length: int, finish_reason: str) -> int:
     return len(starts) - 1 if starts[-1] == length else bisect_left(starts, length)
 
 
+def add_readings(
+    plan: PromptPlan, delta: Delta, rows: Rows, first: int, offset: int, texts: Sequence[str]
+) -> None:
+    """Give `delta` the scores and steps of its first tokens, which have these texts.
+
+    They follow `first` tokens and `offset` characters of their choice.
+    """
+    scorer, position, scores = plan.scorer, plan.layout.n_tokens + first, list[Json]()
+    assert scorer
+    for index, text in enumerate(texts):
+        place = {"index": first + index, "token": text, "offset": offset}
+        scores.append(scorer.token(rows, position + index, place))
+        offset += len(text)
+    if plan.request.scores_tokens:
+        delta.scores = scores
+    if plan.request.follows_answer:
+        read = [scorer.evidence(rows, position + at) for at in range(-1, len(texts))]
+        surprises = delta.surprises or [0.0] * len(texts)
+        delta.steps = list(map(Step, delta.tokens, texts, surprises, read, read[1:], scores))
+
+
 class Transcript:
-    def __init__(self, scorer: Scorer, n_prompt: int, detokenizer: Detokenizer) -> None:
-        self._scorer, self._n_prompt, self._detokenizer = scorer, n_prompt, detokenizer
+    def __init__(self, plan: PromptPlan, said: Sequence[Step] = ()) -> None:
+        """`said` is what the choice had before this run."""
+        self._plan, self._detokenizer = plan, plan.prompt.detokenizer()
+        self._n_said, self._length_said = len(said), sum(len(step.text) for step in said)
         self._tokens: list[int] = []
         self._logprobs: list[Any] = []
+        self._surprises: list[float] = []
         self._offsets = [0]  # Where each token's text starts, and where the last one ends.
         self._text = ""
         self._released = 0
@@ -33,12 +58,13 @@ class Transcript:
 
         The engine's text can lag its tokens, since it holds back what may begin a stop string.
         """
-        offsets, start, rows, n_prompt = self._offsets, self._released, delta.rows, self._n_prompt
+        offsets, start, rows = self._offsets, self._released, delta.rows
         assert rows
         for token in delta.tokens:
             offsets.append(offsets[-1] + len(self._detokenizer.step(token)))
         self._tokens += delta.tokens
         self._logprobs += delta.logprobs or ()
+        self._surprises += delta.surprises
         self._text += delta.text
         text, n_tokens = self._text, len(self._tokens)
 
@@ -53,19 +79,15 @@ class Transcript:
             self._released, delta.text = end, text[offsets[start] : offsets[end]]
         else:
             # Rows that came early are dropped too, so that the result does not depend on timing.
-            rows.close(n_prompt + max(n_tokens - 1, 0))
+            rows.close(len(self._plan.prompt.tokens) + max(n_tokens - 1, 0))
             end = n_shown(offsets[:-1], len(text), delta.finish_reason)
             self._released, delta.text = n_tokens, text[offsets[start] :]
 
         delta.tokens = self._tokens[start : self._released]
+        delta.surprises = self._surprises[start : self._released]
         if delta.logprobs is not None:
             delta.logprobs = self._logprobs[start : self._released]
-        delta.scores = [
-            self._scorer.token(
-                rows,
-                n_prompt + i,
-                {"index": i, "token": text[offsets[i] : offsets[i + 1]], "offset": offsets[i]},
-            )
-            for i in range(start, end)
-        ]
+        texts = [text[offsets[i] : offsets[i + 1]] for i in range(start, end)]
+        first, offset = self._n_said + start, self._length_said + offsets[start]
+        add_readings(self._plan, delta, rows, first, offset, texts)
         return True

@@ -1,30 +1,76 @@
 """Filling in what a caller, or the operator, left out of a guard."""
 
 from knowsteer.artifacts.catalog import Catalog
+from knowsteer.scoring.scores import scorer_for
 from knowsteer_common.errors import RequestError
-from knowsteer_common.spec import Guard
+from knowsteer_common.spec import Guard, Item
 
-MESSAGE = "I don't know."
+MESSAGE, RETRIES = "I don't know.", 3
+CLAIMS = "claims"  # The score of a sentence that is judged by its claims.
+DECLINE = Item(direction="unknown")  # What the action `steer` adds.
+
+
+def score_of(guard: Guard) -> str:
+    return guard.score or (CLAIMS if guard.on == "answer" else "risk")
 
 
 def with_defaults(asked: Guard, default: Guard | None, catalog: Catalog) -> Guard:
     """What the caller left out comes from the server's default, then from the profile."""
-    manifest = catalog.profile.manifest
-    if "risk" not in manifest.readouts:
+    if default:
+        asked = _inheriting(asked, default)
+    score = score_of(asked)
+    _check_score(score, asked, catalog)
+    _check_action(asked, catalog)
+    values = {"max_risk": catalog.profile.manifest.thresholds.get(score), "message": MESSAGE}
+    values |= asked.model_dump(exclude_none=True)
+    if values["max_risk"] is None:
+        stage = {"risk": "guard", CLAIMS: "claims"}.get(score)
+        raise RequestError(
+            "guard.max_risk",
+            "the profile has no threshold, so give one from 0 to 1, or fit one with "
+            f"`knowsteer calibrate --from PROFILE --stages {stage}`."
+            if stage
+            else f"the profile has no threshold for {score!r}, so give one.",
+        )
+    return Guard.model_validate(values)
+
+
+def check_claims(param: str, catalog: Catalog) -> None:
+    if not catalog.profile.manifest.claims:
+        raise RequestError(param, f"needs a profile with claims. {catalog.how_to_calibrate()}")
+
+
+def _inheriting(asked: Guard, default: Guard) -> Guard:
+    """A score goes with what is judged, and a threshold with its score."""
+    values = default.model_dump(exclude_none=True)
+    if asked.on and (asked.on == "answer") != (default.on == "answer"):
+        values = default.model_dump(include={"message", "retries"}, exclude_none=True)
+    elif asked.score not in (None, score_of(default)):
+        values.pop("max_risk", None)
+    return Guard.model_validate(values | asked.model_dump(exclude_none=True))
+
+
+def _check_score(score: str, guard: Guard, catalog: Catalog) -> None:
+    if guard.on == "answer" and score == CLAIMS:
+        return check_claims("guard.on", catalog)
+    if score == "risk" and score not in catalog.profile.manifest.readouts:
         raise RequestError("guard", f"needs a profile with `risk`. {catalog.how_to_calibrate()}")
+    if "/top:" in score:
+        raise RequestError("guard.score", "must be one number, and this is a list of latents.")
+    try:
+        read_at = scorer_for((score,), catalog, False).read_at(score)
+    except RequestError as error:
+        raise RequestError("guard.score", error.cause) from None
+    if guard.on == "answer" and read_at in ("prompt", "entity"):
+        raise RequestError("guard.score", f"{score!r} is read in the prompt, not in the answer.")
+
+
+def _check_action(guard: Guard, catalog: Catalog) -> None:
+    if guard.action == "retry" and guard.on != "answer":
+        raise RequestError("guard.action", """'retry' samples a sentence, so add "on": "answer".""")
     direction = catalog.directions.get("unknown")
-    if asked.action == "steer" and not (direction and direction.arrows[0].dose):
+    if guard.action == "steer" and not (direction and direction.arrows[0].dose):
         raise RequestError(
             "guard.action",
             "'steer' needs a direction named unknown, with a dose. Valid here: abstain, flag.",
         )
-    values = {"max_risk": manifest.thresholds.get("risk"), "message": MESSAGE}
-    for given in filter(None, (default, asked)):
-        values |= given.model_dump(exclude_none=True)
-    if values["max_risk"] is None:
-        raise RequestError(
-            "guard.max_risk",
-            "the profile has no threshold, so give one from 0 to 1, or fit one with "
-            "`knowsteer calibrate --from PROFILE --stages guard`.",
-        )
-    return Guard.model_validate(values)

@@ -1,26 +1,27 @@
-"""The guard on the prompt. It judges `risk`, which is read before any token leaves."""
+"""The guard on the prompt. It judges `risk`, or another score, before any token leaves."""
 
 from contextlib import aclosing
 from dataclasses import replace
 
-from knowsteer_common.spec import Guard, Item
 from knowsteer_server.generation.events import Delta, Events, Json, Start
-from knowsteer_server.generation.planning import PromptPlan, plan_prompt
-from knowsteer_server.generation.stream import generate
+from knowsteer_server.generation.planning import PromptPlan
+from knowsteer_server.generation.request import GenerationRequest
+from knowsteer_server.generation.stream import generate, read_prompts
+from knowsteer_server.guard.defaults import DECLINE, score_of
 from knowsteer_server.service import Service
 
-DECLINE = Item(direction="unknown")
 
-
-async def guarded(events: Events, plan: PromptPlan, service: Service) -> Events:
-    """`events` with the guard's verdict, or what the guard puts in their place."""
+async def guarded(plan: PromptPlan, service: Service) -> Events:
+    """The prompt's events with the guard's verdict, or what the guard puts in their place."""
     request, guard = plan.request, plan.request.guard
-    async with aclosing(events):
+    assert guard
+    # Steering moves the scores, so the guard then reads the prompt without it first.
+    unsteered = await read_prompts([replace(plan, programs=None)]) if plan.steers_prompt else []
+    async with aclosing(generate(plan)) as events:
         start = await anext(events)
         assert isinstance(start, Start)
-        assert guard
-        assert start.knowledge
-        verdict = _verdict(guard, start.knowledge, locked=service.config.lock_guard)
+        judged = unsteered[0] if unsteered else start
+        verdict = _verdict(plan, judged, locked=service.config.lock_guard)
         start = replace(start, guard=verdict)
         if not (verdict["triggered"] and request.guard_acts):
             yield start
@@ -31,32 +32,49 @@ async def guarded(events: Events, plan: PromptPlan, service: Service) -> Events:
     if guard.action == "abstain":
         yield replace(start, items=[], abstains=True)
         for choice in range(plan.prompt.n):
-            scores = list[Json]() if request.scores_tokens else None
-            message, refusal = str(guard.message), request.structured
-            yield Delta(choice, message, finish_reason="stop", scores=scores, refusal=refusal)
+            yield _abstention(request, choice, str(guard.message))
         return
 
     declining = replace(request, items=[*request.items, DECLINE], guard=None)
-    names = start.names if request.spec.entities == "auto" else None
-    steered = await plan_prompt(service, declining, plan.prompt, names=names)
-    async with aclosing(generate(steered)) as answer:
+    async with aclosing(generate(await plan.again(service, declining, start))) as answer:
         async for event in answer:
             if isinstance(event, Start):  # `knowledge` stays that of the prompt that was judged.
                 event = replace(start, items=event.items, receipt=event.receipt)
             yield event
 
 
-def _verdict(guard: Guard, knowledge: Json, *, locked: bool) -> Json:
+def _abstention(request: GenerationRequest, choice: int, message: str) -> Delta:
+    delta = Delta(choice, "", finish_reason="stop", abstains=True)
+    if request.structured:
+        delta.refusal = message
+    else:
+        delta.words = message
+    if request.scores_tokens:
+        delta.scores = []
+    if request.spec.claims:
+        delta.claims, delta.closing = [], {"answer_risk": 0.0}
+    return delta
+
+
+def _verdict(plan: PromptPlan, start: Start, *, locked: bool) -> Json:
     """The response's `guard`."""
-    risk = knowledge["risk"]
-    triggered = locked if risk is None else risk > guard.max_risk
-    scored = [each for each in knowledge["entities"] if each["known"] is not None]
+    guard, scorer = plan.request.guard, plan.scorer
+    assert guard
+    assert scorer
+    assert start.knowledge
+    score, entities = score_of(guard), start.knowledge["entities"]
+    values = [each.get(score) for each in entities]
+    if scorer.read_at(score) != "entity":
+        values.append(scorer.value(score, start.last_row))
+    value = max((each for each in values if each is not None), default=None)
+    triggered = locked if value is None else value > guard.max_risk
+    scored = [each for each in entities if each["known"] is not None]
     weakest = min(scored, key=lambda each: each["known"])["text"] if triggered and scored else None
     return {
         "triggered": triggered,
-        "action": guard.action,
-        "score": "risk",
-        "value": risk,
+        **guard.model_dump(include={"action", "on"}, exclude_none=True),
+        "score": score,
+        "value": value,
         "threshold": guard.max_risk,
         "entity": weakest,
     }

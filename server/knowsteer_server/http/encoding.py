@@ -10,9 +10,8 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from knowsteer_server.generation.events import Delta, Events, Json, Start, merged, unstreamed
+from knowsteer_server.http.fields import Fields
 from knowsteer_server.http.responses import DONE, EventStream, chunk, json_response
-
-_PLACE = ("index", "token", "offset")
 
 
 class Logprob(NamedTuple):
@@ -57,7 +56,7 @@ class Encoder:
 
     async def _parts(self, streams: Sequence[Events]) -> AsyncGenerator[Json]:
         """What each chunk holds beside its head."""
-        starts, opened, n_generated = dict[int, Start](), set[int](), 0
+        starts, fields, n_generated = dict[int, Start](), Fields(chat=self.chat), 0
         async with aclosing(merged(streams)) as events:
             async for prompt, event in events:
                 if isinstance(event, Start):
@@ -65,42 +64,26 @@ class Encoder:
                     continue
                 n_generated += len(event.tokens)
                 index = prompt * self.n + event.choice
+                if self.chat and self.stream and index not in fields.opened:
+                    opening = _opening(index, event)
+                    fields.open(part := {"choices": [opening]}, opening, starts[prompt])
+                    yield part
                 choice = self._choice(index, event)
-                # A chat has the prompt's fields once, at the top. Each completion has its own.
-                if index in opened:
-                    yield {"choices": [choice]}
-                elif self.chat:
-                    top = {} if opened else starts[prompt].fields()
-                    if self.stream:
-                        yield {"choices": [_opening(index, event)], **top}
-                    yield {"choices": [choice], **({} if self.stream else top)}
-                else:
-                    yield {"choices": [choice | starts[prompt].fields()]}
-                opened.add(index)
+                fields.open(part := {"choices": [choice]}, choice, starts[prompt])
+                fields.add(part, choice, event)
+                yield part
         if self.include_usage or not self.stream:
             n_prompt = sum(start.n_tokens for start in starts.values())
             usage = {"prompt_tokens": n_prompt, "completion_tokens": n_generated}
             yield {"choices": [], "usage": usage | {"total_tokens": n_prompt + n_generated}}
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        key, nothing = ("content", None) if self.chat else ("text", "")
-        said: Json = {key: nothing, "refusal": delta.text} if delta.refusal else {key: delta.text}
+        said: Json = {"content" if self.chat else "text": delta.text}
         if self.chat:
             said = {"delta": said} if self.stream else {"message": {"role": "assistant", **said}}
         listed = _chat_logprobs if self.chat else _completion_logprobs
         logprobs = None if delta.logprobs is None else listed(delta.logprobs)
-        choice = {"index": index, **said, "logprobs": logprobs}
-        if delta.scores is not None:
-            add_scores(choice, delta.scores)
-        return choice | {"finish_reason": delta.finish_reason}
-
-
-def add_scores(choice: Json, scores: list[Json]) -> None:
-    holder = choice["delta"] if "delta" in choice else choice.get("message", choice)
-    holder["token_scores"] = scores
-    if logprobs := choice.get("logprobs"):  # LangChain keeps extra fields only in here.
-        for logprob, entry in zip(logprobs.get("content") or (), scores, strict=False):
-            logprob.update({name: value for name, value in entry.items() if name not in _PLACE})
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
 
 def _opening(index: int, first: Delta) -> Json:

@@ -63,8 +63,9 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
     async def read(index: int, prompt: Any) -> Start:
         try:
             async with turns:
-                spec = with_some_score(service, parse_spec(fields | {"entities": entities[index]}))
-                one = GenerationRequest(chat, {**shared, key: prompt, "max_tokens": 1}, spec)
+                spec = with_some_score(catalog, parse_spec(fields | {"entities": entities[index]}))
+                body = {**shared, key: prompt, "max_tokens": 1}
+                one = GenerationRequest(chat, body, spec, catalog)
                 async with engine.render(one, http) as rendered:
                     if len(rendered.prompts) != 1:
                         raise RequestError(key, "must be a text or a list of token ids.")
@@ -74,6 +75,7 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
             cause = f"in {key}[{index}]: {error.cause}" if is_batch else error.cause
             raise RequestError(error.param, cause, status=error.status, code=error.code) from None
 
+    catalog = service.catalog
     turns = asyncio.Lock()  # Prompts are rendered one at a time, while the earlier ones run.
     reads = [asyncio.create_task(read(*each)) for each in enumerate(prompts)]
     try:

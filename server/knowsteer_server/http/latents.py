@@ -107,7 +107,7 @@ class LatentSearch:
         # A copy is not validated, and these may be more scores than a request can name.
         spec = Spec(prompt_scores=True).model_copy(update={"scores": scores})
         body = {"prompt": f"{LEAD_IN} {text}", "max_tokens": 1}
-        request = GenerationRequest(False, body, spec)
+        request = GenerationRequest(False, body, spec, service.catalog)
         async with self._engine.render(request, http) as rendered:
             plan = await plan_prompt(service, request, rendered.prompts[0])
         (start,) = await read_prompts([plan])

@@ -6,8 +6,9 @@ from pydantic import BaseModel
 
 from knowsteer_common.spec import Spec
 from knowsteer_server.generation.events import Json
+from knowsteer_server.http.claims import Answered
 from knowsteer_server.http.knowledge import Check
-from knowsteer_server.http.paths import CHAT, COMPLETIONS, KNOWLEDGE
+from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
 
 _SCHEMAS = "#/components/schemas/"
 _RESPONSES = {
@@ -33,6 +34,9 @@ def extended(made: Json) -> Json:
         body = made["paths"][path]["post"]["requestBody"]["content"]["application/json"]
         schemas[body["schema"]["$ref"].removeprefix(_SCHEMAS)]["properties"] |= ours
     _add_post(made, KNOWLEDGE, Check)
+    _add_post(made, CLAIMS, Answered)
+    query = {"name": "q", "in": "query", "required": True, "schema": {"type": "string"}}
+    made["paths"]["/v1/latents"] = {"get": {"parameters": [query], "responses": _RESPONSES}}
     made["paths"]["/v1/profile"] = {"get": {"responses": _RESPONSES}}
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     made["paths"]["/v1/models/{model}"] = {"get": {"parameters": [name], "responses": _RESPONSES}}

@@ -1,4 +1,5 @@
 """The routes that run the model for knowsteer."""
 
 CHAT, COMPLETIONS, KNOWLEDGE = "/v1/chat/completions", "/v1/completions", "/v1/knowledge"
-GENERATING = (CHAT, COMPLETIONS, KNOWLEDGE)
+CLAIMS = "/v1/claims"
+GENERATING = (CHAT, COMPLETIONS, KNOWLEDGE, CLAIMS)

@@ -13,13 +13,16 @@ from starlette.routing import Route
 
 from knowsteer_server import playground
 from knowsteer_server.generation.engine import Engine
-from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.events import Events, Json
+from knowsteer_server.generation.planning import PromptPlan
 from knowsteer_server.generation.request import parse_request
 from knowsteer_server.generation.stream import generate, plan_request
+from knowsteer_server.guard.answer import flagged, held
 from knowsteer_server.guard.prompt import guarded
-from knowsteer_server.http import knowledge
+from knowsteer_server.http import claims, knowledge
+from knowsteer_server.http.latents import LatentSearch
 from knowsteer_server.http.middleware import BODY, Gateway
-from knowsteer_server.http.paths import CHAT, COMPLETIONS, KNOWLEDGE
+from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
 from knowsteer_server.http.responses import json_response
 from knowsteer_server.service import Service
 
@@ -35,13 +38,19 @@ class _Routes:
         service = self.service
         request = parse_request(service, http.scope[BODY], chat=chat)
         async with self.engine.render(request, http) as rendered:
-            streams = []
-            for plan in await plan_request(service, request, rendered.prompts):
-                events = generate(plan)
-                if request.guard:
-                    events = guarded(events, plan, service)
-                streams.append(service.metrics.counted(events))
-            return await rendered.respond(streams)
+            plans = await plan_request(service, request, rendered.prompts)
+            return await rendered.respond([service.metrics.counted(self._run(p)) for p in plans])
+
+    def _run(self, plan: PromptPlan) -> Events:
+        request = plan.request
+        if request.guard is None:
+            return generate(plan)
+        if not request.guards_answer:
+            return guarded(plan, self.service)
+        return held(plan, self.service) if request.holds else flagged(plan, self.service)
+
+    async def claims(self, http: Request) -> Response:
+        return await claims.judge(self.service, self.engine, http, http.scope[BODY])
 
     async def knowledge(self, http: Request) -> Response:
         return await knowledge.check(self.service, self.engine, http, http.scope[BODY])
@@ -71,10 +80,12 @@ def install(app: Starlette, service: Service, engine: Engine) -> None:
         CHAT: partial(routes.complete, chat=True),
         COMPLETIONS: partial(routes.complete, chat=False),
         KNOWLEDGE: routes.knowledge,
+        CLAIMS: routes.claims,
     }
     app.router.routes[:0] = [
         *(Route(path, _cancellable(post), methods=["POST"]) for path, post in posts.items()),
         Route("/v1/profile", routes.profile),
+        Route("/v1/latents", LatentSearch(service, engine).respond),
         Route("/v1/models", routes.models),
         Route("/v1/models/{model:path}", routes.model),
         *(Route(path, partial(playground.serve, name)) for path, name in playground.FILES.items()),

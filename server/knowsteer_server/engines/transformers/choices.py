@@ -20,18 +20,26 @@ class Choice:
         stop: Sequence[str],
         rows: Rows | None,
         speller: Any | None,
+        *,
+        as_ids: bool = False,
+        offset: int = 0,
     ) -> None:
-        """`speller` is the tokenizer, if log-probabilities are wanted."""
+        """`speller` is the tokenizer, if log-probabilities are wanted. `as_ids` spells by number.
+
+        `offset` is the length of the choice's text before this run.
+        """
         self._index, self._detokenizer, self._stop = index, detokenizer, stop
         self.rows, self._speller = rows, speller
+        self._as_ids, self._offset = as_ids, offset
         self._text = ""
         self._sent = 0
         self._held: list[tuple[Token, int]] = []  # Each with the offset of its text.
-        self._echoed: int | None = None  # The length of the prompt that came before the text.
+        self._lists_all = as_ids  # Whether tokens with no text have log-probabilities too.
 
     def echo(self, text: str, prompt: Sequence[int], predicted: PromptTokens) -> Delta:
         """The prompt as the choice's first delta."""
-        self._echoed, logprobs = len(text), None
+        # Evaluation harnesses cut off one generated token, so all are listed.
+        self._offset, self._lists_all, logprobs = len(text), True, None
         if self._speller:
             pieces = pieces_of(self._speller, prompt)
             added = max("".join(pieces).rfind(text), 0)  # A BOS is in the tokens, not in the text.
@@ -57,11 +65,11 @@ class Choice:
         count = sum(finished or offset < safe for _, offset in self._held)
         leaving, self._held = self._held[:count], self._held[count:]
         delta = Delta(self._index, text, [t.id for t, _ in leaving], finish_reason, rows=self.rows)
+        delta.surprises = [-token.logprob for token, _ in leaving]
         if self._speller:
-            # Under `echo`, evaluation harnesses cut off one generated token, so all are listed.
-            if finish_reason and self._echoed is None:
+            if finish_reason and not self._lists_all:
                 del leaving[n_shown([at for _, at in leaving], len(self._text), finish_reason) :]
-            delta.logprobs = [self._logprob(t, at + (self._echoed or 0)) for t, at in leaving]
+            delta.logprobs = [self._logprob(t, self._offset + at) for t, at in leaving]
         return delta
 
     def _safe_end(self) -> int:
@@ -78,6 +86,8 @@ class Choice:
 
     def _spell(self, token: int) -> str:
         """Decoded after another token, or SentencePiece would drop a leading space."""
+        if self._as_ids:
+            return f"token_id:{token}"
         assert self._speller
         decode = self._speller.backend_tokenizer.decode
         return str(decode([0, token], False).removeprefix(decode([0], False)))

@@ -165,6 +165,7 @@ class Completion(Common):
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def n_logprobs(self) -> int | None:
         return self.logprobs

@@ -7,9 +7,10 @@ reasoning parsers after them.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -26,7 +27,9 @@ from knowsteer.steering.prompt import Message
 from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.vllm import errors
 from knowsteer_server.engines.vllm.frontend import Frontend
+from knowsteer_server.engines.vllm.parsing import ContentParser
 from knowsteer_server.engines.vllm.responses import Responder
+from knowsteer_server.generation.engine import Branch, check_answer_fits
 from knowsteer_server.generation.events import Delta, Events, Json
 from knowsteer_server.generation.request import GenerationRequest
 from knowsteer_server.service import Service
@@ -48,9 +51,7 @@ class VllmEngine:
     ) -> AsyncIterator["_Rendered"]:
         if http:
             await validate_json_request(http)
-        scores = request.spec.scores if isinstance(request.spec.scores, list) else []
-        if "entropy" in scores and self.state.vllm_config.lora_config:
-            raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
+        self._check_readable(request)
         with errors.explained(request, self.frontend.context):
             kind = ChatCompletionRequest if request.chat else CompletionRequest
             rendered = _Rendered(self, request, errors.validated(kind, request.body), http)
@@ -59,6 +60,16 @@ class VllmEngine:
                 yield rendered
             finally:
                 rendered.handling.cancel()
+
+    def _check_readable(self, request: GenerationRequest) -> None:
+        config, param = self.state.vllm_config, "claims" if request.spec.claims else "guard"
+        scores = request.spec.scores if isinstance(request.spec.scores, list) else []
+        if config.lora_config and "entropy" in scores:
+            raise RequestError("scores", "entropy cannot be read when LoRA is enabled.")
+        if config.lora_config and (request.judges or request.guard_score == "entropy"):
+            raise RequestError(param, "needs the entropy, which cannot be read with LoRA enabled.")
+        if request.judges and config.model_config.logprobs_mode != "raw_logprobs":
+            raise RequestError(param, "needs a server with --logprobs-mode raw_logprobs.")
 
 
 class _Rendered:
@@ -74,6 +85,8 @@ class _Rendered:
 
         state = engine.state
         handler = state.openai_serving_chat if request.chat else state.openai_serving_completion
+        parses = request.chat and request.follows_answer and handler.parser_cls
+        self._parser = partial(ContentParser, handler, fields) if parses else None
         self._diverts = request.needs_plan and not fields.use_beam_search
         if self._diverts:
             handler = copy(handler)
@@ -86,9 +99,8 @@ class _Rendered:
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> Any:
         """The handler calls this for every prompt before it reads from any."""
-        self.prompts.append(
-            VllmPrompt(self._engine, self._request, prompt, params, request_id, options)
-        )
+        call = prompt, params, request_id, options
+        self.prompts.append(VllmPrompt(self._engine, self._request, *call, self._parser))
         return self._responder.outputs(len(self.prompts) - 1, self._awaits_answer)
 
     async def wait_for_prompts(self) -> None:
@@ -114,24 +126,80 @@ class VllmPrompt:
         params: Any,
         request_id: str,
         options: Json,
+        parser: Callable[[list[int]], ContentParser] | None = None,
     ) -> None:
-        self._engine, self._request = engine, request
+        self._engine, self._request, self._parser = engine, request, parser
         self._prompt, self._params, self._id, self._options = prompt, params, request_id, options
         self.tokens: list[int] = prompt["prompt_token_ids"]
         self.n: int = params.n
         self.max_tokens: int = params.max_tokens
         self._n_runs = 0
-        if self._request.guard_acts:  # The guard must not wait for the whole answer.
+        self._asked = self.tokens  # The prompt that the caller sent, without what a branch said.
+        # The guard must not wait for the whole answer, and parsing it at once would stall others.
+        if request.guard_acts or parser:
             params.output_kind = RequestOutputKind.DELTA
 
     def generate(
         self, programs: Programs | None, reading: Reading | None, *, prompt_only: bool = False
     ) -> AsyncGenerator[Delta]:
-        params = SamplingParams(max_tokens=1, temperature=0) if prompt_only else self._params
+        if prompt_only:
+            return self._run(programs, reading, SamplingParams(max_tokens=1, temperature=0))
+        if self._request.follows_answer:
+            return self._run_for_answer(programs, reading)
+        return self._run(programs, reading, self._params)
+
+    def _run(
+        self, programs: Programs | None, reading: Reading | None, params: Any
+    ) -> AsyncGenerator[Delta]:
         name = f"{self._id}-again{self._n_runs}" if self._n_runs else self._id
         self._n_runs += 1
         frontend = self._engine.frontend
         return frontend.generate(programs, reading, self._prompt, params, name, **self._options)
+
+    async def _run_for_answer(
+        self, programs: Programs | None, reading: Reading | None
+    ) -> AsyncGenerator[Delta]:
+        """With each token's surprise, and with results that speak of the caller's own prompt."""
+        params, judges, n_asked = copy(self._params), self._request.judges, len(self._asked)
+        shows_logprobs = params.num_logprobs is not None
+        if judges and not shows_logprobs:
+            params.logprobs = 0
+        async with aclosing(self._run(programs, reading, params)) as deltas:
+            async for delta in deltas:
+                if judges:
+                    delta.surprises = _surprises(delta.tokens, delta.logprobs or ())
+                delta.logprobs = delta.logprobs if shows_logprobs else None
+                if len(self.tokens) > n_asked:
+                    result, _ = delta.source
+                    result.prompt_token_ids = self._asked
+                    result.num_cached_tokens = min(result.num_cached_tokens or 0, n_asked)
+                    if result.prompt_logprobs:
+                        result.prompt_logprobs = result.prompt_logprobs[:n_asked]
+                yield delta
+
+    def branch(self, branch: Branch) -> "VllmPrompt":
+        made, said = copy(self), len(branch.said)
+        made.tokens = [*self.tokens, *branch.said]
+        made.n, made.max_tokens = 1, self.max_tokens - said
+        made._prompt = self._prompt | {"prompt_token_ids": made.tokens}
+        made._id, made._n_runs = f"{self._id}-{branch.choice}-{branch.run}", 0
+        made._params = params = copy(self._params)
+        params.max_tokens, params.min_tokens = made.max_tokens, max(params.min_tokens - said, 0)
+        for name, value in branch.sampling(params.seed, params.temperature).items():
+            setattr(params, name, value)
+        return made
+
+    async def read(self, answer: Sequence[int], reading: Reading) -> Delta:
+        check_answer_fits(len(self.tokens) + len(answer), self._engine.frontend.context)
+        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        whole = self.branch(Branch(0, answer))
+        (last,) = [delta async for delta in whole._run(None, reading, params)]
+        result, _ = last.source
+        surprises = _surprises(answer, result.prompt_logprobs[len(self.tokens) :])
+        return Delta(0, "", list(answer), rows=last.rows, surprises=surprises)
+
+    def parser(self) -> ContentParser | None:
+        return self._parser(self._asked) if self._parser else None
 
     def detokenizer(self) -> Detokenizer:
         tokenizer, skip = self._engine.service.tokenizer, self._params.skip_special_tokens
@@ -146,3 +214,7 @@ class VllmPrompt:
             result = await self._engine.state.online_renderer.render_chat(chat)
         _, (prompt,) = errors.raise_if_error(result)
         return list(prompt["prompt_token_ids"])
+
+
+def _surprises(tokens: Sequence[int], logprobs: Sequence[Any]) -> list[float]:
+    return [-each[token].logprob for token, each in zip(tokens, logprobs, strict=True)]

@@ -33,7 +33,7 @@ async def check_taps(service: Service, engine: Engine, *, dummy: bool) -> None:
 
     async def logprobs(*steering: dict[str, Any]) -> Any:
         spec = parse_spec(_SCORES | {"steering": list(steering)})
-        request = GenerationRequest(False, dict(_BODY), spec, spec.steering)
+        request = GenerationRequest(False, dict(_BODY), spec, service.catalog, spec.steering)
         try:
             async with engine.render(request, None) as rendered:
                 (plan,) = await plan_request(service, request, rendered.prompts)

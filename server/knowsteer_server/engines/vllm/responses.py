@@ -4,6 +4,8 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,9 +17,19 @@ from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
 from knowsteer_server.engines.vllm import errors
 from knowsteer_server.engines.vllm.frontend import Frontend
-from knowsteer_server.generation.events import Events, Json, Start, resumed, unstreamed
+from knowsteer_server.engines.vllm.parsing import placed
+from knowsteer_server.generation.events import (
+    Delta,
+    Events,
+    Json,
+    Start,
+    joined,
+    resumed,
+    unstreamed,
+)
 from knowsteer_server.generation.request import GenerationRequest
-from knowsteer_server.http.encoding import Encoder, add_scores
+from knowsteer_server.http.encoding import Encoder
+from knowsteer_server.http.fields import Fields, holder_of
 from knowsteer_server.http.responses import EVENTS, EventStream, chunk, json_response
 from knowsteer_server.service import Service
 
@@ -32,9 +44,11 @@ class Responder:
         self._n = fields.n or 1
         self._streams: asyncio.Future[Sequence[Events]] = asyncio.Future()
         self._starts: dict[int, Start] = {}  # By prompt.
-        # By choice: the scores of each delta that vLLM has been given, until its chunk comes.
-        self._scores: defaultdict[int, deque[list[Json]]] = defaultdict(deque)
-        self._opened: set[int] = set()
+        # By choice: each delta that vLLM has been given, until its chunk comes.
+        self._given: defaultdict[int, deque[Delta]] = defaultdict(deque)
+        self._contents: defaultdict[int, str] = defaultdict(str)  # As sent, if there are claims.
+        self._ours = Fields(chat=request.chat)
+        self._each_chunk = request.scores_tokens or request.follows_answer
 
     async def outputs(self, prompt: int, awaited: asyncio.Future[None]) -> AsyncGenerator[Any]:
         """One prompt's events, as the outputs that vLLM's handler expects of its engine."""
@@ -47,21 +61,31 @@ class Responder:
                 if isinstance(event, Start):
                     self._starts[prompt] = event
                     continue
-                result, output = event.source
-                output.text, output.token_ids = event.text, event.tokens
-                output.logprobs = event.logprobs
-                if scored := event.scores is not None:
-                    self._scores[first + event.choice].append(event.scores)
+                result, output = self._output_of(event)
+                if self._each_chunk or event.finish_reason:
+                    self._given[first + event.choice].append(event)
                 if not stream:
                     whole.append(output)
                     continue
                 result.outputs = [output]
                 yield result
-                if scored and not (event.finish_reason or self._caught_up.is_set()):
+                if self._each_chunk and not (event.finish_reason or self._caught_up.is_set()):
                     await self._caught_up.wait()
         if whole:
             result.outputs = whole
             yield result
+
+    def _output_of(self, delta: Delta) -> tuple[Any, Any]:
+        result, output = delta.source
+        if self._request.holds:  # The guard can make several deltas of one of vLLM's outputs.
+            result, output = copy(result), copy(output)
+            output.index, output.finish_reason = delta.choice, delta.finish_reason
+            if delta.abstains or not delta.finish_reason:
+                output.stop_reason = output.routed_experts = None
+        output.text, output.token_ids, output.logprobs = delta.text, delta.tokens, delta.logprobs
+        if delta.abstains and self._fields.stream:
+            output.text = " "  # vLLM would make no chunk of an empty delta. It is taken out again.
+        return result, output
 
     async def respond(
         self, handling: Awaitable[Any], http: Request, streams: Sequence[Events]
@@ -87,7 +111,7 @@ class Responder:
 
         The guard's own words must not meet vLLM's parsers, which would take them for the model's.
         """
-        if self._request.guard_acts:
+        if self._request.guard_acts and not self._request.guards_answer:
             start = await anext(streams[0])
             streams = [resumed(start, streams[0])]
             if isinstance(start, Start) and start.abstains:
@@ -111,11 +135,12 @@ class Responder:
             async for each in self._encoder().chunks([abstention]):
                 yield each
             return
-        # After its first chunk, a chat with no scores has nothing more to be added.
-        once = request.chat and not (request.scores_tokens or request.preset)
+        # Between its first chunk and its last, a chat with no scores has nothing to be added.
+        bare = request.chat and not (self._each_chunk or request.preset)
         async with aclosing(chunks):
             async for text in chunks:
-                if (once and self._opened) or not text.startswith("data: {"):
+                whole = bare and len(self._ours.opened) == self._n and not any(self._given.values())
+                if whole or not text.startswith("data: {"):
                     yield text
                 elif "error" in (body := from_json(text[6:])):
                     raise errors.relayed(body["error"])
@@ -123,28 +148,35 @@ class Responder:
                     yield chunk(self._annotated(body))
 
     def _annotated(self, body: Json) -> Json:
-        chat, opened = self._request.chat, self._opened
         if self._request.preset:
             body["model"] = self._request.preset
         for choice in body["choices"]:
-            index = choice["index"]
-            opens = index not in opened
-            # A chat has the prompt's fields once, at the top. Each completion has its own.
-            if opens and not (chat and opened):
-                start = self._starts.get(index // self._n)
-                fields = start.fields() if start else {"steering": self._service.edit_receipts()}
-                (body if chat else choice).update(fields)
-            opened.add(index)
-            if self._request.scores_tokens:
-                add_scores(choice, self._take_scores(choice, opens))
+            opens = choice["index"] not in self._ours.opened
+            start = self._starts.get(choice["index"] // self._n)
+            self._ours.open(body, choice, start or Start(0, (), self._service.edit_receipts()))
+            self._ours.add(body, choice, self._fitted(self._take(choice, opens), choice))
         return body
 
-    def _take_scores(self, choice: Json, opens: bool) -> list[Json]:
-        waiting = self._scores[choice["index"]]
-        if opens and "delta" in choice:  # This chunk holds only the role.
-            return []
-        if waiting and not (self._request.chat or choice["finish_reason"]):
+    def _take(self, choice: Json, opens: bool) -> Delta:
+        """What vLLM made this choice of."""
+        waiting = self._given[choice["index"]]
+        if not waiting or (opens and "delta" in choice):  # Such a chunk holds only the role.
+            return Delta(0, "", scores=[] if self._request.scores_tokens else None)
+        if not (self._request.chat or choice["finish_reason"]):
             # For completions, vLLM reads one step ahead, but makes one chunk of each delta.
-            return waiting.popleft()
+            return waiting.popleft() if self._each_chunk else Delta(0, "")
         # A tool or reasoning parser can swallow a delta. Its scores ride on the next chunk.
-        return [entry for _ in range(len(waiting)) for entry in waiting.popleft()]
+        return joined([waiting.popleft() for _ in range(len(waiting))])
+
+    def _fitted(self, delta: Delta, choice: Json) -> Delta:
+        """Make the delta and vLLM's choice agree, where a parser has come between them."""
+        if delta.abstains:
+            choice["finish_reason"] = "stop"
+            if self._fields.stream:
+                choice |= {"delta": {}} if self._request.chat else {"text": ""}
+        if not (self._request.spec.claims and self._request.chat):
+            return delta
+        self._contents[choice["index"]] += holder_of(choice).get("content") or ""
+        if not delta.claims:
+            return delta
+        return replace(delta, claims=placed(delta.claims, self._contents[choice["index"]]))

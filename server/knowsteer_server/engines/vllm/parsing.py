@@ -1,0 +1,38 @@
+"""Telling an answer from reasoning and tool calls, as vLLM's handler will when it gets them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from knowsteer_server.generation.events import Json
+
+
+class ContentParser:
+    """A second copy of the handler's parser. It runs ahead, so that the guard can judge first."""
+
+    def __init__(self, handler: Any, fields: Any, prompt: list[int]) -> None:
+        self._fields, self._prompt = fields.model_copy(update={"include_reasoning": True}), prompt
+        variables = handler._effective_chat_template_kwargs(fields)
+        self._parser = handler._make_parser(fields, handler.renderer.tokenizer, variables)
+        self.takes_reasoning = self._parser.reasoning_parser is not None
+
+    def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
+        parsed = self._parser.parse_delta(
+            text, tokens, self._fields, self._prompt, finished=finished
+        )
+        return None if parsed is None else parsed.content or ""
+
+
+def placed(claims: Sequence[Json], content: str) -> list[Json]:
+    """The claims at their offsets in this `content`.
+
+    Some parsers trim the white space of a whole answer, or drop what follows a tool call, and do
+    neither to a stream.
+    """
+    found = []
+    for claim in claims:
+        text, expected = claim["text"], claim["start"]
+        near = content.find(text, expected), content.rfind(text, 0, claim["end"])
+        if starts := [start for start in near if start >= 0]:
+            _, start = min((abs(start - expected), start) for start in starts)
+            found.append(claim | {"start": start, "end": start + len(text)})
+    return found

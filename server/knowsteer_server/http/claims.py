@@ -1,0 +1,108 @@
+"""POST /v1/claims: the claims of an answer that is given, whoever wrote it."""
+
+from asyncio import to_thread
+from itertools import pairwise
+from typing import Any
+
+from pydantic import SkipValidation, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from knowsteer.steering.prompt import Message, message_text
+from knowsteer_common.errors import RequestError, first_problem
+from knowsteer_common.spec import Closed, Entities, Guard, Scores, parse_spec
+from knowsteer_server.generation.answer import END_THINK, Answer
+from knowsteer_server.generation.engine import Engine
+from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.planning import plan_prompt
+from knowsteer_server.generation.request import GenerationRequest, with_some_score
+from knowsteer_server.generation.stream import start_of
+from knowsteer_server.generation.transcript import add_readings
+from knowsteer_server.guard.defaults import check_claims, with_defaults
+from knowsteer_server.guard.sentences import Review
+from knowsteer_server.http.responses import json_response
+from knowsteer_server.service import Service
+
+
+class Answered(Closed):
+    """A chat that ends with the assistant's answer. The engine validates the messages."""
+
+    model: str | None = None
+    messages: SkipValidation[list[dict[str, Any]]]
+    entities: Entities | None = None
+    scores: Scores | None = None
+    logprobs: bool | None = None
+    guard: Guard | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+
+async def judge(service: Service, engine: Engine, http: Request, body: Json) -> Response:
+    try:
+        given = Answered.model_validate(body)
+    except ValidationError as error:
+        raise RequestError(*first_problem(error)) from None
+    request = _request_for(service, given)
+    text = message_text(given.messages[-1])
+    async with engine.render(request, http) as rendered:
+        plan = await plan_prompt(service, request, *rendered.prompts)
+        await plan.prompt.tokens_of(given.messages)  # It refuses a long answer without tokenizing.
+    tokens, pieces = await to_thread(_tokenized, service.tokenizer, text)
+    assert plan.reading
+    read = await plan.prompt.read(tokens, plan.reading)
+    start = start_of(plan, read.rows)
+
+    def judged() -> Json:
+        assert read.rows
+        add_readings(plan, read, read.rows, 0, 0, pieces)
+        answer = Answer(start.judge, None, thinking=plan.thinking and END_THINK in text)
+        answer.extend(read.steps)
+        found = {"claims": answer.take_claims(len(answer.text)), "answer_risk": answer.risk()}
+        if not request.guard:
+            return found
+        review = Review(request.guard, locked=False)
+        review.judge_all(answer, finished=True)
+        return found | {"guard": review.verdict(answer)}
+
+    found = await to_thread(judged)
+    service.metrics.count(start)
+    service.metrics.count_claims(found["claims"], found["answer_risk"])
+    if read.scores is not None:
+        found["token_scores"] = read.scores
+    if given.logprobs:
+        for entry, surprise in zip(found["token_scores"], read.surprises, strict=True):
+            entry["logprob"] = -surprise
+    return json_response(found | {"knowledge": start.knowledge})
+
+
+def _request_for(service: Service, given: Answered) -> GenerationRequest:
+    """The chat request that the answer would have come from."""
+    catalog, messages = service.catalog, given.messages
+    check_claims("messages", catalog)
+    if not (isinstance(messages, list) and len(messages) > 1 and _is_answer(messages[-1])):
+        raise RequestError("messages", "must hold a question, and end with the assistant's answer.")
+    body = given.model_dump(include={"chat_template_kwargs", "tools"}, exclude_none=True)
+    if given.tools:  # The template shows them, and no parser is needed.
+        body["tool_choice"] = "none"
+    if given.model:
+        body["model"] = service.split_preset(given.model)[0]
+    scores = given.scores or ([] if given.logprobs else None)
+    spec = parse_spec({"claims": True, "entities": given.entities, "scores": scores})
+    body |= {"messages": messages[:-1], "max_tokens": 1}
+    if given.guard and (given.guard.on, given.guard.action) != ("answer", "flag"):
+        raise RequestError("guard", 'must have "on": "answer" and "action": "flag" here.')
+    guard = given.guard and with_defaults(given.guard, service.guard, catalog)
+    return GenerationRequest(True, body, with_some_score(catalog, spec), catalog, guard=guard)
+
+
+def _is_answer(message: Message) -> bool:
+    return isinstance(message, dict) and message.get("role") == "assistant"
+
+
+def _tokenized(tokenizer: Any, text: str) -> tuple[list[int], list[str]]:
+    """Its tokens, and the characters of each. A split character belongs to its last token."""
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    spans = encoded["offset_mapping"]
+    cuts = [min(end, start) for (_, end), (start, _) in pairwise(spans)]
+    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])] if spans else []
+    return encoded["input_ids"], pieces
