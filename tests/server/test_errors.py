@@ -49,7 +49,7 @@ BAD = [
     ({"entities": ["Jaw"]}, "entities[0]", "whole words"),
     ({"entities": [{"message": 1, "start": 0, "end": 2}]}, "entities[0]", "0 to 0"),
     ({"entities": "Jaws"}, "entities", "'auto'"),
-    ({"guard": {"action": "block"}}, "guard.action", "'flag', 'abstain' or 'steer'"),
+    ({"guard": {"action": "block"}}, "guard.action", "'flag', 'abstain', 'steer' or 'retry'"),
     ({"guard": {"action": "flag", "max_risk": 2}}, "guard.max_risk", "equal to 1"),
     ({"guard": {"action": "flag", "locked": False}}, "guard", "Valid keys: action"),
     ({"scores": True, "echo": True}, "echo", "prompt_scores"),

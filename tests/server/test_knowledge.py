@@ -6,13 +6,14 @@ from knowsteer.artifacts.profile import Profile
 from knowsteer.models.text import pieces_of
 from knowsteer.scoring.finder import Region, find_names
 from support import servers, tiny
+from support.answers import Judged
 from support.served import MODEL, QUESTION, Served, close
 
 PATH, TEXT = "/v1/knowledge", " Tell me about the city, the song and the movie Jaws? "
 CHAT = [*QUESTION, {"role": "assistant", "content": TEXT}, {"role": "user", "content": TEXT}]
 
 
-def expected(served, tokens, region):
+def expected(served, tokens, region, messages=None):
     """The knowledge object, from the reference's forward pass."""
     reference, run = served.reference, served.reference.run(tokens)
     probes = reference.profile.manifest.finder.probes()
@@ -26,7 +27,11 @@ def expected(served, tokens, region):
         for name in find_names(region, odds)
     ]
     assert entities
-    return {"risk": reference.score("risk", run, len(tokens) - 1), "entities": entities}
+    return {
+        "risk": reference.score("risk", run, len(tokens) - 1),
+        "answerable": messages and Judged(served, [], messages).judge.answerable,
+        "entities": entities,
+    }
 
 
 def test_names_are_found_in_the_last_user_message(server):
@@ -35,7 +40,7 @@ def test_names_are_found_in_the_last_user_message(server):
     region = Region.ending(pieces_of(server.tokenizer, tokens)[: last + 1], TEXT, 2)
     for _ in ("fresh", "cached"):
         found = server.post(PATH, messages=CHAT).json()
-        assert close(found, expected(server, tokens, region))
+        assert close(found, expected(server, tokens, region, CHAT))
     assert all(TEXT[each["start"] : each["end"]] == each["text"] for each in found["entities"])
     assert close(server.chat(CHAT, extra={"entities": "auto"}).knowledge, found)
 

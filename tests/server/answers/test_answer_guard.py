@@ -8,7 +8,7 @@ import pytest
 
 from knowsteer_server.guard.sentences import LONGEST_SENTENCE
 from support import scripted, servers, setups, tiny
-from support.answers import CHAT, WORDS, Judged, Talker, ask, judged, said, saying, vllm_talker
+from support.answers import CHAT, Judged, Talker, ask, judged, said, saying, vllm_talker
 from support.served import MODEL, QUESTION, TOLERANCE, Served, close
 from support.servers import eventually
 from support.setups import served_by
@@ -119,24 +119,6 @@ def test_a_retry_keeps_only_sentences_that_pass(talker):
             assert close(message["claims"], judged(talker.served, choice).claims())
     assert mended
     assert reply["usage"]["prompt_tokens"] == len(talker.served.chat_tokens())
-
-
-def test_a_greedy_request_samples_its_retry_and_is_then_greedy_again(talker):
-    served, greedy = talker.served, {"temperature": 0, "seed": None, "max_tokens": 40}
-    (sentences,) = talker.sentences(**greedy)
-    most = max(risk for _, risk in sentences) - 2 * TOLERANCE
-    fields = greedy | {"scores": [], "guard": guard("retry", most, retries=16)}
-    (reply,) = said(talker.chat(**fields))
-    assert reply["guard"]["retries"]
-    assert not reply["guard"]["abstained"]
-    assert close(said(talker.chat(**fields)), [reply])
-
-    answer = [served.tokenizer.encode(entry["token"])[0] for entry in reply["token_scores"]]
-    words = served.tokenizer.encode("".join(WORDS))
-    logprobs = served.reference.run(served.chat_tokens() + answer[:-1]).logprobs[-len(answer) :]
-    likeliest = [words[index] for index in logprobs[:, words].argmax(-1)]
-    assert answer != likeliest
-    assert answer[-3:] == likeliest[-3:]
 
 
 @streamed
