@@ -177,15 +177,7 @@ def test_a_real_servers_guard_stops_the_logged_replies_that_it_is_said_to(evalua
     run = evaluate("detect", real, "--api-key=sesame", log_of(tmp_path, rows), "--false-alarms=30%")
     assert run.code == 0
     for result in run.results:
-        unread = {name for name, value in result["scores"].items() if value is None}
-        assert unread <= {
-            "answerable",
-            "known",
-            "unknown",
-            "keen",
-            "known_latent",
-            "unknown_latent",
-        }
+        assert None not in map(result["scores"].get, (*scores.MAIN, *scores.BASELINES[:3]))
         assert result["claims"][-1]["text"] == str(1900 + result["index"])
     cut = float(shlex.split(re.search(r"serve .*--guard-on answer.*", run.out)[0])[-1])
     guard = {"guard": {"on": "answer", "action": "flag", "max_risk": cut}}

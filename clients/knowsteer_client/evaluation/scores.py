@@ -41,7 +41,8 @@ def of_reply(reply: Reply, profile: Json | None) -> dict[str, float | None]:
     if has_claims(profile):
         judged = reply.guard if reply.guard and reply.guard.score == CLAIMS else None
         scores[ANSWER_RISK], scores[CLAIMS] = reply.answer_risk, judged.value if judged else None
-        scores[ANSWERABLE] = reply.knowledge.answerable if reply.knowledge else None
+        if reply.knowledge and reply.knowledge.answerable is not None:
+            scores[ANSWERABLE] = reply.knowledge.answerable
         scores |= _of_spans(reply)
     return scores | {LOGPROB: fmean(reply.logprobs) if reply.logprobs else None}
 
