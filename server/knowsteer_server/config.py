@@ -21,6 +21,9 @@ from knowsteer_common.spec import MAX_MESSAGE, MAX_RETRIES, Action, Guard
 
 DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
 MAX_BODY = 32 * 2**20
+MAX_BATCH = 256  # Prompts in one request that generates nothing.
+MAX_ACTIVATION_BYTES = 256 * 2**20  # In one response.
+MAX_DEFINED = 256  # Directions that callers have defined, and as many readouts.
 
 
 def _named_source(given: Any) -> Any:

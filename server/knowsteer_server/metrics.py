@@ -1,6 +1,6 @@
 """Prometheus metrics. Every label's values are fixed when the server starts."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import aclosing
 from itertools import product
 from typing import Any, get_args
@@ -18,7 +18,9 @@ _TENTHS = [tenth / 10 for tenth in range(1, 11)]
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, directions: Container[str] = ()) -> None:
+        """Only these directions are labels, since callers can define any number of others."""
+        self._directions = directions
         self.registry = registry = CollectorRegistry()
 
         def make(kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
@@ -86,9 +88,10 @@ class Metrics:
             self.scores["answer_risk"].observe(answer_risk)
 
     def count(self, start: Start) -> None:
-        for item in start.items:  # They have been resolved, so each direction is the catalog's.
-            source = "sae" if item.sae else "vector" if item.vector else "random"
-            self._steering.labels(item.op, item.direction or source).inc()
+        for item in start.items:
+            source = "sae" if item.sae else "vector" if item.random is None else "random"
+            label = item.direction if item.direction in self._directions else source
+            self._steering.labels(item.op, label).inc()
         if knowledge := start.knowledge:
             values = [(name, each[name]) for each in knowledge["entities"] for name in PER_ENTITY]
             values += [(name, knowledge[name]) for name in ("risk", "answerable")]

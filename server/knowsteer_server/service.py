@@ -1,7 +1,7 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.models.weights import resolve_edits
@@ -10,19 +10,40 @@ from knowsteer.steering.program import LANES
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import KnowsteerError, RequestError, listing
 from knowsteer_common.spec import MAX_ENTITIES, MAX_ITEMS, MAX_READOUTS, Item
-from knowsteer_server.config import MAX_BODY, ServerConfig
+from knowsteer_server.config import (
+    MAX_ACTIVATION_BYTES,
+    MAX_BATCH,
+    MAX_BODY,
+    MAX_DEFINED,
+    ServerConfig,
+)
 from knowsteer_server.guard.defaults import with_defaults
 from knowsteer_server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
+class Loaded(NamedTuple):
+    """The model as the engine has loaded it."""
+
+    engine: str
+    dtype: str
+    quantization: str | None
+    revision: str | None
+    context: int
+    adapters: bool = False
+
+
 class Service:
+    loaded: Loaded  # The engine gives this to `note`, once it has settled.
+
     def __init__(
         self, model: str, config: ServerConfig, names: list[str], model_config: Any, tokenizer: Any
     ) -> None:
+        self._model = model
         self.config, self.names, self.tokenizer = config, names, tokenizer
         sources = config.profile, dict(config.sae), config.directions
+        # The research routes replace it, so a request reads this only once.
         self.catalog = catalog = open_catalog(model, model_config, *sources)
         for name, items in catalog.own_presets.items():
             try:
@@ -35,20 +56,22 @@ class Service:
             self.guard = guard and with_defaults(guard, None, catalog)
         except RequestError as error:
             raise KnowsteerError(f"--guard cannot be used. {error}") from None
-        self.metrics = Metrics()
-        self.float16 = False  # The engine sets this once it has settled on a dtype.
+        self.metrics = Metrics(catalog.directions)
 
-    def warn_of_drift(
-        self, revision: str | None, quantization: str | None, *, adapters: bool
-    ) -> None:
+    @property
+    def float16(self) -> bool:
+        return self.loaded.dtype == "float16"
+
+    def note(self, loaded: Loaded) -> None:
         """Say how the served weights differ from those that the scores were fitted on."""
+        self.loaded, revision, quantization = loaded, loaded.revision, loaded.quantization
         manifest = self.catalog.profile.manifest
         fitted = manifest.provenance.get("quantization")
         differences = {
             f"the revision is {revision}, and not {manifest.revision}": revision
             and manifest.revision not in (None, revision),
             f"the quantization is {quantization}, and not {fitted}": quantization != fitted,
-            "LoRA adapters are enabled": adapters,
+            "LoRA adapters are enabled": loaded.adapters,
             "the weights are orthogonalized": self.edits,
         }
         for difference, differs in differences.items():
@@ -83,7 +106,7 @@ class Service:
 
     def describe(self) -> dict[str, Any]:
         """The body of GET /v1/profile."""
-        manifest = self.catalog.profile.manifest
+        manifest = self.catalog.extended_profile.manifest
         readouts = {
             name: {
                 "calibrated": readout.of is None,
@@ -124,4 +147,17 @@ class Service:
                 "no_vectors": config.no_vectors,
                 "presets_only": config.presets_only,
             },
+            **self._for_research(),
         }
+
+    def _for_research(self) -> dict[str, Any]:
+        if not self.config.enable_research_api:
+            return {"research": None}
+        limits = {
+            "batch": MAX_BATCH,
+            "activation_bytes": MAX_ACTIVATION_BYTES,
+            "directions": MAX_DEFINED,
+            "readouts": MAX_DEFINED,
+        }
+        served = {"model": self._model, "shape": self.catalog.shape, **self.loaded._asdict()}
+        return {"research": limits, "served": served}

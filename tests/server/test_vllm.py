@@ -225,7 +225,7 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
     [
         (["--pipeline-parallel-size=2"], "pipeline parallelism"),
         (
-            ['--speculative-config={"method": "ngram", "num_speculative_tokens": 2}'],
+            ['--speculative-config={"method": "ngram_gpu", "num_speculative_tokens": 2}'],
             "speculative decoding",
         ),
         (["--enable-lora", "--orthogonalize=spare"], "--orthogonalize with LoRA"),

@@ -35,7 +35,7 @@ stock_update = CpuPlatform.check_and_update_config
 
 def check_and_update_config(config):
     stock_update(config)
-    config.scheduler_config.async_scheduling = True
+    config.scheduler_config.async_scheduling = not config.speculative_config
     config.compilation_config.mode = CompilationMode.VLLM_COMPILE
     config.compilation_config.compile_sizes = []
 

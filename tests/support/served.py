@@ -8,6 +8,7 @@ import httpx2
 import numpy as np
 import openai
 import pytest
+import safetensors.numpy
 
 from support import tiny
 from support.reference import Reference
@@ -56,6 +57,14 @@ class Served:
     def post(self, path, **body):
         body = {"model": MODEL, **body}
         return httpx.post(self.url + path, json=body, headers=self._headers, timeout=300)
+
+    def send(self, method, path, **body):
+        return _HTTP.request(method, self.url + path, json=body or None, headers=self._headers)
+
+    def activations(self, **body):
+        reply = self.post("/v1/activations", **body)
+        assert reply.status_code == 200, reply.text
+        return safetensors.numpy.load(reply.content)
 
     def connect(self, path, body, length=None):
         """A bare socket that has sent this POST, and read nothing."""

@@ -4,6 +4,7 @@ The engines are "transformers"; "vllm", on the CPU; "vllm_new", which is vLLM on
 as on a GPU (see gpu_runner_on_cpu.py); and "gpu", which is vLLM on a real one.
 """
 
+import json
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,8 @@ _VLLM_FLAGS = [
 # A start is slow, so each family's server also covers some feature, which every test then meets.
 _EDITS = {"gemma2": ("spare", [0, 1, 2]), "gpt2": ("spare@0-1", [0, 1])}
 _PARALLEL = {"qwen2": "--tensor-parallel-size=2", "mistral": "--data-parallel-size=2"}
+_NO_RESEARCH = ("gpt2", "qwen3")
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
 class Setup(NamedTuple):
@@ -75,7 +78,7 @@ def launcher(engine):
 
 
 @contextmanager
-def served(setup, folder, scratch):
+def served(setup, folder, scratch, more_flags=()):
     engine, family, variant = setup
     saes = {name: str(folder / name) for name in tiny.saes()}
     edit, layers = _EDITS.get(family, (None, None))
@@ -84,6 +87,7 @@ def served(setup, folder, scratch):
     flags = [*FLAGS, f"--dtype={'float16' if variant == 'lora' else variant}"]
     if engine == "transformers":
         settings = {"profile": folder / "profile", "orthogonalize": [edit] if edit else []}
+        settings["enable_research_api"] = family not in _NO_RESEARCH
         with servers.in_thread(folder, flags=flags, saes=saes, **settings) as url:
             yield Served(url, engine, family, edits)
         return
@@ -93,6 +97,9 @@ def served(setup, folder, scratch):
     flags += [f"--orthogonalize={edit}"] if edit else []
     if family in _PARALLEL and (engine != "gpu" or torch.cuda.device_count() > 1):
         flags.append(_PARALLEL[family])
+    flags += [*more_flags] if family in _NO_RESEARCH else [*more_flags, "--enable-research-api"]
+    if family == "gpt2":
+        flags.append(f"--speculative-config={json.dumps(NGRAM)}")
     if family == "qwen3":
         flags.append("--reasoning-parser=deepseek_r1")
     if variant == "lora":

@@ -122,10 +122,12 @@ async def _with_reading(service: Service, plan: PromptPlan, finds: bool) -> Prom
     needed = [plan.region.first if plan.region else len(tokens) - 1]
     needed += [at for _, at in plan.layout.entities]
     has_claims = request.catalog.profile.manifest.claims is not None
+    scorer = scorer_for(wanted, request.catalog, finds, judges)
+    first_scored = 0 if request.spec.prompt_scores else len(tokens) - 1
     return replace(
         plan,
-        scorer=scorer_for(wanted, request.catalog, finds, judges),
-        reading=Reading(0 if request.spec.prompt_scores else min(needed), wanted, finds, judges),
+        scorer=scorer,
+        reading=scorer.reading(min(first_scored, *needed), first_scored),
         sources=await to_thread(_sources, service, plan) if has_claims else None,
         thinking=request.follows_answer and thinking.opens_thinking(tokenizer, tokens),
         warnings=thinking.warnings_of(tokenizer, request, tokens),

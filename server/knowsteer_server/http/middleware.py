@@ -36,7 +36,7 @@ class Gateway:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if scope.get("method") == "POST":
+        if scope.get("method") in ("POST", "PUT"):
             return await self._post(path.rstrip("/"), scope, Connection(scope, receive, send))
         try:
             if path not in _OPEN:
@@ -54,7 +54,7 @@ class Gateway:
             raise RequestError(None, "Send the API key as `Authorization: Bearer KEY`.", status=401)
 
     async def _post(self, path: str, scope: Scope, connection: Connection) -> None:
-        seconds, ours = self._config.client_timeout, path in GENERATING
+        seconds, ours = self._config.client_timeout, path in GENERATING or scope["method"] == "PUT"
         try:
             self._check_key(scope)
             with self._queued(1):
@@ -80,7 +80,7 @@ class Gateway:
             connection.status = 500
             raise
         finally:
-            connection.count(self._service.metrics, path if ours else "other")
+            connection.count(self._service.metrics, path if path in GENERATING else "other")
 
     def _check_engines_own(self, path: str, body: Any) -> None:
         """vLLM's other routes would ignore our fields, and the guard, in silence."""

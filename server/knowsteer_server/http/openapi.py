@@ -8,7 +8,18 @@ from knowsteer_common.spec import Spec
 from knowsteer_server.generation.events import Json
 from knowsteer_server.http.claims import Answered
 from knowsteer_server.http.knowledge import Check
-from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
+from knowsteer_server.http.paths import (
+    ACTIVATIONS,
+    CHAT,
+    CLAIMS,
+    COMPLETIONS,
+    DIRECTION,
+    KNOWLEDGE,
+    PROFILE_ZIP,
+    READOUT,
+)
+from knowsteer_server.http.research.activations import Wanted
+from knowsteer_server.http.research.definitions import NewDirection, NewReadout
 
 _SCHEMAS = "#/components/schemas/"
 _RESPONSES = {
@@ -28,7 +39,7 @@ def document(requests: dict[str, type[BaseModel]]) -> Json:
     return made
 
 
-def extended(made: Json) -> Json:
+def extended(made: Json, *, research: bool) -> Json:
     schemas, ours = made["components"]["schemas"], _schema(made, Spec)["properties"]
     for path in (CHAT, COMPLETIONS):
         body = made["paths"][path]["post"]["requestBody"]["content"]["application/json"]
@@ -40,14 +51,26 @@ def extended(made: Json) -> Json:
     made["paths"]["/v1/profile"] = {"get": {"responses": _RESPONSES}}
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     made["paths"]["/v1/models/{model}"] = {"get": {"parameters": [name], "responses": _RESPONSES}}
+    if research:
+        _add_post(made, ACTIVATIONS, Wanted)
+        for path, model in ((DIRECTION, NewDirection), (READOUT, NewReadout)):
+            made["paths"][path.replace(":path", "")] = {
+                "parameters": [name | {"name": "name"}],
+                "put": _with_body(made, model),
+                "delete": {"responses": _RESPONSES},
+            }
+        made["paths"][PROFILE_ZIP] = {"get": {"responses": _RESPONSES}}
     return made
 
 
 def _add_post(made: Json, path: str, model: type[BaseModel]) -> None:
+    made["paths"][path] = {"post": _with_body(made, model)}
+
+
+def _with_body(made: Json, model: type[BaseModel]) -> Json:
     _schema(made, model)
     body = {"application/json": {"schema": {"$ref": f"{_SCHEMAS}Knowsteer{model.__name__}"}}}
-    post = {"requestBody": {"required": True, "content": body}, "responses": _RESPONSES}
-    made["paths"][path] = {"post": post}
+    return {"requestBody": {"required": True, "content": body}, "responses": _RESPONSES}
 
 
 def _schema(made: Json, model: type[BaseModel]) -> Json:

@@ -19,7 +19,7 @@ from knowsteer_server.generation.request import parse_request
 from knowsteer_server.generation.stream import generate, plan_request
 from knowsteer_server.guard.answer import flagged, held
 from knowsteer_server.guard.prompt import guarded
-from knowsteer_server.http import claims, knowledge
+from knowsteer_server.http import claims, knowledge, research
 from knowsteer_server.http.latents import LatentSearch
 from knowsteer_server.http.middleware import BODY, Gateway
 from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
@@ -84,6 +84,10 @@ def install(app: Starlette, service: Service, engine: Engine) -> None:
     }
     app.router.routes[:0] = [
         *(Route(path, _cancellable(post), methods=["POST"]) for path, post in posts.items()),
+        *(
+            Route(path, _cancellable(run) if method in ("POST", "PUT") else run, methods=[method])
+            for (method, path), run in research.endpoints(service, engine).items()
+        ),
         Route("/v1/profile", routes.profile),
         Route("/v1/latents", LatentSearch(service, engine).respond),
         Route("/v1/models", routes.models),

@@ -6,12 +6,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from knowsteer.artifacts.profile import SAE_PARTS, Manifest, Profile, Readout, Term, find_profile
+from knowsteer.artifacts.profile import (
+    SAE_PARTS,
+    Direction,
+    Manifest,
+    Probe,
+    Profile,
+    ReadAt,
+    Readout,
+    Term,
+    find_profile,
+)
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.artifacts.vectors import Arrow, Named, load_vectors
@@ -23,12 +33,30 @@ from knowsteer_common.spec import Item
 log = logging.getLogger(__name__)
 
 
+class LinearProbe(NamedTuple):
+    """A readout that a caller has defined: sigmoid(weight . stream + bias)."""
+
+    name: str
+    layer: int
+    weight: bytes  # [d_model] in float32. As bytes it can be hashed, and ride in a request.
+    bias: float
+    read_at: ReadAt
+
+    def vector(self) -> np.ndarray:
+        return np.frombuffer(self.weight, np.float32)
+
+
 @dataclass(frozen=True, eq=False)
 class Catalog:
+    """It never changes. A definition makes a new one, so a request keeps what it began with."""
+
     profile: Profile
     saes: dict[str, Sae] = field(default_factory=dict)
     own: dict[str, Named] = field(default_factory=dict)  # The user's directions, and presets.
     own_presets: dict[str, list[Item]] = field(default_factory=dict)
+    # The directions and readouts that callers have defined since the start.
+    defined: dict[str, Named] = field(default_factory=dict)
+    probes: dict[str, LinearProbe] = field(default_factory=dict)
 
     @property
     def shape(self) -> ModelShape:
@@ -40,14 +68,11 @@ class Catalog:
 
     @cached_property
     def directions(self) -> dict[str, Named]:
-        return self.own | {
+        fitted = {
             name: Named((Arrow(self.vector(name), each.layer, each.dose),), each.at)
             for name, each in self.profile.manifest.directions.items()
         }
-
-    @cached_property
-    def readouts(self) -> dict[str, Readout]:
-        return self.profile.manifest.readouts
+        return self.own | self.defined | fitted
 
     @cached_property
     def presets(self) -> dict[str, list[Item]]:
@@ -80,6 +105,25 @@ class Catalog:
                 param, f"SAE {name!r} has latents 0 to {sae.n_latents - 1}; got {latent}."
             )
         return sae
+
+    @cached_property
+    def extended_profile(self) -> Profile:
+        """The profile, with what callers have defined."""
+        manifest, tensors = self.profile.manifest, dict(self.profile.tensors)
+        directions, readouts = dict(manifest.directions), dict(manifest.readouts)
+        for name, named in self.defined.items():
+            (arrow,) = named.arrows
+            directions[name] = Direction(**named.describe())
+            tensors[f"direction.{name}"] = arrow.vector / np.linalg.norm(arrow.vector)
+        for name, each in self.probes.items():
+            key = f"probe.{name}"
+            while key in tensors:  # A fitted readout may have named its tensors so.
+                key += "_"
+            probe = Probe(weight=key, layer=each.layer, bias=each.bias)
+            readouts[name] = Readout(read_at=each.read_at, probes=[probe])
+            tensors[key] = each.vector()
+        changes = {"directions": directions, "readouts": readouts}
+        return Profile(manifest.model_copy(update=changes), tensors)
 
     def how_to_calibrate(self) -> str:
         return (

@@ -1,7 +1,7 @@
 """Which scores a request wants, and how an engine's raw readings become their values.
 
-The raw columns of a token are the profile's linear terms, then entropy if wanted, then each SAE
-reading. Its row has one value for each score.
+The raw columns of a token are the profile's linear terms, then entropy if wanted, then each
+probe that a caller has defined, then each SAE reading. Its row has one value for each score.
 """
 
 import re
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knowsteer.artifacts.catalog import Catalog
+from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import EntropyProbe, Latent, LatentProbe, Probe, ReadAt, Readout
 from knowsteer.scoring.features import Evidence
 from knowsteer_common.errors import RequestError, listing
@@ -26,6 +26,13 @@ Row = list[Any]  # None is a score that could not be read.
 Wanted = tuple[str, ...] | None  # None: the standard scores, or else the profile's own.
 
 
+class Capture(NamedTuple):
+    """The row at each of these positions ends with the stream: [layers, d_model] as float32."""
+
+    layers: tuple[int, ...]
+    positions: bytes  # As int64.
+
+
 class Reading(NamedTuple):
     """What an engine must read for one request."""
 
@@ -33,6 +40,9 @@ class Reading(NamedTuple):
     wanted: Wanted
     finds: bool = False  # Whether each row ends with the name finder's three values.
     judges: bool = False  # Whether the rows have the entropy, without which no claim is judged.
+    probes: tuple[LinearProbe, ...] = ()  # Those of `wanted` that a caller has defined.
+    capture: Capture | None = None
+    first_entropy: int = 0  # Earlier rows go without it, since it costs a pass through the head.
 
 
 class _Factor(NamedTuple):
@@ -71,8 +81,13 @@ class Scorer:
         names = [name for name in dict.fromkeys([*wanted, *PER_ENTITY, "risk"]) if name in readouts]
         probes = [probe for name in names for probe in readouts[name].probes]
         self.entropy = judges or "entropy" in wanted or any(map(_takes_entropy, probes))
+        self._finds, self._judges = finds, judges
+        self.probes = tuple(catalog.probes[name] for name in wanted if name in catalog.probes)
+        self._first_latent = len(self._terms) + self.entropy + len(self.probes)
         self.latents: list[tuple[str, int]] = []  # SAE name and latent: one column each.
         self._scores = {name: self._readout(readouts[name]) for name in names}
+        for column, probe in enumerate(self.probes, len(self._terms) + self.entropy):
+            self._scores[probe.name] = _Score(probe.read_at, [], [_Factor([column], probe.bias)])
         if "entropy" in wanted:
             self._scores["entropy"] = _Score("previous", [len(self._terms)])
 
@@ -85,8 +100,8 @@ class Scorer:
                 raise RequestError(
                     param,
                     f"no readout is named {name!r}. Valid readouts: "
-                    f"{listing([*readouts, 'entropy'])}, and SAE/INDEX or SAE/top:K for a loaded "
-                    f"SAE. To fit readouts: {catalog.how_to_calibrate()}",
+                    f"{listing([*readouts, *catalog.probes, 'entropy'])}, and SAE/INDEX or "
+                    f"SAE/top:K for a loaded SAE. To fit readouts: {catalog.how_to_calibrate()}",
                 )
             number = int(match[3])
             if match[2]:
@@ -98,7 +113,7 @@ class Scorer:
                 catalog.sae(match[1], number, param)
                 column = self._column(Latent(sae=match[1], latent=number))
                 self._scores[name] = _Score("token", [column])
-        width = len(self._terms) + self.entropy + len(self.latents)
+        width = self._first_latent + len(self.latents)
         for name, (_, k) in tops.items():
             self._scores[name] = _Score("token", list(range(width, width + 2 * k)), top=True)
             width += 2 * k
@@ -114,13 +129,22 @@ class Scorer:
         on_itself = [name for name, at in read_at.items() if at == "token"]
         self._per_entity = list(dict.fromkeys([*PER_ENTITY, *on_itself]))
 
+    def reading(self, first: int, first_scored: int = 0) -> Reading:
+        """The rows from `first` to `first_scored` serve only to find and to score entities."""
+        scores = [self._scores[name] for name in self._per_entity if name in self._scores]
+        factors = [factor for score in scores for factor in score.factors or ()]
+        factors += self._odds[self._n_evidence :]
+        first_entropy = 0 if any(factor.entropy for factor in factors) else first_scored
+        kind = self.wanted, self._finds, self._judges, self.probes
+        return Reading(first, *kind, first_entropy=first_entropy)
+
     def is_empty(self) -> bool:
         return not self._scores
 
     def _column(self, of: Latent) -> int:
         if (key := (of.sae, of.latent)) not in self.latents:
             self.latents.append(key)
-        return len(self._terms) + self.entropy + self.latents.index(key)
+        return self._first_latent + self.latents.index(key)
 
     def _readout(self, readout: Readout) -> _Score:
         if readout.of:

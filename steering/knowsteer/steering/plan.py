@@ -10,7 +10,7 @@ import numpy as np
 from knowsteer.artifacts.catalog import Catalog
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import RequestError, listing
-from knowsteer_common.spec import MAX_SIZE, Item, Op, Position, Span
+from knowsteer_common.spec import MAX_SIZE, At, Item, Layers, Op, Position, Span
 
 # Making a generator takes several times longer than seeding one and drawing from it.
 _GENERATOR, _SEEDING = np.random.RandomState(), threading.Lock()
@@ -203,30 +203,44 @@ def _size(item: Item, source: _Source, param: str) -> float:
 
 
 def _layers(item: Item, source: _Source, n_layers: int, param: str) -> tuple[int, ...]:
-    param, valid = f"{param}.layers", f'Valid layers: 0 to {n_layers - 1}, or "all".'
-    if isinstance(item.layers, list):
-        for layer in item.layers:
-            if not 0 <= layer < n_layers:
-                raise RequestError(param, f"there is no layer {layer}. {valid}")
-        if len(set(item.layers)) < len(item.layers):
-            raise RequestError(param, "names a layer twice.")
-        return tuple(sorted(item.layers))
-    if item.layers == "all" or item.op == "orthogonalize":
-        return tuple(range(n_layers))
+    param = f"{param}.layers"
+    if item.layers or item.op == "orthogonalize":
+        return checked_layers(item.layers or "all", n_layers, param)
     if source.layer is None:
-        raise RequestError(param, f"this source has no home layer, so give layers. {valid}")
+        cause = f"this source has no home layer, so give layers. {_valid_layers(n_layers)}"
+        raise RequestError(param, cause)
     return (source.layer,)
+
+
+def checked_layers(layers: Layers, n_layers: int, param: str) -> tuple[int, ...]:
+    if layers == "all":
+        return tuple(range(n_layers))
+    for layer in layers:
+        if not 0 <= layer < n_layers:
+            raise RequestError(param, f"there is no layer {layer}. {_valid_layers(n_layers)}")
+    if len(set(layers)) < len(layers):
+        raise RequestError(param, "names a layer twice.")
+    return tuple(sorted(layers))
+
+
+def _valid_layers(n_layers: int) -> str:
+    return f'Valid layers: 0 to {n_layers - 1}, or "all".'
 
 
 def _spans(
     item: Item, source: _Source, layout: Layout, param: str
 ) -> Sequence[tuple[int, int | None]]:
     at = "all" if item.op == "orthogonalize" else item.at or source.at
+    if at in ("entity", "entity_onward") and not layout.entities and item.at is None:
+        at = "prompt_end"
+    return spans_at(at, layout, f"{param}.at")
+
+
+def spans_at(at: At, layout: Layout, param: str) -> Sequence[tuple[int, int | None]]:
+    """The start and end of each range of positions. An end of None is the completion's."""
     n_prompt, entity_tokens = layout.n_tokens, sorted({token for _, token in layout.entities})
     if at in ("entity", "entity_onward") and not entity_tokens:
-        if item.at is not None:
-            raise RequestError(f"{param}.at", f"{at!r} needs entities; none were given or found.")
-        at = "prompt_end"
+        raise RequestError(param, f"{at!r} needs entities; none were given or found.")
     match at:
         case Span(start=start, end=end):
             return [(start, end)]

@@ -30,17 +30,19 @@ class Taps:
         max_tokens: int,
         room: BankSize = CAPACITY,
         first: bool = False,
+        keep_all: bool = False,
     ) -> None:
         """`catalog` holds what can be read. Steering alone needs none.
 
-        With `first`, these hooks run ahead of those that the model already has.
+        With `first`, these hooks run ahead of those that the model already has. With `keep_all`,
+        any layer's stream can be read after a pass.
         """
         anatomy = anatomy_of(model)
         shape = anatomy.shape
         self.max_tokens = max_tokens = max(max_tokens, shape.n_layers + 2)  # For `check_taps`.
         self.device = device = next(model.parameters()).device
         self.bank = Bank(shape.d_model, room, device)
-        self.sensors = Sensors(catalog, max_tokens, device)
+        self.sensors = Sensors(catalog, max_tokens, device, keep_all=keep_all)
         self.ids = torch.zeros(max_tokens, shape.n_taps, dtype=torch.int32, device=device)
         self.untouched, self._written = bytes(4 * shape.n_taps), b""
         # For each tap, one byte: whether this step steers there, and whether it steers or reads.

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from knowsteer.models.packed import Context, NotPackable, PackedModel
 from knowsteer.models.sampling import Sampler
 from knowsteer.models.unpacked import UnpackedModel
 from knowsteer.scoring.scores import Reading, Row
-from knowsteer.scoring.sensors import Run
+from knowsteer.scoring.sensors import Run, Sampled
 from knowsteer.steering.bank import CAPACITY, BankSize, Loaded
 from knowsteer.steering.check import check_taps
 from knowsteer.steering.program import Programs
@@ -74,8 +75,16 @@ class Sequence:
 
 
 class StepLoop:
-    def __init__(self, model: Any, catalog: Catalog, *, max_seqs: int, max_tokens: int) -> None:
-        self._taps = Taps(model, catalog, max_tokens=max_tokens)
+    def __init__(
+        self,
+        model: Any,
+        catalog: Catalog,
+        *,
+        max_seqs: int,
+        max_tokens: int,
+        keep_all: bool = False,
+    ) -> None:
+        self._taps = Taps(model, catalog, max_tokens=max_tokens, keep_all=keep_all)
         check_taps(model, self._taps)
         self._model: PackedModel | UnpackedModel
         try:
@@ -203,24 +212,25 @@ class StepLoop:
         hidden = self._model.forward(feeds)
         self.on_step()
 
-        if read := self._taps.sensors.read(runs, lambda at: self._model.logits(hidden[at])):
+        lasts = np.cumsum([run.length for run in runs]) - 1
+        ready = np.array([len(each.context.slots) == len(each.tokens) for each in running])
+        logits = self._model.logits(hidden[lasts[ready].tolist()]) if ready.any() else None
+        sensors, sampled = self._taps.sensors, Sampled(ready.astype(int), logits)
+        if read := sensors.read(runs, lambda at: self._model.logits(hidden[at]), sampled):
             for index, start, rows in read():
                 running[index].emit(ScoreRows(start, rows))
 
-        lasts = np.cumsum([run.length for run in runs]) - 1
         for sequence, run, last in zip(running, runs, lasts.tolist(), strict=True):
             if sequence.echo:
                 self._echo(
                     sequence, sequence.echo, run.start, hidden[last + 1 - run.length : last + 1]
                 )
-        ready = [i for i, s in enumerate(running) if len(s.context.slots) == len(s.tokens)]
-        if ready:
-            logits = self._model.logits(hidden[lasts[ready].tolist()]).cpu()
-            for index, row in zip(ready, logits, strict=True):
+        if logits is not None:
+            for sequence, row in zip(compress(running, ready), logits.cpu(), strict=True):
                 try:
-                    _extend(running[index], row)
+                    _extend(sequence, row)
                 except (RuntimeError, FloatingPointError) as error:
-                    _finish(running[index], error)
+                    _finish(sequence, error)
 
     def _echo(self, sequence: Sequence, echo: PromptTokens, start: int, hidden: Tensor) -> None:
         """Note the prompt's tokens that these positions predict, and emit them all at its end."""

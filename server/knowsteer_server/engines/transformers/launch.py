@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-import torch
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -24,7 +23,7 @@ from knowsteer_server.http import openapi, routes
 from knowsteer_server.http.paths import CHAT, COMPLETIONS
 from knowsteer_server.http.ports import bound
 from knowsteer_server.http.responses import error_response, json_response
-from knowsteer_server.service import Service
+from knowsteer_server.service import Loaded, Service
 
 log = logging.getLogger(__name__)
 
@@ -47,20 +46,27 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     tokenizer = loading.load_tokenizer(name, own.revision)
     service = Service(name, config, [*own.served_model_name] or [name], model_config, tokenizer)
     model = loading.load_model(name, own.revision, dtype=own.dtype)
-    service.float16 = model.dtype == torch.float16
-    service.warn_of_drift(
-        loading.commit_of(name, own.revision), loading.quantization_of(model_config), adapters=False
+    context, dtype = own.max_model_len or context, str(model.dtype).removeprefix("torch.")
+    quantization, commit = (
+        loading.quantization_of(model_config),
+        loading.commit_of(name, own.revision),
     )
+    service.note(Loaded("transformers", dtype, quantization, commit, context))
     if service.edits:
         orthogonalize(model, removals_of(service.edits), as_published=config.as_published)
     loop = StepLoop(
-        model, service.catalog, max_seqs=own.max_num_seqs, max_tokens=own.max_num_batched_tokens
+        model,
+        service.catalog,
+        max_seqs=own.max_num_seqs,
+        max_tokens=own.max_num_batched_tokens,
+        keep_all=config.enable_research_api,
     )
     service.metrics.waiting.set_function(loop.n_waiting)
     service.metrics.slots.set_function(loop.slots_in_use)
     loop.on_step = service.metrics.steps.inc
     app = _own_routes(service, loop)
-    routes.install(app, service, EmbeddedEngine(service, model, loop, own.max_model_len or context))
+    engine = EmbeddedEngine(service, model, loop, context, own.default_chat_template_kwargs)
+    routes.install(app, service, engine)
     return app
 
 
@@ -89,6 +95,8 @@ def _own_routes(service: Service, loop: StepLoop) -> FastAPI:
     @app.get("/openapi.json")
     async def schema() -> Response:
         document = openapi.document({CHAT: Chat, COMPLETIONS: Completion})
-        return json_response(openapi.extended(document))
+        return json_response(
+            openapi.extended(document, research=service.config.enable_research_api)
+        )
 
     return app

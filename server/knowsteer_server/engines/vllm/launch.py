@@ -9,15 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 import uvloop
 import vllm
 from prometheus_client import REGISTRY
 from starlette.middleware import Middleware
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.launchers import cli_args
 from vllm.entrypoints.launchers.api_server import entry
-from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -26,15 +23,14 @@ from knowsteer.models.loading import commit_of, load_config, load_tokenizer
 from knowsteer.models.weights import removals_of
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.config import DRAIN, ServerConfig
-from knowsteer_server.engines.vllm import limits
+from knowsteer_server.engines.vllm import limits, versions
 from knowsteer_server.engines.vllm.adapter import VllmEngine
 from knowsteer_server.engines.vllm.canary import check_taps
 from knowsteer_server.engines.vllm.load import LoadCounter
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
 from knowsteer_server.http import openapi, routes
-from knowsteer_server.service import Service
+from knowsteer_server.service import Loaded, Service
 
-_VLLM = "0.32."
 _PACKAGE = __name__.rpartition(".")[0]
 # vLLM's flags that go to its HTTP server under their own names.
 _HTTP_FLAGS = (
@@ -45,20 +41,17 @@ _HTTP_FLAGS = (
 
 
 def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
-    if not vllm.__version__.startswith(_VLLM):
-        raise KnowsteerError(
-            f"This knowsteer needs vLLM {_VLLM}x, and {vllm.__version__} is installed. "
-            "Install knowsteer's `vllm` extra."
-        )
-    cli_env_setup()
-    args = _parse_flags(name, config, flags)
+    cli_args, set_up_environment = versions.launcher()
+    set_up_environment()
+    args = _parse_flags(cli_args, name, config, flags)
     # vLLM's own key guards only some routes, so ours takes it over.
     theirs = os.environ.pop("VLLM_API_KEY", None)
     config = config.model_copy(update={"api_key": config.api_key or theirs or None})
     model_config = load_config(name, args.revision)
     tokenizer = load_tokenizer(args.tokenizer or name, args.tokenizer_revision or args.revision)
     service = Service(name, config, args.served_model_name or [name], model_config, tokenizer)
-    bundle = Bundle(service.catalog, removals_of(service.edits), config.as_published)
+    removals = removals_of(service.edits)
+    bundle = Bundle(service.catalog, removals, config.as_published, config.enable_research_api)
     args.worker_cls = f"{_PACKAGE}.worker.Worker"
     args.scheduler_cls = f"{_PACKAGE}.scheduler.EitherScheduler"
     args.additional_config = {
@@ -71,7 +64,7 @@ def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
         uvloop.run(_run(args, service))
 
 
-def _parse_flags(name: str, config: ServerConfig, flags: list[str]) -> Namespace:
+def _parse_flags(cli_args: Any, name: str, config: ServerConfig, flags: list[str]) -> Namespace:
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="knowsteer serve"))
     parser.set_defaults(model=name, host=config.host, port=config.port, shutdown_timeout=DRAIN)
     # A model's own defaults, such as a repetition penalty, would make "greedy" mean something
@@ -81,6 +74,8 @@ def _parse_flags(name: str, config: ServerConfig, flags: list[str]) -> Namespace
     parser.set_defaults(config_format="hf", tokenizer_mode="hf", load_format="hf")
     # No image is steered or scored, and no request may make the server fetch one.
     parser.set_defaults(language_model_only=True)
+    if config.enable_research_api:  # Every layer keeps its stream for this many tokens.
+        parser.set_defaults(max_num_batched_tokens=2048)
     if current_platform.is_cpu():
         # vLLM's defaults suit a dedicated host with bfloat16: it would take most of the memory.
         parser.set_defaults(dtype="float32")
@@ -91,6 +86,8 @@ def _parse_flags(name: str, config: ServerConfig, flags: list[str]) -> Namespace
     if args.model != name or args.api_key:
         raise KnowsteerError("Give MODEL and --api-key to knowsteer, and not through vLLM's flags.")
     limits.check_flags(args)
+    if args.speculative_config or args.spec_method or args.spec_model:
+        args.async_scheduling = bool(args.async_scheduling)  # See `limits.check_config`.
     configure_logging_from_args(args)
     cli_args.validate_parsed_serve_args(args)
     return args
@@ -106,11 +103,10 @@ async def _run(args: Namespace, service: Service) -> None:
         def create_engine_config(self, *given: Any, **named: Any) -> Any:
             config = super().create_engine_config(*given, **named)
             limits.check_config(config, edits_weights=bool(service.edits))
-            service.float16 = config.model_config.dtype == torch.float16
-            service.warn_of_drift(
-                commit_of(args.model, args.revision),
-                config.model_config.quantization,
-                adapters=config.lora_config is not None,
+            model, commit = config.model_config, commit_of(args.model, args.revision)
+            dtype, adapters = str(model.dtype).removeprefix("torch."), bool(config.lora_config)
+            service.note(
+                Loaded("vllm", dtype, model.quantization, commit, model.max_model_len, adapters)
             )
             return config
 
@@ -148,7 +144,7 @@ async def _build_app(args: Namespace, service: Service, client: Any) -> Any:
     if args.enable_server_load_tracking:
         app.user_middleware.append(Middleware(LoadCounter))
     routes.install(app, service, engine)
-    stock_schema = app.openapi
-    app.openapi = cache(lambda: openapi.extended(stock_schema()))
+    stock_schema, research = app.openapi, service.config.enable_research_api
+    app.openapi = cache(lambda: openapi.extended(stock_schema(), research=research))
     await check_taps(service, engine, dummy=args.load_format == "dummy")
     return app

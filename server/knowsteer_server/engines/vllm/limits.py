@@ -3,9 +3,10 @@
 from typing import Any
 
 from knowsteer.models.families import FAMILIES
-from knowsteer_common.errors import KnowsteerError, RequestError
+from knowsteer_common.errors import KnowsteerError, RequestError, listing
 
 _LOAD_WEIGHTS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights")
+_DRAFTERS = ("ngram", "eagle", "eagle3", "draft_model")
 
 
 def check_flags(args: Any) -> None:
@@ -24,9 +25,19 @@ def check_flags(args: Any) -> None:
 
 def check_config(config: Any, *, edits_weights: bool) -> None:
     model, parallel = config.model_config, config.parallel_config
+    drafts = config.speculative_config
+    method = drafts and drafts.method
     _refuse(
         {
-            "speculative decoding": config.speculative_config,
+            f"speculative decoding by {method}, but only by {listing(_DRAFTERS)}": drafts
+            and method not in _DRAFTERS,
+            # A step is then laid out before its positions are known, and steering goes by them.
+            "speculative decoding with async scheduling (give --no-async-scheduling)": drafts
+            and config.scheduler_config.async_scheduling,
+            "adaptive verification of drafts": drafts and drafts.enable_adaptive_verification,
+            "--orthogonalize with a drafter that has weights (orthogonalize in each request)": (
+                edits_weights and drafts and method != "ngram"
+            ),
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "expert, tensor and data parallelism together": parallel.use_sequence_parallel_moe,

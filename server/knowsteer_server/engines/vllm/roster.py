@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from knowsteer.scoring.sensors import LogitsAt, first_and_kind
+from knowsteer.scoring.sensors import LogitsAt, Sampled, summary_of
 from knowsteer.steering.bank import Loaded
 from knowsteer.steering.taps import Taps
 from knowsteer_server.engines.vllm.wire import Ticket
 
 # From position `settled` on, each token has the programs in the record's last field, `ids`.
-_FIELDS = [("ticket", "V16"), ("first", "i8"), ("kind", "i8"), ("settled", "i8")]
+_SUMMARY = ("first", "first_entropy", "kind")
+_FIELDS = [("ticket", "V16"), *((name, "i8") for name in (*_SUMMARY, "settled"))]
 
 
 class Roster:
@@ -52,7 +53,7 @@ class Roster:
     def _record(self, ticket: Ticket) -> bytes:
         plan = self._plans.get(ticket.id)
         settled, ids = (plan.starts[-1], plan.table[-1]) if plan else (0, self._taps.untouched)
-        return struct.pack("16sqqq", ticket.id, *first_and_kind(ticket.reading), settled) + ids
+        return struct.pack("16s4q", ticket.id, *summary_of(ticket.reading), settled) + ids
 
     def begin(self, request_ids: Sequence[str], starts: np.ndarray, lengths: np.ndarray) -> None:
         """Point each token of the coming pass at its programs."""
@@ -69,11 +70,18 @@ class Roster:
         self._taps.write(table.tobytes(), reading=reading)
         self._step = (list(request_ids), starts, lengths, step) if reading else None
 
-    def read(self, logits_at: LogitsAt) -> Callable[[], Any] | None:
-        """Start the pass's rows on their way. The result gives what `wire.take_rows` unpacks."""
+    def read(
+        self, logits_at: LogitsAt, sampled: Sampled | None = None
+    ) -> Callable[..., Any] | None:
+        """Start the pass's rows on their way. The result gives what `wire.take_rows` unpacks.
+
+        It takes each run's count of rejected drafts, whose rows are of tokens that never were.
+        """
         if self._step is None:
             return None
         (names, starts, lengths, step), self._step = self._step, None
-        runs = starts, lengths, step["first"], step["kind"]
-        read = self._taps.sensors.start(runs, lambda i: self._tickets[names[i]].reading, logits_at)
-        return lambda: (step["ticket"].tobytes(), names, read())
+        runs = starts, lengths, *(step[name] for name in _SUMMARY)
+        read = self._taps.sensors.start(
+            runs, lambda index: self._tickets[names[index]].reading, logits_at, sampled
+        )
+        return lambda rejected=None: (step["ticket"].tobytes(), names, read(rejected))

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from knowsteer_server.engines.vllm import versions
 from knowsteer_server.engines.vllm.wire import KEY, Ticket
 
 Hasher = Callable[[Any], list[bytes]]
@@ -17,13 +18,7 @@ class _Scheduler(Scheduler):
         super().__init__(**options)
         self._hit_limit: int | None = None
         self._unsent: list[Any] = []  # Score rows, until there is an output to carry them.
-        coordinator = self.kv_cache_manager.coordinator
-        find = coordinator.find_longest_cache_hit
-
-        def find_within_limit(hashes: Any, length: int) -> Any:
-            return find(hashes, length if self._hit_limit is None else min(length, self._hit_limit))
-
-        coordinator.find_longest_cache_hit = find_within_limit
+        versions.limit_cache_hits(self.kv_cache_manager.coordinator, lambda: self._hit_limit)
 
     def add_request(self, request: Any) -> None:
         ticket = Ticket.of(request.sampling_params)
@@ -34,21 +29,21 @@ class _Scheduler(Scheduler):
             request.update_block_hashes()
         super().add_request(request)
 
-    def _get_local_prefix_cache_hit(self, request: Any) -> Any:
+    def _get_local_prefix_cache_hit(self, request: Any, *bound: int | None) -> Any:
         # Cached blocks hold no scores, so a hit ends before the first row that is needed. A request
         # that resumes with some output has had the rows of all but its last token.
         ticket = Ticket.of(request.sampling_params)
         if ticket and ticket.reading and not request.num_output_tokens:
             self._hit_limit = ticket.reading.first
         try:
-            return super()._get_local_prefix_cache_hit(request)
+            return super()._get_local_prefix_cache_hit(request, *bound)
         finally:
             self._hit_limit = None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if rows := getattr(model_runner_output, KEY, None):
-            self._unsent.append(rows)
+        if isinstance(model_runner_output, versions.OutputWithRows):
+            self._unsent.append(model_runner_output.rows)
         for client in outputs.values():
             if self._unsent and client.outputs:
                 # The one free-form field. Its own feature is refused at start.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from knowsteer.artifacts.catalog import Catalog
+from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.weights import Removal
-from knowsteer.scoring.scores import Reading, Row
+from knowsteer.scoring.scores import Capture, Reading, Row
 from knowsteer.scoring.sensors import by_run
 from knowsteer.steering.program import Programs
 
@@ -49,10 +49,17 @@ class Ticket(NamedTuple):
         if not (isinstance(fields, list | tuple) and fields and isinstance(fields[0], bytes)):
             return None
         ticket, reading, *rest = fields
-        if reading:
-            first, wanted, *kind = reading  # A tuple travels as a list.
-            reading = Reading(first, None if wanted is None else tuple(wanted), *kind)
-        return Ticket(ticket, reading, *rest)
+        return Ticket(ticket, reading and _with_tuples(Reading(*reading)), *rest)
+
+
+def _with_tuples(reading: Reading) -> Reading:
+    """Each tuple has travelled as a list."""
+    capture = reading.capture and Capture(*reading.capture)
+    return reading._replace(
+        wanted=None if reading.wanted is None else tuple(reading.wanted),
+        probes=tuple(LinearProbe(*probe) for probe in reading.probes),
+        capture=capture and capture._replace(layers=tuple(capture.layers)),
+    )
 
 
 def take_rows(outputs: list[Any]) -> Iterator[tuple[bytes, str, int, list[Row]]]:
@@ -75,6 +82,7 @@ class Bundle:
     catalog: Catalog
     removals: list[Removal]
     as_published: bool
+    keep_all: bool = False  # Whether any layer's stream can be read.
 
     def publish(self, folder: Path) -> None:
         self.catalog.profile.save(folder)
@@ -84,6 +92,7 @@ class Bundle:
             "saes": list(self.catalog.saes),
             "removals": [(vector.tolist(), layers) for vector, layers in self.removals],
             "as_published": self.as_published,
+            "keep_all": self.keep_all,
         }
         (folder / "bundle.json").write_text(json.dumps(contents))
         os.environ[_BUNDLE_VARIABLE] = str(folder)
@@ -97,7 +106,8 @@ class Bundle:
             for index, name in enumerate(contents["saes"])
         }
         removals = [(np.array(vector), layers) for vector, layers in contents["removals"]]
-        return Bundle(Catalog(load_profile(folder), saes), removals, contents["as_published"])
+        catalog = Catalog(load_profile(folder), saes)
+        return Bundle(catalog, removals, contents["as_published"], contents["keep_all"])
 
     def graph_key(self) -> dict[str, Any]:
         """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""

@@ -1,8 +1,10 @@
 """vLLM's worker, with taps on the model. They are added before torch.compile traces it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
@@ -19,9 +21,9 @@ from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
 from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.check import check_taps
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.engines.vllm import runners
+from knowsteer_server.engines.vllm import runners, versions
 from knowsteer_server.engines.vllm.roster import Roster
-from knowsteer_server.engines.vllm.wire import KEY, Bundle, Ticket
+from knowsteer_server.engines.vllm.wire import Bundle, Ticket
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as _Stock
@@ -46,12 +48,14 @@ class Worker(_Stock):
             self.scheduler_config.max_num_batched_tokens,
             self.compilation_config.max_cudagraph_capture_size or 0,
         )
-        taps = _Taps(self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM)
+        taps = _Taps(
+            self._model, bundle.catalog, max_tokens=max_tokens, room=_ROOM, keep_all=bundle.keep_all
+        )
         if not self.lora_config:  # Its layers cannot run before the runner has mapped adapters.
             check_taps(self._model, taps, self._forward_alone)
         self._roster = Roster(taps)
-        self._rows: Callable[[], Any] | None = None
-        runners.watch(self.model_runner, self._roster.begin)
+        self._finish: Callable[[Any], Any] | None = None  # It adds the rows to a step's output.
+        runners.watch(self.model_runner, self._roster.begin, self._read)
 
     def _forward_alone(self, ids: torch.Tensor) -> Any:
         """An uncompiled pass with no cache yet, in which no token attends to another."""
@@ -61,7 +65,8 @@ class Worker(_Stock):
             layer.forward = lambda *args, run=layer.forward, **named: run(*args, **named).zero_()
         try:
             with set_forward_context(None, self.vllm_config, len(ids), skip_compiled=True):
-                return self._model(input_ids=ids, positions=torch.zeros_like(ids))
+                output = self._model(input_ids=ids, positions=torch.zeros_like(ids))
+            return output[0] if isinstance(output, tuple) else output  # EAGLE-3 asks for more.
         finally:
             for layer in attentions:
                 del layer.forward
@@ -96,32 +101,28 @@ class Worker(_Stock):
         for request in scheduler_output.scheduled_new_reqs:
             if ticket := Ticket.of(request.sampling_params):
                 self._roster.add(request.req_id, ticket)
-        output = super().execute_model(scheduler_output)
-        self._rows = self._roster.read(self._logits_at)
-        return output
+        return super().execute_model(scheduler_output)
 
-    def _logits_at(self, tokens: torch.Tensor) -> Any:
-        hidden = self.model_runner.execute_model_state.hidden_states
-        return self._model.compute_logits(hidden[tokens])
+    @torch.inference_mode()
+    def _read(self, done: runners.Pass) -> None:
+        def logits_at(tokens: torch.Tensor) -> Any:
+            # A head with adapters takes only the sampler's rows, so other tokens have no entropy.
+            return None if self.lora_config else self._model.compute_logits(done.hidden[tokens])
+
+        if rows := self._roster.read(logits_at, done.sampled):
+            self._finish = partial(_with_rows, rows, done.n_sampled)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         output = super().sample_tokens(grammar_output)
-        rows, self._rows = self._rows, None
-        if rows is None or output is None:
+        finish, self._finish = self._finish, None
+        if finish is None or output is None:
             return output
-        if isinstance(output, AsyncModelRunnerOutput):
-            return _Later(output, rows)
-        setattr(output, KEY, rows())
-        return output
+        later = isinstance(output, AsyncModelRunnerOutput)
+        return versions.LaterOutput(output, finish) if later else finish(output)
 
 
-class _Later(AsyncModelRunnerOutput):
-    """Under async scheduling, a step's output is collected while the next step runs."""
-
-    def __init__(self, output: Any, rows: Callable[[], Any]) -> None:
-        self._output, self._rows = output, rows
-
-    def get_output(self) -> Any:
-        output = self._output.get_output()
-        setattr(output, KEY, self._rows())
-        return output
+def _with_rows(rows: Callable[..., Any], n_sampled: np.ndarray, output: Any) -> Any:
+    rejected = None
+    if n_sampled.max() > 1:  # A prompt's unfinished chunk has no token, and no draft either.
+        rejected = n_sampled - [max(len(tokens), 1) for tokens in output.sampled_token_ids]
+    return versions.OutputWithRows.of(output, rows(rejected))

@@ -1,0 +1,175 @@
+"""Directions and readouts that callers define while the server runs.
+
+They live in this process alone. Each request carries the numbers that it uses to the engine, so no
+worker can lack one, and the prefix cache goes by those numbers and not by a name.
+"""
+
+import asyncio
+import re
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from knowsteer.artifacts.catalog import Catalog, LinearProbe
+from knowsteer.artifacts.profile import ReadAt
+from knowsteer.artifacts.vectors import Arrow, Named
+from knowsteer.scoring.scores import PER_ENTITY, STANDARD
+from knowsteer_common.errors import RequestError, listing
+from knowsteer_common.spec import MAX_SIZE, Closed, Position, Size
+from knowsteer_server.config import MAX_BATCH, MAX_DEFINED
+from knowsteer_server.http.batch import parsed
+from knowsteer_server.http.middleware import BODY
+from knowsteer_server.http.research.activations import Activations, Wanted
+from knowsteer_server.http.responses import json_response
+from knowsteer_server.service import Service
+
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+# Scores that have a meaning of their own, and the keys that stand beside scores in a response.
+_NOT_READOUTS = {
+    *(*STANDARD, *PER_ENTITY, "risk", "entropy", "claims"),
+    *("index", "token", "offset", "logprob", "text", "message", "start", "end"),
+}
+_Numbers = Annotated[list[Size], Field(fail_fast=True)]
+_Text = Annotated[str, Field(min_length=1)]
+_Texts = Annotated[list[_Text], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)]
+_Kind = Literal["direction", "readout"]
+
+
+class NewDirection(Closed):
+    layer: int
+    vector: _Numbers | None = None
+    positive: _Texts | None = None
+    negative: _Texts | None = None
+    dose: Annotated[float, Field(gt=0, le=MAX_SIZE)] | None = None
+    at: Position | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [each is not None for each in (self.vector, self.positive, self.negative)]
+        if given not in ([True, False, False], [False, True, True]):
+            raise ValueError("Give either vector, or both positive and negative.")
+        return self
+
+
+class NewReadout(Closed):
+    layer: int
+    weight: _Numbers
+    bias: Size | None = None
+    read_at: ReadAt | None = None
+
+
+class Definitions:
+    def __init__(self, service: Service, activations: Activations) -> None:
+        self._service, self._activations = service, activations
+
+    async def put_direction(self, http: Request) -> Response:
+        config = self._service.config
+        if config.no_vectors or config.max_strength is not None:
+            cause = "A caller's own direction would get round --no-vectors or --max-strength."
+            raise RequestError(None, cause, status=403)
+        name, new = self._free_name("direction", http), parsed(NewDirection, http.scope[BODY])
+        self._check_layer(new.layer)
+        if new.vector is not None:
+            param, vector = "vector", self._vector(new.vector, "vector")
+        else:
+            positive = await self._mean("positive", new, http)
+            param, vector = "positive", positive - await self._mean("negative", new, http)
+            self._free_name("direction", http)  # Others may have taken the last place since.
+        if not 0 < (length := float(np.linalg.norm(vector))) < np.inf:
+            raise RequestError(param, f"gives a vector of length {length:g}, with no direction.")
+        named = Named((Arrow(vector, new.layer, new.dose or length),), new.at or "all")
+        self._set("direction", name, named)
+        return json_response({"name": name, **named.describe()})
+
+    async def put_readout(self, http: Request) -> Response:
+        name, new = self._free_name("readout", http), parsed(NewReadout, http.scope[BODY])
+        self._check_layer(new.layer)
+        weight = self._vector(new.weight, "weight").astype(np.float32).tobytes()
+        probe = LinearProbe(name, new.layer, weight, new.bias or 0.0, new.read_at or "token")
+        self._set("readout", name, probe)
+        return json_response({k: v for k, v in probe._asdict().items() if k != "weight"})
+
+    async def delete_direction(self, http: Request) -> Response:
+        return self._delete("direction", http.path_params["name"])
+
+    async def delete_readout(self, http: Request) -> Response:
+        return self._delete("readout", http.path_params["name"])
+
+    async def export(self, _http: Request) -> Response:
+        body = await asyncio.to_thread(_zipped, self._service.catalog)
+        return Response(body, media_type="application/zip")
+
+    def _defined(self, kind: _Kind) -> dict[str, Any]:
+        catalog = self._service.catalog
+        return catalog.defined if kind == "direction" else catalog.probes
+
+    def _set(self, kind: _Kind, name: str, value: Named | LinearProbe | None) -> None:
+        defined: Any = {k: v for k, v in (self._defined(kind) | {name: value}).items() if v}
+        change = {"defined" if kind == "direction" else "probes": defined}
+        self._service.catalog = replace(self._service.catalog, **change)
+
+    def _delete(self, kind: _Kind, name: str) -> Response:
+        self._check_not_fixed(kind, name)
+        if name not in (defined := self._defined(kind)):
+            cause = f"No {kind} is named {name[:80]!r}. Defined {kind}s: {listing(defined)}."
+            raise RequestError(None, cause, status=404)
+        self._set(kind, name, None)
+        return json_response({"name": name, "deleted": True})
+
+    def _free_name(self, kind: _Kind, http: Request) -> str:
+        name: str = http.path_params["name"]
+        if not _NAME.fullmatch(name):
+            raise RequestError(
+                None,
+                "A name takes up to 64 ASCII letters, digits and _, and . or - after the first; "
+                f"got {name[:80]!r}.",
+            )
+        self._check_not_fixed(kind, name)
+        if len(self._defined(kind).keys() - {name}) >= MAX_DEFINED:
+            raise RequestError(None, f"At most {MAX_DEFINED} {kind}s can be defined. Delete one.")
+        return name
+
+    def _check_not_fixed(self, kind: _Kind, name: str) -> None:
+        """Presets and the guard stand on what the server started with."""
+        catalog = self._service.catalog
+        fixed = {
+            "direction": catalog.directions.keys() - catalog.defined.keys(),
+            "readout": catalog.profile.manifest.readouts.keys() | _NOT_READOUTS,
+        }
+        if name in fixed[kind]:
+            cause = f"The server keeps the name {name!r} for itself. Give your {kind} another."
+            raise RequestError(None, cause, status=409)
+
+    def _check_layer(self, layer: int) -> None:
+        count = self._service.catalog.shape.n_layers
+        if not 0 <= layer < count:
+            cause = f"there is no layer {layer}. Valid layers: 0 to {count - 1}."
+            raise RequestError("layer", cause)
+
+    def _vector(self, numbers: list[float], param: str) -> np.ndarray:
+        if len(numbers) != (d_model := self._service.catalog.shape.d_model):
+            raise RequestError(param, f"needs {d_model} numbers; got {len(numbers)}.")
+        return np.array(numbers, np.float64)
+
+    async def _mean(self, side: str, new: NewDirection, http: Request) -> np.ndarray:
+        """Of the stream at the last token of each of one side's texts."""
+        wanted = Wanted(prompt=getattr(new, side), layers=[new.layer], at="last")
+        try:
+            read = await self._activations.read(wanted, http)
+        except RequestError as error:
+            cause = error.cause.replace("in prompt[", f"in {side}[", 1)
+            raise RequestError(side, cause, status=error.status, code=error.code) from None
+        return np.asarray(np.mean([each[str(new.layer)][0] for each in read], 0, np.float64))
+
+
+def _zipped(catalog: Catalog) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="knowsteer-") as scratch:
+        catalog.extended_profile.save(folder := Path(scratch) / "profile")
+        return Path(shutil.make_archive(str(folder), "zip", folder)).read_bytes()

@@ -1,0 +1,67 @@
+"""A step's entropies come from the sampler's logits, and rejected drafts leave no rows."""
+
+import numpy as np
+import pytest
+import torch
+
+from knowsteer.artifacts.catalog import Catalog, saes_of
+from knowsteer.models.packed import PackedModel
+from knowsteer.scoring.scores import scorer_for
+from knowsteer.scoring.sensors import Sampled, Sensors, by_run, summary_of
+from support import tiny
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_only_needed_tokens_that_the_sampler_skips_pass_through_the_head(seed):
+    rng, profile = np.random.default_rng(seed), tiny.profile(tiny.model("llama").config)
+    catalog = Catalog(profile, saes_of(profile))
+    starts, lengths = rng.integers(1, 9, 8), rng.integers(1, 7, 8)
+    n_sampled = rng.integers(lengths + 1)
+    rejected = rng.integers(np.maximum(n_sampled, 1))
+    scorers = [
+        scorer_for(("entropy",) if rng.random() < 0.7 else (), catalog, False) for _ in starts
+    ]
+    readings = [each.reading(*sorted(rng.integers(10, size=2).tolist())) for each in scorers]
+    logits = torch.tensor(rng.normal(size=(lengths.sum(), 20)), dtype=torch.float32)
+
+    sampled, through_head, expected, token = [], [], {}, 0
+    for run, (start, end) in enumerate(zip(starts, starts + lengths, strict=True)):
+        for position in range(start, end):
+            needed = scorers[run].entropy and position >= readings[run].first_entropy
+            if position >= end - n_sampled[run]:
+                sampled.append(token)
+            elif needed:
+                through_head.append(token)
+            if readings[run].first <= position < end - rejected[run]:
+                nats = float(torch.distributions.Categorical(logits=logits[token]).entropy())
+                expected[run, position] = pytest.approx(nats, abs=1e-5) if needed else None
+            token += 1
+
+    asked = []
+    collect = Sensors(catalog, 64, torch.device("cpu"), keep_all=False).start(
+        (starts, lengths, *np.array([*map(summary_of, readings)]).T),
+        readings.__getitem__,
+        lambda tokens: asked.extend(tokens.tolist()) or logits[tokens],
+        Sampled(n_sampled, logits[sampled]),
+    )
+    found = {
+        (run, position): scorers[run].value("entropy", row)
+        for run, start, rows in by_run(collect(rejected))
+        for position, row in enumerate(rows, start)
+    }
+    assert found == expected
+    assert asked == through_head
+
+
+def test_the_embedded_engine_multiplies_by_its_head_once_for_each_token(embedded, monkeypatch):
+    counts, logits = [], PackedModel.logits
+
+    def counted(model, hidden):
+        counts.append(len(hidden))
+        return logits(model, hidden)
+
+    monkeypatch.setattr(PackedModel, "logits", counted)
+    extra = {"scores": ["entropy"], "claims": True, "entities": "auto", "ignore_eos": True}
+    scores = embedded.chat(extra=extra).choices[0].message.token_scores
+    assert all(entry["entropy"] > 0 for entry in scores)
+    assert counts == [1] * 6
