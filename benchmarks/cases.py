@@ -31,6 +31,7 @@ CASES = {
     "steered": Case("ours", _steered),
     "steered-alike": Case("ours", lambda _, n_layers: _steered(0, n_layers)),
     "steered-latents": Case("ours", lambda *given: _steered(*given) | {"scores": _LATENTS}),
+    "claims": Case("ours", lambda *given: _steered(*given) | {"claims": True}),
     "orthogonalized": Case(
         "ours", lambda index, _: {"steering": [{"random": index, "op": "orthogonalize"}]}
     ),

@@ -55,10 +55,10 @@ def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
         step("soak", "benchmarks.soak", "--engine vllm --no-growth", small="--requests 100"),
     ]
     host = step("host", "benchmarks.host", "", small="--cases steered --requests 8 --steps 8")
-    ours = "steered orthogonalized idle steered-latents"
+    ours = "steered claims orthogonalized idle steered-latents"
     later = [
-        speed("speed-gemma", "gemma-2-2b", ours, 330),
-        speed("speed-llama", "llama-3.1-8b", ours, 400),
+        speed("speed-gemma", "gemma-2-2b", ours, 390),
+        speed("speed-llama", "llama-3.1-8b", ours, 470),
         Stage([host], 90),
         speed("baselines-gemma", "gemma-2-2b", "eager edited stock-again", 330),
         # Only two servers of Llama's shape fit in 80 GB.

@@ -2,6 +2,7 @@
 
 vLLM runs in this process, on a narrow model. Our methods are timed, less the stock methods that
 they wrap. That leaves out the taps' arithmetic, which on a GPU is inside the CUDA graph.
+On a CPU, the entropy's arithmetic counts as time after the pass.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from benchmarks import models
 from benchmarks.cases import CASES
 from benchmarks.waves import Body
 from knowsteer.artifacts.catalog import Catalog, open_catalog
-from knowsteer.scoring.scores import Reading
+from knowsteer.scoring.scores import scorer_for
 from knowsteer.steering.plan import resolve
 from knowsteer.steering.program import lower
 from knowsteer.steering.prompt import Layout
@@ -54,10 +55,7 @@ def _timed(function: Callable[..., Any], part: str, sign: int = 1) -> Callable[.
 def _add_timers() -> None:
     ours: Any = worker.Worker
     roster: Any = Roster
-    stock, read, update = ours.__base__, roster.read, scheduler._Scheduler.update_from_output
-
-    def read_and_time_the_rows(*args: Any) -> Any:
-        return (rows := read(*args)) and _timed(rows, "rows")
+    stock, update = ours.__base__, scheduler._Scheduler.update_from_output
 
     def update_and_encode(*args: Any) -> Any:
         clients = _timed(update, "scheduler")(*args)
@@ -66,7 +64,8 @@ def _add_timers() -> None:
         return clients
 
     roster.begin = _timed(roster.begin, "before the pass")
-    roster.read = _timed(_timed(read_and_time_the_rows, "after the pass"), "before the pass", -1)
+    ours._read = _timed(ours._read, "after the pass")
+    worker._with_rows = _timed(worker._with_rows, "rows")
     ours.execute_model = _timed(ours.execute_model, "before the pass")
     stock.execute_model = _timed(stock.execute_model, "before the pass", -1)
     scheduler._Scheduler.update_from_output = update_and_encode  # type: ignore[method-assign, assignment]
@@ -80,7 +79,8 @@ def _ticket(fields: Body, catalog: Catalog) -> Ticket:
     programs = lower(resolve(items, catalog, Layout(_PROMPT_TOKENS, last)), catalog.shape)
     scores = fields.get("scores")
     wanted = tuple(scores) if isinstance(scores, list) else None
-    return Ticket.issue(programs, Reading(last, wanted) if scores else None)
+    scorer = scorer_for(wanted, catalog, False, bool(fields.get("claims")))
+    return Ticket.issue(programs, scorer.reading(last) if scores else None)
 
 
 def _steps(
