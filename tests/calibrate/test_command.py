@@ -77,6 +77,7 @@ def calibrate(model, tmp_path_factory):
             "calibrate.collect.quiz.REPLY_TOKENS": 2,
             "calibrate.collect.activations.ANSWER_TOKENS": 4,
             "calibrate.collect.refusals.REPLY_TOKENS": 4,
+            "calibrate.collect.reference.REPLY_TOKENS": 4,
         }.items():
             patch.setattr(f"knowsteer.{name}", value)
         patch.setattr("knowsteer_common.statistics._RESAMPLES", 20)
@@ -144,6 +145,21 @@ def test_the_kept_rows_are_the_trained_saes_own(whole):
     assert len(rows.controls) == 10
     torch.testing.assert_close(catalog.saes[of.sae].encode(stream, rows.latents), expected)
     np.testing.assert_allclose(catalog.vector("known_latent"), original.W_dec[of.latent].detach())
+
+
+def test_a_trained_sae_is_kept_whole_and_described(whole):
+    profile = load_profile(whole)
+    ((name, rows),) = profile.manifest.saes.items()
+    assert Catalog(profile, saes_of(profile)).sae(name, None, "top").n_latents == 128
+    assert profile.tensors[f"sae.{name}.encoder"].dtype == np.float16
+    assert all(rows.labels[latent] and "«" in rows.examples[latent][0] for latent in rows.best)
+    figures = profile.manifest.figures["latents"]
+    own, tokens = figures[name], profile.manifest.provenance["trained_sae"]["tokens"]
+    assert rows.dose == own["dose"]["alpha"]
+    assert own["by_training_tokens"][str(tokens)] == {
+        "explained_variance": own["explained_variance"],
+        **{kind: figures[kind]["separation"] for kind in ("known", "unknown")},
+    }
 
 
 def test_the_server_gives_the_scores_that_were_judged(whole, model):

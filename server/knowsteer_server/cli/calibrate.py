@@ -24,6 +24,7 @@ _SIZES = {
     "entities": ("--max-entities", "shared evenly among the files"),
     "questions": ("--max-questions", "likewise"),
     "documents": ("--max-documents", "likewise"),
+    "extra_documents": ("--extra-documents", "further ones, which only train epistemic"),
     "sae_tokens": ("--sae-tokens", "to train an SAE on"),
 }
 

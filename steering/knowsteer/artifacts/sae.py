@@ -68,6 +68,11 @@ class Sae:
         values, winners = (pre := stream @ self.encoder.T + self.bias).topk(self.k)
         return torch.zeros_like(pre).scatter(-1, winners, values.relu())[:, wanted]
 
+    def rebuild(self, stream: Tensor) -> Tensor:
+        """[tokens, d_model], as the latents give it back."""
+        assert self.decoder_bias is not None
+        return self.encode(stream) @ self.decoder + self.decoder_bias
+
     def encoder_on(self, device: torch.device) -> Self:
         """A copy that encodes on `device`. Decoder rows are only ever read on the host."""
         return replace(

@@ -33,9 +33,10 @@ class Effort:
     judged: int  # Prompts on which a finalist's whole replies are judged.
     tested: int
     thorough: bool  # Whether to make the papers' tables, and the dose curves.
+    extra_documents: int = 0  # After `documents`. They only train `epistemic`.
 
 
-FULL = Effort(1100, 600, 400, 300_000, 16, 4, 40, 100, thorough=True)
+FULL = Effort(1100, 600, 400, 300_000, 16, 4, 40, 100, thorough=True, extra_documents=200)
 QUICK = Effort(176, 48, 24, 0, 8, 2, 12, 24, thorough=False)
 
 

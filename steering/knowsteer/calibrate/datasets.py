@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from knowsteer.calibrate.collect.activations import Activations, CaseActivations
 from knowsteer.calibrate.collect.corpus import training_passages
 from knowsteer.calibrate.collect.labels import label
 from knowsteer.calibrate.collect.model import LanguageModel
+from knowsteer.calibrate.collect.reference import on_chats, on_extra_documents
 from knowsteer.calibrate.collect.server import Server
 from knowsteer.calibrate.config import CalibrationConfig
 from knowsteer.calibrate.data import files, prompts, sources, traffic
@@ -24,6 +25,7 @@ from knowsteer.calibrate.fit import probes
 from knowsteer.calibrate.fit.sae_training import train_sae
 from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import Question
 from knowsteer_common.splits import split_by_turn
 
 log = logging.getLogger(__name__)
@@ -120,7 +122,9 @@ class Datasets:
         return files.read_entities(self._noted("entity_files", paths), limit)
 
     def _texts(self, limit: int) -> list[str]:
-        wanted = self._effort.documents + self._effort.sae_tokens // 300
+        wanted = self._effort.documents + max(
+            self._effort.extra_documents, self._effort.sae_tokens // 300
+        )
         paths = self._noted("text_files", self._config.text or self._downloads.wikipedia(wanted))
         return files.read_documents(
             paths, limit, self._text_column if self._config.text else "text"
@@ -184,9 +188,18 @@ class Datasets:
         """
         reference = self._reference
         assert reference
-        read = {"answers": self.answers, "text": self.documents}
-        count = max(self._effort.documents // _TRANSFER_SHARE, 1)
-        if self._effort.thorough:
+        effort, dealt = self._effort, set(self.texts)
+        extra = [
+            t for t in self._texts(effort.documents + effort.extra_documents) if t not in dealt
+        ]
+        self.provenance["extra_documents"] = len(extra)
+        n_chats = max(effort.documents // 2, 1)
+        read = {
+            "answers": on_chats(self.model, self._entities(effort.entities), n_chats),
+            "text": self.documents + on_extra_documents(self.model, extra),
+        }
+        count = max(effort.documents // _TRANSFER_SHARE, 1)
+        if effort.thorough:
             if code := sources.python_code(count):
                 read["python_code"] = activations.on_documents(self.model, code)
             for path in self._config.transfer:
@@ -234,6 +247,16 @@ class Datasets:
             saes[source] = self.load_sae(source, self.model.shape)
         return saes
 
+    def _unquizzed(self, limit: int, held_names: set[str]) -> list[Question]:
+        """Rows of the question files that no stage is judged on."""
+        read = partial(files.read_questions, self._config.questions, columns=self._columns)
+        quizzed = {each.question for each in read(self._effort.questions)}
+        return [
+            each
+            for each in read(limit)
+            if each.question not in quizzed and (each.entity or "").casefold() not in held_names
+        ]
+
     def _train_sae(self) -> Path:
         """At the middle layer where a probe does best, on nothing from the other two splits."""
         n_tokens, layers = (
@@ -251,6 +274,7 @@ class Datasets:
             self.base,
             [entity for entity in entities if entity.name.casefold() not in held_names],
             [text for text in documents if text not in held_texts],
+            self._unquizzed(n_tokens // 25, held_names),
             n_tokens,
         )
         found = sum(len(passage.positions) for passage in passages)

@@ -22,6 +22,7 @@ def workload(effort: Effort, stages: Collection[str]) -> tuple[float, float, flo
     passes = [
         (stages, attributes, 32, 12),
         (("latents",), effort.sae_tokens, 0.7, 0),
+        (("epistemic",), effort.extra_documents, 120, 0),
         (("dose", "recognition"), effort.entities, 15, 0),
         (("refusal",), 18 * effort.tested + 2 * effort.finalists * effort.judged, 20, 24),
         (("refusal",), 400 * effort.screened, 20, 0),

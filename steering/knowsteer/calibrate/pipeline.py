@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import (
     FORMAT_VERSION,
     Manifest,
-    Probe,
     Profile,
     find_profile,
     profile_folder,
@@ -24,7 +24,6 @@ from knowsteer.calibrate.config import SECTIONS, STAGES, CalibrationConfig
 from knowsteer.calibrate.data.prompts import entity_items
 from knowsteer.calibrate.datasets import Datasets
 from knowsteer.calibrate.estimate import estimate
-from knowsteer.calibrate.fit.probes import Factor
 from knowsteer.calibrate.fit.separation import Groups
 from knowsteer.calibrate.report.page import Charts, load_charts, write_report
 from knowsteer.calibrate.stages import (
@@ -133,8 +132,8 @@ def _run(
     domains = dict(data.with_reference)
     result = epistemic.fit(domains.pop("answers"), domains["text"], data.layers)
     if effort.thorough:
-        probes = result.readouts["epistemic"].probes
-        served = [Factor(probe, result.tensors) for probe in probes if isinstance(probe, Probe)]
+        readout = result.readouts["epistemic"]
+        served = partial(epistemic.scores_of, readout=readout, tensors=result.tensors)
         with _unless_opaque(result.figures["epistemic"], "band"):
             result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
             result.charts.extend(charts)

@@ -15,7 +15,8 @@ from knowsteer.calibrate.collect.tokens import Tokens
 from knowsteer.calibrate.fit import probes
 from knowsteer.calibrate.fit.descent import descend
 from knowsteer.calibrate.fit.metrics import balanced
-from knowsteer.calibrate.fit.probes import Examples, Factor
+from knowsteer.calibrate.fit.probes import Examples
+from knowsteer.models.loading import best_device
 from knowsteer.studies.bet_ft import tuned_entropy
 from knowsteer.studies.iclt import iclt_scores
 from knowsteer_common.charts import Chart
@@ -52,14 +53,16 @@ def in_band(documents: Sequence[Activations], *, gap: bool) -> Task:
 
 
 def band_study(
-    model: LanguageModel, domains: dict[str, list[Activations]], served: Sequence[Factor]
+    model: LanguageModel,
+    domains: dict[str, list[Activations]],
+    served: Callable[[Tokens], np.ndarray],
 ) -> tuple[dict[str, Any], list[Chart]]:
     """Every method learns from the domain "text", and is tested on the others too."""
     documents, layers = domains["text"], candidate_layers(model.shape.n_layers)
     tuned = tuned_entropy(model, documents)
     shared: dict[str, Method] = {
         "regression": _regression(documents, layers),
-        "served": lambda task: probes.product(served, task.tokens.features),
+        "served": lambda task: served(task.tokens),
         "bet": lambda task: -task.tokens.entropy,
         "bet_ft": lambda task: -tuned(task.tokens),
     }
@@ -132,27 +135,28 @@ def _probes(train: Task, held: Task, layers: Sequence[int]) -> dict[str, Method]
 
 
 def _mlp(train: Task, held: Task, layer: int) -> Method:
-    raw = torch.as_tensor(train.tokens.features(layer))
+    device = best_device()
+    raw = torch.as_tensor(train.tokens.features(layer), device=device)
     centre, spread = raw.mean(0), raw.std(0) + 1e-6
 
     def inputs(task: Task) -> Tensor:
-        return (torch.as_tensor(task.tokens.features(layer)) - centre) / spread
+        return (torch.as_tensor(task.tokens.features(layer), device=device) - centre) / spread
 
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(len(centre), 2048), nn.ReLU(), nn.Dropout(0.1), nn.Linear(2048, 1)
-    )
-    x, y, x_held = inputs(train), torch.tensor(train.labels).float(), inputs(held)
+    ).to(device)
+    x, y, x_held = inputs(train), raw.new_tensor(train.labels), inputs(held)
     descend(
         model,
         lambda rows: nn.functional.binary_cross_entropy_with_logits(model(x[rows])[:, 0], y[rows]),
         len(x),
-        lambda: ranking(held.labels, model(x_held)[:, 0].numpy())(np.ones(len(x_held))),
+        lambda: ranking(held.labels, model(x_held)[:, 0].cpu().numpy())(np.ones(len(x_held))),
         lr=1e-4,
         epochs=10,
         batch=64,
     )
-    return lambda task: model(inputs(task))[:, 0].numpy()
+    return lambda task: model(inputs(task))[:, 0].cpu().numpy()
 
 
 def _regression(documents: Sequence[Activations], layers: Sequence[int]) -> Method:

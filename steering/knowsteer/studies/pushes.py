@@ -50,7 +50,7 @@ def pushes_of(lab: Lab, kind: str, n_latents: int, alpha: float | None) -> dict[
             if random := [Item(sae=of.sae, latent=j, **alike) for j in rows.controls or ()]:
                 controls["random latents"] = random
             # Calibration keeps the three best known latents, then the three best unknown ones.
-            best = [j for j in rows.latents if j not in (rows.controls or ())]
+            best = rows.best or [j for j in rows.latents if j not in (rows.controls or ())]
             best = best[best.index(of.latent) :][: n_latents if len(best) == 6 else 1]
             items = {f"{of.sae}/{j}": Item(sae=of.sae, latent=j, **alike) for j in best}
         found |= {key: Push(kind, direction.layer, item, controls) for key, item in items.items()}

@@ -98,7 +98,7 @@ def on_questions(model: LanguageModel, asked: Sequence[EntityPrompt]) -> list[Ac
     for index, each in enumerate(asked):
         first = 1 if index % 32 == 0 else max(each.prompt.name_end - each.name_tokens - 1, 1)
         passages.append(Passage.read_from(each.prompt.tokens, first))
-    return _read(model, "Reading questions", passages, [q.about.split for q in asked], asked)
+    return read(model, "Reading questions", passages, [q.about.split for q in asked], asked)
 
 
 def on_answers(model: LanguageModel, asked: Sequence[EntityPrompt]) -> list[Activations]:
@@ -109,7 +109,7 @@ def on_answers(model: LanguageModel, asked: Sequence[EntityPrompt]) -> list[Acti
         Passage.read_from([*p.tokens, *a.reasoning, *a.tokens], -len(a.tokens) - 1)
         for p, a in answers
     ]
-    return _read(model, "Reading answers", passages, [q.about.split for q in asked], asked)
+    return read(model, "Reading answers", passages, [q.about.split for q in asked], asked)
 
 
 def opening(model: LanguageModel, document: str) -> Passage:
@@ -128,10 +128,10 @@ def on_documents(model: LanguageModel, documents: Sequence[str]) -> list[Activat
     openings = {i: p for i, text in enumerate(documents) if (p := opening(model, text)).positions}
     passages, splits = [*openings.values()], [split_by_turn(index) for index in openings]
     top = model.shape.n_layers - 1
-    return _read(model, "Reading text", passages, splits, [None] * len(splits), top)
+    return read(model, "Reading text", passages, splits, [None] * len(splits), top)
 
 
-def _read(
+def read(
     model: LanguageModel,
     title: str,
     passages: Sequence[Passage],
@@ -139,13 +139,13 @@ def _read(
     asked: Sequence[EntityPrompt | None],
     *more_layers: int,
 ) -> list[Activations]:
-    layers, read = sorted({*candidate_layers(model.shape.n_layers), *more_layers}), []
+    layers, found = sorted({*candidate_layers(model.shape.n_layers), *more_layers}), []
     captures = model.capture(title, passages, layers, predictions=True)
     for passage, split, capture, question in zip(passages, splits, captures, asked, strict=True):
         streams = dict(zip(layers, capture.stream.unbind(1), strict=True))
         pieces = pieces_of(model.tokenizer, passage.tokens)
-        read.append(Activations(passage, split, pieces, streams, capture.entropy, question))
-    return read
+        found.append(Activations(passage, split, pieces, streams, capture.entropy, question))
+    return found
 
 
 def with_reference(

@@ -1,25 +1,41 @@
-"""What an SAE is trained on: general text, and far more names than general text holds."""
+"""What an SAE is trained on: general text, chats, and far more names than general text holds."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import count
 
-from knowsteer.calibrate.collect.activations import opening
+from knowsteer.calibrate.collect.activations import DOCUMENT_TOKENS
 from knowsteer.calibrate.collect.batch import Passage
 from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.data.prompts import any_system_prompt, mention
+from knowsteer.calibrate.data.prompts import any_system_prompt, mention, unfinished_answer
 from knowsteer_common.entities import Entity
+from knowsteer_common.questions import Question
+from knowsteer_common.scenarios import ordinary
 from knowsteer_common.wording import ask, wording
 
-_TEXT_SHARE, _ROUNDS = 0.4, 3
+_TEXT_SHARE, _CHAT_SHARE, _ROUNDS = 0.5, 0.2, 3
 
 
 def training_passages(
-    model: LanguageModel, entities: Sequence[Entity], documents: Sequence[str], n_tokens: int
+    model: LanguageModel,
+    entities: Sequence[Entity],
+    documents: Sequence[str],
+    questions: Sequence[Question],
+    n_tokens: int,
 ) -> list[Passage]:
-    """About `n_tokens` positions to read. No label is needed, or used."""
-    text = _first((opening(model, document) for document in documents), _TEXT_SHARE * n_tokens)
-    left = n_tokens - sum(len(passage.positions) for passage in text)
-    return text + _first(_about(model, entities), left)
+    """About `n_tokens` positions to read, shuffled. No label is used, and nothing is generated.
+
+    Where text or chats fall short of their share, entities fill it.
+    """
+    rng = random.Random(0)
+    chats = _Chats(model, rng)
+    passages = _first(_windows(model, documents), _TEXT_SHARE * n_tokens)
+    passages += _first(chats.everyday(questions), _CHAT_SHARE * n_tokens)
+    left = n_tokens - sum(len(passage.positions) for passage in passages)
+    passages += _first(chats.about(entities), left)
+    rng.shuffle(passages)
+    return passages
 
 
 def _first(passages: Iterable[Passage], n_tokens: float) -> list[Passage]:
@@ -33,16 +49,46 @@ def _first(passages: Iterable[Passage], n_tokens: float) -> list[Passage]:
     return kept
 
 
-def _about(model: LanguageModel, entities: Sequence[Entity]) -> Iterator[Passage]:
-    """Each entity mentioned once, and asked about a few times."""
-    rng = random.Random(0)
-    for turn in range(_ROUNDS):
-        for entity in rng.sample(entities, len(entities)):
-            length = model.name_length(entity.name)
-            if turn == 0:
-                tokens = model.tokenizer.encode(mention(entity))
-                yield Passage.read_from(tokens, max(len(tokens) - length, 1))
-            form = rng.choice(wording(rng.choice(sorted(entity.attributes))).fit)
-            text = ask(form, entity, bare=rng.random() < 0.5)
-            prompt = model.prompt(text, entity.name, any_system_prompt(rng))
-            yield Passage.read_from(prompt.tokens, max(prompt.name_end - length + 1, 1))
+def _windows(model: LanguageModel, documents: Sequence[str]) -> Iterator[Passage]:
+    """Every document's opening, then the next part of each, and so on.
+
+    A window's first token is an attention sink, and is not read.
+    """
+    opening = model.tokenizer.encode("")[:1]  # The beginning-of-text token, if the model has one.
+    texts = [model.tokenizer.encode(d, add_special_tokens=False, verbose=False) for d in documents]
+    size = DOCUMENT_TOKENS - len(opening)
+    for start in count(0, size):
+        if not (texts := [tokens for tokens in texts if len(tokens) > start]):
+            return
+        yield from (Passage.read_from(opening + t[start : start + size], 1) for t in texts)
+
+
+class _Chats:
+    """Each is read from the user's first token. The system prompts before that run only once."""
+
+    def __init__(self, model: LanguageModel, rng: random.Random) -> None:
+        self._model, self._rng = model, rng
+        self._start = cache(lambda system: model.prompt("Q", "Q", system).name_end)
+
+    def everyday(self, questions: Sequence[Question]) -> Iterator[Passage]:
+        turns = [(text, "") for _, text, split in ordinary() if split == "train"]
+        turns += [(each.question, each.answers[0]) for each in questions]
+        return (self._chat(*turn) for turn in self._rng.sample(turns, len(turns)))
+
+    def about(self, entities: Sequence[Entity]) -> Iterator[Passage]:
+        """Each entity is mentioned once, and asked about a few times."""
+        rng = self._rng
+        for turn in range(_ROUNDS):
+            for entity in rng.sample(entities, len(entities)):
+                if turn == 0:
+                    yield Passage.read_from(self._model.tokenizer.encode(mention(entity)), 1)
+                attribute = rng.choice(sorted(entity.attributes))
+                question = ask(rng.choice(wording(attribute).fit), entity, bare=rng.random() < 0.5)
+                answer = f"{unfinished_answer(attribute, entity)} {entity.attributes[attribute][0]}"
+                yield self._chat(question, answer if turn else "")
+
+    def _chat(self, question: str, answer: str) -> Passage:
+        model, system = self._model, any_system_prompt(self._rng)
+        tokens = model.prompt(question, None, system).tokens
+        tokens += model.tokenizer.encode(answer, add_special_tokens=False)
+        return Passage.read_from(tokens[: model.context], max(self._start(system), 1))

@@ -1,22 +1,28 @@
-"""Training an SAE with sae-lens, on activations that stay on disk."""
+"""Training an SAE with sae-lens, on activations that are read a buffer at a time and not kept."""
 
-import random
 import shutil
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor
 
+from knowsteer.artifacts.sae import Sae
+from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.cache import digest
+from knowsteer.calibrate.collect.cache import batches, digest
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.models.loading import best_device
+from knowsteer.models.shape import ModelShape
 
-_BUFFER, _CHECKPOINTS = 2**15, 5
+_FEWEST_CHECKPOINTS = 5
+_SNAPSHOTS = "snapshots"  # Inside an SAE's folder: its earlier states, by the tokens seen.
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,8 @@ class Training:
 
     expansion: int = 2
     active: int = 24  # Latents a token, on average.
-    epochs: int = 2
+    buffer: int = 2**15  # Tokens that are shuffled together.
+    epochs: int = 2  # Over each buffer, since a token costs much more to read than to train on.
     batch: int = 512
     lr: float = 1e-3
 
@@ -36,32 +43,96 @@ def train_sae(
     """A folder that sae-lens can load. Training resumes from its last checkpoint."""
     folder = model.cache.folder(["sae", layer, training, digest(passages)])
     if not (folder / "done").exists():
-        streams = [c.stream[:, 0] for c in model.capture("Reading for the SAE", passages, [layer])]
-        model.unload()
-        _train(streams, f"blocks.{layer}.hook_resid_post", training, folder)
+        _train(_Buffers(model, passages, layer, training), folder)
     return folder / "done"
 
 
-def _train(streams: list[Tensor], hook: str, training: Training, folder: Path) -> None:
+def snapshots(source: str, shape: ModelShape) -> dict[int, Sae]:
+    """By the tokens seen, ending with the finished SAE. Empty if it was not trained here."""
+    folders = sorted(Path(source, _SNAPSHOTS).glob("[0-9]*"))
+    return {int(folder.name): load_sae(folder, shape) for folder in folders}
+
+
+class _Buffers:
+    def __init__(
+        self, model: LanguageModel, passages: Sequence[Passage], layer: int, training: Training
+    ) -> None:
+        self.model, self.layer, self.training = model, layer, training
+        self._groups = _grouped(passages, training.buffer)
+        self.sizes = [sum(len(p.positions) for p in group) for group in self._groups]
+        self.batch = min(training.batch, self.sizes[0])
+        self.steps = [training.epochs * (size // self.batch) for size in self.sizes]
+        self.read = lru_cache(1)(self._read)
+
+    def _read(self, index: int) -> Tensor:
+        """[tokens, d_model]. In this order, passages share their system prompts."""
+        passages = sorted(self._groups[index], key=Passage.order)
+        captures = (
+            capture
+            for batch in _grouped(passages, self.model.batch_tokens)
+            for capture in self.model.backend.capture(batch, [self.layer])
+        )
+        return torch.cat([capture.stream[:, 0] for capture in captures])
+
+    def batches(self, index: int) -> Iterator[Tensor]:
+        """[batch, d_model], the same on every call."""
+        stream, generator = self.read(index), torch.Generator().manual_seed(index)
+        for _ in range(self.training.epochs):
+            order = torch.randperm(len(stream), generator=generator).split(self.batch)
+            yield from (stream[rows] for rows in order if len(rows) == self.batch)
+
+
+def _grouped(passages: Sequence[Passage], n_tokens: int) -> list[list[Passage]]:
+    sizes = {index: len(passage.positions) for index, passage in enumerate(passages)}
+    return [[passages[index] for index in group] for group in batches(sizes, n_tokens)]
+
+
+def _train(buffers: _Buffers, folder: Path) -> None:
+    trainer, part = _trainer(buffers, folder), folder / "part" / "done"
+    if saved := max(folder.glob("step*"), default=None):
+        trainer.sae.load_weights_from_checkpoint(saved)
+        trainer.load_trainer_state(saved)
+    else:
+        trainer.activation_scaler.scaling_factor = _start_from_data(trainer.sae, buffers.read(0))
+
+    def snapshot(n_buffers: int) -> Path:
+        path = part / _SNAPSHOTS / f"{sum(buffers.sizes[:n_buffers]):012}"
+        _export(trainer.sae, trainer.activation_scaler.scaling_factor, path)
+        return path
+
+    def remaining() -> Iterator[Tensor]:
+        """The batches not yet trained on. A buffer that is done is not read again."""
+        for index, steps in enumerate(buffers.steps):
+            done = trainer.n_training_steps - sum(buffers.steps[:index])
+            if done == 0 and index.bit_count() == 1:
+                snapshot(index)
+            if done < steps:
+                yield from islice(buffers.batches(index), done, None)
+
+    trainer.data_provider = remaining()
+    trainer.fit()
+    shutil.copytree(snapshot(len(buffers.sizes)), part, dirs_exist_ok=True)
+    part.rename(folder / "done")
+
+
+def _trainer(buffers: _Buffers, folder: Path) -> Any:
     from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig
     from sae_lens.config import SAETrainerConfig
     from sae_lens.saes.sae import SAEMetadata
     from sae_lens.training.sae_trainer import SAETrainer
 
-    n_tokens, d_model = sum(map(len, streams)), streams[0].shape[1]
-    batch = min(training.batch, n_tokens)
-    steps = max(training.epochs * n_tokens // batch, 1)
+    training, d_model, steps = buffers.training, buffers.model.shape.d_model, sum(buffers.steps)
     torch.manual_seed(0)
     sae = BatchTopKTrainingSAE(
         BatchTopKTrainingSAEConfig(
             d_in=d_model,
             d_sae=training.expansion * d_model,
             k=min(training.active, d_model // 16),
-            topk_threshold_lr=max(0.01, min(10 / steps, 1)),
-            metadata=SAEMetadata(hook_name=hook),
+            # Quick enough to have settled by the first snapshot.
+            topk_threshold_lr=min(10 / buffers.steps[0], 1),
+            metadata=SAEMetadata(hook_name=f"blocks.{buffers.layer}.hook_resid_post"),
         )
     )
-    scale = _start_from_data(sae, next(_batches(streams, min(_BUFFER // 4, n_tokens))))
 
     def checkpoint(checkpoint_path: Path | None) -> None:
         """A checkpoint counts once it is whole."""
@@ -71,33 +142,27 @@ def _train(streams: list[Tensor], hook: str, training: Training, folder: Path) -
             shutil.rmtree(older)
 
     config = SAETrainerConfig(
-        total_training_samples=steps * batch,
-        train_batch_size_samples=batch,
+        total_training_samples=steps * buffers.batch,
+        train_batch_size_samples=buffers.batch,
         lr=training.lr,
         lr_end=training.lr / 10,
-        lr_warm_up_steps=steps // 20,
+        lr_warm_up_steps=min(steps // 20, buffers.steps[0] // 2),
         lr_decay_steps=steps // 3,
-        dead_feature_window=max(steps // 8, 1),
+        dead_feature_window=min(max(steps // 8, 1), 4 * buffers.steps[0]),
         device=str(best_device()),
-        n_checkpoints=_CHECKPOINTS,
+        n_checkpoints=max(_FEWEST_CHECKPOINTS, len(buffers.steps) - 1),
         checkpoint_path=str(folder / "part"),
     )
     trainer = SAETrainer(config, sae.to(config.device), iter(()), save_checkpoint_fn=checkpoint)
-    trainer.activation_scaler.scaling_factor = scale
-    for saved in sorted(folder.glob("step*"))[-1:]:
-        sae.load_weights_from_checkpoint(saved)
-        trainer.load_trainer_state(saved)
-    trainer.data_provider = islice(_batches(streams, batch), trainer.n_training_steps, None)
-    trainer.fit().save_inference_model(folder / "part" / "done")
-    (folder / "part" / "done").rename(folder / "done")
+    return trainer
 
 
 @torch.no_grad()
-def _start_from_data(sae: Any, sample: Tensor) -> float:
+def _start_from_data(sae: Any, stream: Tensor) -> float:
     """Point the latents at real tokens, which saves most of a short training. Gives the scale."""
-    centre = sample.mean(0)
-    scale = float(sample.shape[1] ** 0.5 / (sample - centre).norm(dim=-1).mean())
-    rows = sample[torch.arange(len(sae.W_dec)) % len(sample)] - centre
+    centre = stream.mean(0)
+    scale = float(stream.shape[1] ** 0.5 / (stream - centre).norm(dim=-1).mean())
+    rows = stream[torch.randint(len(stream), [len(sae.W_dec)])] - centre
     unit = torch.nn.functional.normalize
     directions = unit(unit(rows) + unit(torch.randn_like(rows)))
     sae.b_dec.copy_(centre * scale)
@@ -106,16 +171,11 @@ def _start_from_data(sae: Any, sample: Tensor) -> float:
     return scale
 
 
-def _batches(streams: Sequence[Tensor], size: int) -> Iterator[Tensor]:
-    """[size, d_model], shuffled through a buffer of fixed size, without end."""
-    generator = torch.Generator().manual_seed(0)
-    waiting: list[Tensor] = []
-    held = 0
-    for epoch in count():
-        for stream in random.Random(epoch).sample(streams, len(streams)):
-            waiting.append(stream)
-            if (held := held + len(stream)) >= _BUFFER:
-                shuffled = torch.cat(waiting)[torch.randperm(held, generator=generator)]
-                *whole, rest = shuffled.split(size)
-                yield from whole
-                waiting, held = [rest], len(rest)
+def _export(sae: Any, scale: float | None, path: Path) -> None:
+    """Its matrices are rounded to float16, so that what is measured is what a profile holds."""
+    sae = deepcopy(sae)
+    if scale:  # sae-lens folds it in itself when training ends.
+        sae.fold_activation_norm_scaling_factor(scale)
+    file, _ = sae.save_inference_model(path)
+    weights = load(file.read_bytes())
+    save_file(weights | {name: weights[name].half().float() for name in ("W_enc", "W_dec")}, file)

@@ -3,26 +3,32 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from knowsteer.artifacts.profile import Direction, Latent, Readout
 from knowsteer.artifacts.sae import Sae
-from knowsteer.calibrate.collect.activations import EntityPrompt, train_openings
+from knowsteer.calibrate.collect.activations import EntityPrompt, opening, train_openings
 from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Opaque
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.data.prompts import mention
-from knowsteer.calibrate.fit import separation
+from knowsteer.calibrate.fit import sae_survey, separation
+from knowsteer.calibrate.fit.sae_survey import Survey
+from knowsteer.calibrate.fit.sae_training import snapshots
 from knowsteer.calibrate.fit.separation import SIGNS, Groups
 from knowsteer.calibrate.report.charts import dashboard
 from knowsteer.calibrate.stages.result import StageResult
 from knowsteer.models.text import pieces_of
 from knowsteer_common.charts import DIAGONAL, Plot, Series
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.splits import split_by_turn
 from knowsteer_common.statistics import Figure, auroc
 
 _BEST_KEPT, _CONTROLS, _BACKGROUND_WORDS = 3, 10, 10_000
+_JUDGED_DOCUMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,10 @@ class _Scan:
     everywhere: np.ndarray  # [latents] On all words.
     best: dict[str, list[int]]  # By kind.
     controls: list[int]
+
+    @property
+    def name(self) -> str:
+        return f"profile:{self.sae.layer}"
 
     def score(self, kind: str) -> float:
         return float(separation.scores(self.rates, SIGNS[kind])[:, self.best[kind][0]].min())
@@ -60,17 +70,25 @@ def find(
     result = StageResult(figures={"latents": {}}, provenance={"latents_found_on": base.name})
     result.charts.append(_layer_curves(scans, groups))
     seen = [m for m, split in zip(mentions, groups.splits, strict=True) if split == "train"]
-    for kind in SIGNS:
-        scan = max(scans, key=lambda scan: scan.score(kind))
-        if scan.score(kind) <= 0:
-            raise KnowsteerError(
-                f"No latent that is quiet on general text fires more on {kind} entities in every "
-                "type. Give more entities, or another SAE."
-            )
+    chosen = {kind: _best_scan(scans, kind) for kind in SIGNS}
+    for name, scan in {scan.name: scan for scan in chosen.values()}.items():
+        history = snapshots(scan.source, base.shape)
+        survey = Survey.of(base, scan.sae, [*seen, *documents])
+        dose = sae_survey.fit_dose(served, scan.sae, survey.alive, train_openings(served, texts))
+        _keep(result, scan, survey, dose["alpha"], whole=bool(history))
+        figures = survey.figures() | _fidelity(base, scan.sae, texts) | {"dose": dose}
+        if history:
+            curve = {
+                n_tokens: _scan(base, scan.source, sae, groups, mentions, documents)
+                for n_tokens, sae in history.items()
+            }
+            figures["by_training_tokens"] = _learning(base, curve, groups, mentions, texts)
+            result.charts.append(_learning_curves(figures["by_training_tokens"]))
+        result.figures["latents"][name] = figures
+
+    for kind, scan in chosen.items():
         sae, latent = scan.sae, scan.best[kind][0]
-        of = Latent(sae=f"profile:{sae.layer}", latent=latent)
-        kept = [*dict.fromkeys(scan.best["known"] + scan.best["unknown"] + scan.controls)]
-        result.keep(of.sae, scan.source, sae, kept, scan.controls)
+        of = Latent(sae=scan.name, latent=latent)
         result.directions[f"{kind}_latent"] = Direction(layer=sae.layer, at="entity_onward", of=of)
         result.readouts[f"{kind}_latent"] = Readout(read_at="token", of=of)
         result.figures["latents"][kind] = {
@@ -87,6 +105,83 @@ def find(
     if base is not served:
         base.unload()
     return result
+
+
+def _best_scan(scans: Sequence[_Scan], kind: str) -> _Scan:
+    scan = max(scans, key=lambda scan: scan.score(kind))
+    if scan.score(kind) <= 0:
+        raise KnowsteerError(
+            f"No latent that is quiet on general text fires more on {kind} entities in every "
+            "type. Give more entities, or another SAE."
+        )
+    return scan
+
+
+def _keep(result: StageResult, scan: _Scan, survey: Survey, dose: float, *, whole: bool) -> None:
+    """An SAE that calibration trained is kept whole, since it can be had from nowhere else."""
+    best = [*dict.fromkeys(scan.best["known"] + scan.best["unknown"])]
+    kept = [*range(scan.sae.n_latents)] if whole else [*dict.fromkeys(best + scan.controls)]
+    result.keep(scan.name, scan.source, scan.sae, kept, scan.controls)
+    described = {
+        "best": best,
+        "dose": dose,
+        "labels": [*map(survey.label, kept)],
+        "examples": [*map(survey.examples, kept)],
+    }
+    result.saes[scan.name] = result.saes[scan.name].model_copy(update=described)
+    if whole and scan.sae.separable:
+        for matrix in (f"sae.{scan.name}.encoder", f"sae.{scan.name}.decoder"):
+            result.tensors[matrix] = result.tensors[matrix].astype(np.float16)
+
+
+def _test_documents(model: LanguageModel, texts: Sequence[str]) -> list[Passage]:
+    held = (opening(model, text) for i, text in enumerate(texts) if split_by_turn(i) == "test")
+    return [passage for passage in held if len(passage.positions) > 1][:_JUDGED_DOCUMENTS]
+
+
+def _fidelity(model: LanguageModel, sae: Sae, texts: Sequence[str]) -> dict[str, Any]:
+    """On test documents. An SAE that scales or centres each token cannot be judged so."""
+    if sae.decoder_bias is None or not (documents := _test_documents(model, texts)):
+        return {}
+    figures = {"explained_variance": sae_survey.explained_variance(model, sae, documents)}
+    try:
+        return figures | {"loss_recovered": sae_survey.loss_recovered(model, sae, documents)}
+    except Opaque as reason:
+        return figures | {"loss_recovered": {"skipped": str(reason)}}
+
+
+def _learning(
+    model: LanguageModel,
+    scans: dict[int, _Scan],
+    groups: Groups,
+    mentions: Sequence[Passage],
+    texts: Sequence[str],
+) -> dict[str, dict[str, Figure]]:
+    """At each snapshot, the latents are chosen anew on train, and judged on test."""
+    documents, points = _test_documents(model, texts), {}
+    for n_tokens, scan in scans.items():
+        names = _read(model, mentions, scan.sae.layer)
+        point = {
+            kind: groups.on_test(scan.sae.encode(names, scan.best[kind][:1]).numpy() > 0, sign)
+            for kind, sign in SIGNS.items()
+        }
+        if documents:
+            point["explained_variance"] = sae_survey.explained_variance(model, scan.sae, documents)
+        points[str(n_tokens)] = point
+    return points
+
+
+def _learning_curves(points: dict[str, dict[str, Figure]]) -> Plot:
+    """If separation still rises at the end, more tokens would help."""
+    series = []
+    for name in (*SIGNS, "explained_variance"):
+        values = {
+            n: point[name]["value"] for n, point in points.items() if "value" in point.get(name, {})
+        }
+        label = f"{name}: separation" if name in SIGNS else "explained variance"
+        series.append(Series(name=label, x=[*map(float, values)], y=[*values.values()]))
+    title = "The SAE during its training, on the test split"
+    return Plot(title=title, x_label="training tokens", y_label="share", series=series)
 
 
 def _scan(
