@@ -102,8 +102,8 @@ class LatentSearch:
         """Where each latent fires. Of a whole SAE, only a token's strongest latents are read."""
         service, scores = self._service, list[str]()
         for name, sae in service.catalog.saes.items():
-            parts = sae.kept or [f"top:{min(MAX_TOP, sae.n_latents)}"]
-            scores += [f"{name}/{part}" for part in parts]
+            kept = [f"{name}/{latent}" for latent in sae.kept or ()]
+            scores += kept or [f"{name}/top:{min(MAX_TOP, sae.n_latents)}"]
         # A copy is not validated, and these may be more scores than a request can name.
         spec = Spec(prompt_scores=True).model_copy(update={"scores": scores})
         body = {"prompt": f"{LEAD_IN} {text}", "max_tokens": 1}

@@ -236,7 +236,7 @@ class _Follower:
 
         batch, length = ids.shape
         taps, self._runs = self._taps_for(batch * length), []
-        reading = self.scorer and Reading(0, self.scorer.wanted)
+        reading = Reading(0, self.scorer.wanted) if self.scorer else None
         for row in range(batch):
             index = row * len(self._prompts) // batch  # Beams and samples repeat each prompt.
             prompt = self._prompts[index]
