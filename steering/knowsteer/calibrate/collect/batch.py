@@ -16,6 +16,7 @@ from knowsteer.models.attention import Watch
 from knowsteer.models.packed import Context, PackedModel
 from knowsteer.models.unpacked import UnpackedModel
 from knowsteer.scoring.sensors import Run
+from knowsteer.steering.bank import BankSize
 from knowsteer.steering.plan import Action
 from knowsteer.steering.program import lower
 from knowsteer.steering.taps import Taps
@@ -65,9 +66,11 @@ class Batch:
 
         self._taps = None
         if any(passage.steering for passage in passages):
-            self._taps = Taps(packed.model, max_tokens=max(fed, samples * len(passages)))
-            shape = shape_of(packed.model.config)
-            self._plans = [self._taps.bank.load(lower(p.steering, shape)) for p in passages]
+            shape, most = shape_of(packed.model.config), max(fed, samples * len(passages))
+            plans = [lower(passage.steering, shape) for passage in passages]
+            room = sum(map(BankSize.needed_by, plans), BankSize(0, 0))
+            self._taps = Taps(packed.model, max_tokens=most, room=room)
+            self._plans = [self._taps.bank.load(plan) for plan in plans]
 
     def prefill(self, watch: Watch | None = None) -> Tensor:
         """[tokens fed, any], from which the model's `logits` are made."""
