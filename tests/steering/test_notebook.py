@@ -167,8 +167,9 @@ def test_a_forward_pass_with_gradients_and_right_padding_is_scored(setup):
     )
     saes = {"jump": tiny.saes()["jump"]}
     with knowsteer.steer(model, SPEC | {"scores": SCORES}, saes=saes, **options) as results:
-        logits = model.requires_grad_(False)(**padded, logits_to_keep=2).logits
+        logits = model.requires_grad_()(**padded, logits_to_keep=2).logits
     assert logits.shape[1] == 2
+    logits.sum().backward()
     for row, tokens in enumerate(rows):
         check_scores(reference, results, row, tokens)
 
