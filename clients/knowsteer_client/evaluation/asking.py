@@ -68,7 +68,9 @@ async def _sample(sender: Sender, client: AsyncClient, task: Task, seed: int) ->
 
 async def _read(client: AsyncClient, row: Logged, messages: list[Json], fields: Json) -> Reply:
     """A logged reply, with the scores that it would have had from this server."""
-    extra = _only(fields, "entities", "scores", "logprobs", "guard")
+    extra = _only(fields, "entities", "scores", "logprobs")
+    if fields.get("guard", {}).get("on") == "answer":  # The only one that this route takes.
+        extra["guard"] = fields["guard"]
     check = await client.claims(messages, row.reply, extra=extra)
     logprobs = [token["logprob"] for token in check.token_scores if "logprob" in dict(token)]
     return Reply(
