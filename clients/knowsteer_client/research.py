@@ -66,7 +66,10 @@ def activations(
     layers: Sequence[int] | Literal["all"],
     options: ActivationOptions,
 ) -> Call[Activations]:
-    body: Json = {"model": model, "layers": layers if layers == "all" else [*map(int, layers)]}
+    body: Json = {
+        "model": model,
+        "layers": layers if isinstance(layers, str) else [*map(int, layers)],
+    }
     if messages is not None:
         body["messages"] = _chats(messages)
     body |= options
