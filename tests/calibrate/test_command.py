@@ -29,7 +29,7 @@ from support import scripted, servers, tiny
 from support.served import MODEL, Served
 
 TYPE = "<b>$city$"  # Markup and a formula, were they not kept as text.
-SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4}
+SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4, "exam": 80}
 
 
 @pytest.fixture(scope="module")
@@ -108,10 +108,10 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
     assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2
-    guard = figures["guard"]
-    assert 0 < manifest.thresholds["risk"] < 1
-    fired, ungated = (guard[key]["ordinary"]["all"] for key in ("fired", "fired_without_gates"))
-    assert fired["value"] < ungated["value"]
+    assert all(0 < manifest.thresholds[score] < 1 for score in ("risk", "claims"))
+    for guard in (figures["guard"], figures["claims"]["guard"]):
+        assert guard["entities"]["auroc"]["value"] > 0.6
+        assert guard["requests"]["fired"]["value"] < guard["entities"]["fired"]["value"]
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
     for kind in ("known", "unknown"):
         assert figures["latents"][kind]["separation"]["value"] > 0.5
@@ -185,17 +185,11 @@ def test_the_server_gives_the_scores_that_were_judged(whole, model):
     figures, known = manifest.figures, [r["label"] == "known" for r in rows]
     keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]
     assert keen == pytest.approx(figures["keen"]["pearson"]["value"], abs=2e-3)
-    fired = np.array([each["risk"] > manifest.thresholds["risk"] for each in found])
-    judged = figures["guard"]["unseen_forms"]["risk"]
-    assert fired[~np.array(known)].mean() == pytest.approx(
-        judged["wrong_removed"]["value"], abs=1e-3
-    )
-    assert 1 - fired[known].mean() == pytest.approx(judged["right_kept"]["value"], abs=1e-3)
 
 
 def test_every_headline_has_its_figure_and_its_baseline(whole):
     rows = headlines(load_profile(whole).manifest).rows
-    assert len(rows) == 14
+    assert len(rows) == 18
     assert all(value and its_value for _, value, _, _, its_value in rows)
 
 

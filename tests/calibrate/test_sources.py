@@ -14,6 +14,7 @@ import rdflib
 from knowsteer.calibrate.data import sources
 from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
 from knowsteer.calibrate.data.sources import Downloads
+from knowsteer_common import questions
 from knowsteer_common.errors import KnowsteerError
 
 PREFIXES = """
@@ -73,6 +74,10 @@ def mock(monkeypatch, agents):
             query = dict(parse_qsl(query))
             if path == "/WIKIDATA":
                 return graph.query(query["query"]).serialize(format="json")
+            if path == "/SQUAD":
+                asked = [{"question": "Who?", "answers": [], "is_impossible": True}]
+                article = {"paragraphs": [{"context": "No one.", "qas": asked}]}
+                return json.dumps({"data": [article]}).encode()
             if path == "/POPQA":
                 return POPQA.encode()
             pages = [{"title": "Stub", "extract": "Short."}, {"title": "Empty"}]
@@ -81,7 +86,7 @@ def mock(monkeypatch, agents):
 
     server = HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    for name in ("WIKIDATA", "WIKIPEDIA", "POPQA"):
+    for name in ("WIKIDATA", "WIKIPEDIA", "POPQA", "SQUAD"):
         monkeypatch.setattr(sources, name, f"http://127.0.0.1:{server.server_port}/{name}")
     yield faults
     server.shutdown()
@@ -105,6 +110,11 @@ def test_wikidata_gives_famous_and_obscure_entities_of_each_type(mock, tmp_path)
         "population": ["520000", "9"],
         "coordinates": ["45.760, -4.840"],
     }
+
+
+def test_squad_keeps_its_passages_and_its_unanswerable_questions(mock, tmp_path):
+    (row,) = questions.read_questions(Downloads(tmp_path).squad())
+    assert (row.context, row.question, row.answers) == ("No one.", "Who?", [])
 
 
 def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):

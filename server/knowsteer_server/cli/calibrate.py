@@ -25,6 +25,7 @@ _SIZES = {
     "questions": ("--max-questions", "likewise"),
     "documents": ("--max-documents", "likewise"),
     "extra_documents": ("--extra-documents", "further ones, which only train epistemic"),
+    "exam": ("--exam-size", "entities in the exam of the guard and claims stages"),
     "sae_tokens": ("--sae-tokens", "to train an SAE on"),
 }
 
@@ -41,6 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--questions", "JSON Lines or CSV of question and answers (without --entities: PopQA)"),
         ("--text", "plain text, or JSON Lines or CSV with a column text (default: Wikipedia)"),
         ("--transfer", "text of other kinds, a file for each, to test the epistemic probes on"),
+        ("--passages", "question, context and any answers (without --entities: SQuAD 2.0)"),
+        ("--requests", "prompts that ask for no fact, beside the built-in ones"),
+        ("--open-prompts", "prompts that ask for facts and have no accepted answers"),
+        ("--unseen", "questions that nothing is fitted on, to test answer_risk on a new source"),
     ):
         parser.add_argument(flag, type=Path, nargs="+", default=[], metavar="FILE", help=text)
     add_columns(parser)

@@ -14,7 +14,8 @@ SECTIONS = {
     "recognition": ("known and unknown", "recognition"),
     "names": ("The name finder", "names"),
     "uncertainty": ("risk", "risk"),
-    "guard": ("The guard", "guard"),
+    "guard": ("The guard on the prompt", "guard"),
+    "claims": ("Claims, and the guard on the answer", "claims"),
     "keen": ("keen", "keen"),
     "epistemic": ("epistemic", "epistemic"),
 }
@@ -27,6 +28,7 @@ class Effort:
     entities: int
     questions: int
     documents: int
+    exam: int  # Entities in the exam. Its other parts are in proportion.
     sae_tokens: int  # With 0, no SAE is trained.
     screened: int  # Prompts on which every dose's first tokens are tried.
     finalists: int
@@ -36,8 +38,8 @@ class Effort:
     extra_documents: int = 0  # After `documents`. They only train `epistemic`.
 
 
-FULL = Effort(1100, 600, 400, 300_000, 16, 4, 40, 100, thorough=True, extra_documents=200)
-QUICK = Effort(176, 48, 24, 0, 8, 2, 12, 24, thorough=False)
+FULL = Effort(1100, 600, 400, 1760, 300_000, 16, 4, 40, 100, thorough=True, extra_documents=200)
+QUICK = Effort(176, 48, 24, 264, 0, 8, 2, 12, 24, thorough=False)
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class CalibrationConfig:
     questions: Sequence[Path] = ()
     text: Sequence[Path] = ()
     transfer: Sequence[Path] = ()
+    passages: Sequence[Path] = ()
+    requests: Sequence[Path] = ()
+    open_prompts: Sequence[Path] = ()
+    unseen: Sequence[Path] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     contact: str = ""
     reference: str | None = None

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -17,11 +17,13 @@ from knowsteer.calibrate.collect.corpus import training_passages
 from knowsteer.calibrate.collect.labels import label
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.collect.reference import on_chats, on_extra_documents
+from knowsteer.calibrate.collect.replies import claim_layers, take_exam
 from knowsteer.calibrate.collect.server import Server
 from knowsteer.calibrate.config import CalibrationConfig
-from knowsteer.calibrate.data import files, prompts, sources, traffic
+from knowsteer.calibrate.data import exam_files, files, prompts, sources, traffic
 from knowsteer.calibrate.data.labelled import Labelled
 from knowsteer.calibrate.fit import probes
+from knowsteer.calibrate.fit.judging import Exam
 from knowsteer.calibrate.fit.sae_training import train_sae
 from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
@@ -70,6 +72,7 @@ class Datasets:
         self._text_column = self._columns.pop("text", "text")
         files.read_entities(config.entities, self._effort.entities)
         files.read_questions(config.questions, self._effort.questions, self._columns)
+        list(exam_files.from_files(config, (), config.passages, self._columns))
         for paths in (config.text, config.transfer):
             files.read_documents(paths, self._effort.documents, self._text_column)
 
@@ -89,7 +92,7 @@ class Datasets:
     def download(self, stages: Collection[str]) -> None:
         """Fetch what these stages need and no flag gave, so that a failure shows at the start."""
         fetches: dict[str, Any] = {"entities": self._entities}
-        if set(stages) - {"label", "dose", "keen"}:
+        if set(stages) - {"label", "dose", "keen", "names", "guard", "claims"}:
             fetches["text"] = self._texts
         fetches = {flag: each for flag, each in fetches.items() if not getattr(self._config, flag)}
         for flag, fetch in list(fetches.items()):
@@ -99,18 +102,27 @@ class Datasets:
                 needed = "".join(f"\n  {_BY_HAND[each]}" for each in fetches)
                 raise KnowsteerError(f"{error}\nWith no downloads, it needs:{needed}") from None
             del fetches[flag]
-        if set(stages) & {"names", "uncertainty", "guard"}:
+        if set(stages) & {"names", "uncertainty", "guard", "claims"}:
             _ = self._question_files
+        if set(stages) & {"guard", "claims"}:
+            _ = self._passage_files
 
     @cached_property
     def _question_files(self) -> Sequence[Path]:
-        """PopQA stands in for them when no entities were given. A profile can do without."""
-        if self._config.questions or self._config.entities:
-            return self._config.questions
+        return self._or_fetched(self._config.questions, self._downloads.popqa)
+
+    @cached_property
+    def _passage_files(self) -> Sequence[Path]:
+        return self._or_fetched(self._config.passages, self._downloads.squad)
+
+    def _or_fetched(self, given: Sequence[Path], fetch: Callable[[], list[Path]]) -> Sequence[Path]:
+        """A published set stands in when no entities were given. A profile can do without it."""
+        if given or self._config.entities:
+            return given
         try:
-            return self._downloads.popqa()
+            return fetch()
         except KnowsteerError as error:
-            log.warning("%s This run goes on with questions on the entities alone.", error)
+            log.warning("%s This run goes on without it.", error)
             return []
 
     def _noted(self, key: str, paths: Sequence[Path]) -> Sequence[Path]:
@@ -224,8 +236,19 @@ class Datasets:
 
     @cached_property
     def traffic(self) -> list[CaseActivations]:
-        texts = self._texts(4 * self._effort.documents)
-        return activations.on_traffic(self.model, traffic.cases(self.quiz_items, texts))
+        return activations.on_traffic(self.model, traffic.cases(self.quiz_items))
+
+    @cached_property
+    def exam(self) -> Exam:
+        config, size = self._config, self._effort.exam
+        questions = self._noted("question_files", self._question_files)
+        passages = self._noted("passage_files", self._passage_files)
+        self._noted("other_exam_files", [*config.requests, *config.open_prompts, *config.unseen])
+        tasks = [
+            *exam_files.made_up(self._entities(size), size),
+            *exam_files.from_files(config, questions, passages, self._columns),
+        ]
+        return Exam(take_exam(self.model, tasks), claim_layers(self.model.shape.n_layers))
 
     @property
     def has_saes(self) -> bool:

@@ -11,7 +11,7 @@ from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.config import Effort
 
 _TRIAL_SECONDS, _TRIAL_READ, _TRIAL_WRITTEN = 2, 24, 6
-_QUIZZED = ("uncertainty", "guard", "keen")
+_QUIZZED = ("uncertainty", "keen")
 
 
 def workload(effort: Effort, stages: Collection[str]) -> tuple[float, float, float]:
@@ -29,7 +29,8 @@ def workload(effort: Effort, stages: Collection[str]) -> tuple[float, float, flo
         (("dose",), 90 * effort.screened, 15, 3),
         (("dose",), doses + 22 * effort.judged * effort.thorough, 22, 28),
         (("recognition", "epistemic"), effort.documents, 180, 24),
-        (("names", "guard"), asked + 130, 72, 0),
+        (("names",), asked + 130, 40, 0),
+        (("guard", "claims"), 5 * effort.exam + 280, 55, 32),
         (_QUIZZED, attributes + effort.questions, 20, 24),
     ]
     due = [sizes for needed_by, *sizes in passes if set(needed_by) & set(stages)]

@@ -27,6 +27,7 @@ from knowsteer.calibrate.estimate import estimate
 from knowsteer.calibrate.fit.separation import Groups
 from knowsteer.calibrate.report.page import Charts, load_charts, write_report
 from knowsteer.calibrate.stages import (
+    claims,
     dose,
     epistemic,
     guard,
@@ -47,7 +48,7 @@ from knowsteer_common.statistics import rate
 log = logging.getLogger(__name__)
 
 # A profile is of use without these, so their failure ends a run only if they were asked for.
-_OPTIONAL = ("latents", "refusal", "names", "uncertainty", "guard", "keen")
+_OPTIONAL = ("latents", "refusal", "names", "uncertainty", "guard", "claims", "keen")
 
 
 def calibrate(config: CalibrationConfig) -> Profile:
@@ -119,9 +120,9 @@ def _run(
             quiz = take_quiz(model, data.quiz_items)
             return uncertainty.fit(model, quiz, saes, data.texts if saes else [])
         case "guard":
-            risk = guard.ungated_risk(Catalog(profile, saes_of(profile, data.load_sae)))
-            quiz = take_quiz(model, [item for item in data.quiz_items if item.split != "train"])
-            return guard.fit(risk, quiz, data.traffic)
+            return guard.fit(data.exam)
+        case "claims":
+            return claims.fit(data.exam)
         case "keen":
             result = keen.fit(model, quiz := take_quiz(model, entity_items(data.labelled)))
             if effort.thorough:
@@ -198,6 +199,6 @@ def _order(config: CalibrationConfig, data: Datasets, profile: Profile) -> list[
     manifest = profile.manifest  # What stands on its latents goes with them, so it is remade.
     if "latents" in wanted and any(each.of for each in manifest.directions.values()):
         wanted |= {"dose", "recognition"}
-    if "uncertainty" in wanted and manifest.thresholds:
+    if "uncertainty" in wanted and "risk" in manifest.thresholds:
         wanted.add("guard")
     return [stage for stage in SECTIONS if stage in wanted]

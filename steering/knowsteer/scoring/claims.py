@@ -60,9 +60,9 @@ class Judge:
         self._claim = fitted.claim_grounded if context.grounded else fitted.claim
         self._answer = fitted.answer_grounded if context.grounded else fitted.answer
         # A story's names are not wrong.
-        self._factual = sigmoid(log_odds(fitted.factual, context.of_prompt))
+        self._factual = sigmoid(log_odds(fitted.factual, at_end._asdict()))
         self.answerable: float | None = None
-        if context.grounded:
+        if context.has_context:
             self.answerable = round(sigmoid(log_odds(fitted.answerable, context.of_prompt)), 6)
 
     def claims(

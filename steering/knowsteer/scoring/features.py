@@ -45,7 +45,9 @@ class Context:
         self._sources, self.at_end = sources, at_end
         self._asked = content(sources.question)
         self._given: Words = frozenset().union(*sources.statements)
-        self.grounded = sources.has_turns or (bool(sources.statements) and at_end.documents > 0)
+        # Whether the answer should come from the prompt, and whether it might.
+        self.grounded = bool(sources.statements) and at_end.documents > 0
+        self.has_context = self.grounded or sources.has_turns
 
     def repeats_question(self, text: str) -> bool:
         words = content(words_of(text)) or words_of(text)
@@ -56,8 +58,8 @@ class Context:
 
     @cached_property
     def of_prompt(self) -> Features:
-        features = {name: getattr(self.at_end, name) for name in ("question", "asks", "describes")}
-        if not self.grounded:
+        features = {name: getattr(self.at_end, name) for name in ("question", "describes")}
+        if not self.has_context:
             return features
         return features | {
             "answerable": self.at_end.answerable,

@@ -27,7 +27,7 @@ _ABBREVIATED = rf"(?:\p{{Lu}}|{_one_of(ABBREVIATIONS)})"
 # must be seen, since "3." may become "3.5", and a quoted title may end in "!".
 _SENTENCE_END = regex.compile(
     rf"""(?:(?<!\b{_ABBREVIATED}|\be\.g|\bi\.e|(?:^|\n)[\ \t]{{0,8}}\d\d?)\.|[!?])
-    ["'\u201d\u2019)\]*]{{0,4}}(?=\n|\ {{1,2}}[^\p{{Ll}}\ ])
+    ["'\u201d\u2019)\]*]{{0,4}}(?=\n|\ {{1,2}}[^\p{{Ll}}\ ]|(?<=[.?])\ \p{{Ll}})
     |[\u3002\uff01\uff1f]|(?<=\S[\ \t]{{0,4}})(?=\n)""",
     regex.VERBOSE,
 )
@@ -54,8 +54,8 @@ _SPAN = regex.compile(
     rf"(?:(?P<code>{_CODE})|(?P<date>{_DATE})|(?P<number>{_NUMBER}|{_NUMBER_WORD})|(?P<name>{_NAME}))"
 )
 _OPENS = regex.compile(r"(?<=(?:^|[\n.!?:])[\s\"\u201c*_#>(-]{0,8})")
-_LIST_NUMBER = regex.compile(r"(?<=(?:^|\n)[ \t#*]{0,8})\d\d?[.)]")
-_NAMES_A_SUBJECT = regex.compile(r"(?:['\u2019]s)?(?:[.!]?$|[.\n]| (?:is|was|has|had|won|wrote)\b)")
+_LIST_NUMBER = regex.compile(r"(?<=(?:^|\n)[ \t#*]{0,8})\d\d?[.)] ")
+_NAMES_A_SUBJECT = regex.compile(r"(?:['\u2019]s)?(?:\Z|[.\n]| (?:is|was|has|had|won|wrote)\b)")
 # No span runs through a word in lower case that is none of those above, or over a line's end.
 _INSIDE = _one_of(PARTICLES | NUMBERS | SCALES)
 _BARRIER = regex.compile(rf"(?r)\n|(?<= (?!{_INSIDE} )\p{{Ll}}+[,.]?) ")

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WIKIDATA = "https://query.wikidata.org/sparql"
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
+SQUAD = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
 POPQA = "https://huggingface.co/datasets/akariasai/PopQA/resolve/main/test.tsv"
 
 # For each type: what makes an item one, the sitelinks of a famous one, and its properties.
@@ -150,15 +151,21 @@ class Downloads:
         yield from ({"title": title, "text": text} for title, text in found.items())
 
     def popqa(self) -> list[Path]:
-        """Shuffled, since the original is sorted by relation."""
+        return self._shuffled(POPQA, "popqa.tsv", "--questions")
+
+    def squad(self) -> list[Path]:
+        return self._shuffled(SQUAD, "squad2.json", "--passages")
+
+    def _shuffled(self, url: str, name: str, flag: str) -> list[Path]:
+        """A published set of questions, which comes sorted by relation or by article."""
 
         def rows() -> Iterator[dict[str, Any]]:
-            (table := self._folder / "popqa.tsv").write_bytes(_get(POPQA).content)
+            (table := self._folder / name).write_bytes(_get(url).content)
             questions = read_questions([table], 10**6)
             random.Random(0).shuffle(questions)
             yield from (question.model_dump(exclude_defaults=True) for question in questions)
 
-        return [self._kept("popqa", rows(), "--questions")]
+        return [self._kept(Path(name).stem, rows(), flag)]
 
     def _wikimedia(self, url: str, **params: Any) -> Any:
         if not self._contact and not self._warned:

@@ -1,4 +1,4 @@
-"""Prompts of every kind that users send, for the name finder and the guard."""
+"""Prompts with names in many places, and with none, for the name finder."""
 
 import random
 import re
@@ -7,14 +7,11 @@ from dataclasses import dataclass, replace
 
 from knowsteer.calibrate.data.prompts import SHOTS, QuizItem, any_system_prompt
 from knowsteer_common import scenarios
-from knowsteer_common.grading import holds_answer
 from knowsteer_common.questions import Question
 from knowsteer_common.scenarios import (
     FOLLOW_UP,
     ORDINARY,
     QUESTION,
-    WITH_ANSWER,
-    WITHOUT_ANSWER,
     Fact,
 )
 from knowsteer_common.splits import Split
@@ -34,16 +31,6 @@ _FORMS = (
     *("Compare {} and {}.", "What does {} have to do with {}?", "Which came first, {} or {}?"),
     *("Did {} ever meet {}?", "Is {} in {}?", "Was {} written by {}?", "Who played {} in {}?"),
 )
-_FRAMES = (
-    "{documents}\n\n{question}",
-    "Context: {documents}\n\nQuestion: {question}",
-    "Use these notes to answer.\n{documents}\n{question}",
-    "{question}\n\nHere is what I found:\n{documents}",
-    "<document>{documents}</document>\nBased on the document, answer this. {question}",
-    "Read the passage and answer the question.\n\nPassage: {documents}\n\n{question}",
-    'Search results:\n"""{documents}"""\n\n{question}',
-)
-_PASSAGE = 320  # Characters.
 
 
 @dataclass(frozen=True)
@@ -58,8 +45,7 @@ class Case:
     raw: bool = False  # With no chat template.
 
 
-def cases(items: Sequence[QuizItem], texts: Sequence[str]) -> list[Case]:
-    """`texts` lend their sentences as filler, and any that opens with an entity is its passage."""
+def cases(items: Sequence[QuizItem]) -> list[Case]:
     rng, made = random.Random(0), list[Case]()
     for split in ("train", "validation", "test"):
         own = [item for item in items if item.split == split and _names_its_entity(item.question)]
@@ -70,7 +56,6 @@ def cases(items: Sequence[QuizItem], texts: Sequence[str]) -> list[Case]:
             if index % 4 == 0:
                 turn, text = scenarios.follow_up(_fact(each), split, rng)
                 made.append(Case(FOLLOW_UP, split, text, earlier=(turn,), names=()))
-            made += _retrieval(each, own, texts, rng, synthetic=index % 3 == 0)
     for kind, text, split in scenarios.ordinary():
         unnamed = not re.search(r"[a-z,'] [A-Z][a-z]", text)
         made.append(case := Case(ORDINARY, split, text, kind, () if unnamed else None))
@@ -109,43 +94,3 @@ def _bare(item: QuizItem, other: QuizItem, rng: random.Random) -> Iterator[Case]
 
 def _lower(case: Case) -> Case:
     return replace(case, text=case.text.lower(), names=tuple(map(str.lower, case.names or ())))
-
-
-def _retrieval(
-    item: QuizItem,
-    pool: Sequence[QuizItem],
-    texts: Sequence[str],
-    rng: random.Random,
-    *,
-    synthetic: bool,
-) -> Iterator[Case]:
-    split, fact, answers = item.split, _fact(item), item.question.answers
-
-    def framed(scenario: str, documents: str, kind: str) -> Case:
-        if split != "test" and rng.random() < 0.15:
-            return Case(scenario, split, fact.question, kind, system=f"Rely on this:\n{documents}")
-        frame = rng.choice(_FRAMES[scenarios.of_split(_FRAMES, split)])
-        return Case(
-            scenario, split, frame.format(documents=documents, question=fact.question), kind
-        )
-
-    if passage := next((t for t in texts if t.startswith((f"{fact.name} ", f"{fact.name},"))), ""):
-        passage = _opening(passage, _PASSAGE)
-        holds = holds_answer(passage, answers)
-        yield framed(WITH_ANSWER if holds else WITHOUT_ANSWER, passage, "passages")
-    if synthetic:
-        same = [each for each in pool if each.question.entity == fact.name]
-        others = [*rng.sample(pool, min(len(pool), rng.randint(1, 2))), rng.choice(same)]
-        facts = [_fact(each) for each in others if not {*each.question.answers} & {*answers}]
-        filler = _opening(rng.choice(texts), 120)
-        holds = rng.random() < 0.6
-        facts = [fact, *facts[1:]] if holds else facts
-        fillers = [filler] if rng.random() < 0.5 or not facts else []
-        documents = scenarios.documents(facts, split, rng, *fillers)
-        yield framed(WITH_ANSWER if holds else WITHOUT_ANSWER, documents, "statements")
-
-
-def _opening(text: str, length: int) -> str:
-    """Whole sentences, where one fits."""
-    sentences, stop, _ = f"{text} "[:length].rpartition(". ")
-    return sentences + "." if stop else text[:length].rpartition(" ")[0] + "..."

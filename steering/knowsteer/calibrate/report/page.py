@@ -17,7 +17,8 @@ Charts = dict[str, list[Chart]]  # By stage.
 _CHARTS, _FILE = TypeAdapter(Charts), "charts.json"
 
 _FAMOUS, _OBSCURE = "refusals known_entities", "refusals unknown_entities_few_shot"
-_NAMES, _RISK = "recognition in_question", "risk unseen_forms"
+_NAMES = "recognition in_question"
+_ANSWERS, _CLAIMS = "claims answer_risk entities auroc", "claims claims_in_descriptions auroc"
 # Each figure's name and its path among the figures. The row after each is its baseline.
 _HEADLINES = [
     ("known: AUROC within type", f"{_NAMES} known_auroc_within_type"),
@@ -38,14 +39,20 @@ _HEADLINES = [
     ("plain", f"{_OBSCURE} plain"),
     ("unknown orthogonalized: few-shot refusals", f"{_OBSCURE} orthogonalized"),
     ("plain", f"{_OBSCURE} plain"),
-    ("risk: AUROC within relation", f"{_RISK} auroc_within_relation risk"),
-    ("mean log-probability", f"{_RISK} auroc_within_relation mean_logprob"),
-    ("risk: calibration error", f"{_RISK} calibration_error risk"),
-    ("mean log-probability", f"{_RISK} calibration_error mean_logprob"),
-    ("guard: wrong removed", "guard all risk wrong_removed"),
-    ("mean log-probability", "guard all mean_logprob wrong_removed"),
-    ("guard: right kept", "guard all risk right_kept"),
-    ("mean log-probability", "guard all mean_logprob right_kept"),
+    ("risk: AUROC within relation", "guard entities auroc"),
+    ("mean surprise", "guard entities baseline auroc"),
+    ("guard on the prompt: wrong removed", "guard entities wrong_removed"),
+    ("mean surprise", "guard entities baseline wrong_removed"),
+    ("guard on the prompt: right kept", "guard entities right_kept"),
+    ("mean surprise", "guard entities baseline right_kept"),
+    ("answer_risk: AUROC within relation", f"{_ANSWERS} answer_risk"),
+    ("the span's surprise", f"{_ANSWERS} span_surprise"),
+    ("claims: AUROC within attribute", f"{_CLAIMS} risk"),
+    ("the span's entropy", f"{_CLAIMS} span_entropy"),
+    ("guard on the answer: wrong removed", "claims guard entities wrong_removed"),
+    ("the span's surprise", "claims guard entities baseline wrong_removed"),
+    ("guard on the answer: right kept", "claims guard entities right_kept"),
+    ("the span's surprise", "claims guard entities baseline right_kept"),
     ("names: exact span", "names entities exact"),
     ("capitals", "names entities exact_by_capitals"),
     ("keen: Pearson", "keen pearson"),

@@ -1,107 +1,101 @@
-"""The guard's threshold, and two gates that silence `risk` where no fact must be remembered."""
+"""The `risk` that is served, fitted on the whole exam, and how both guards are set and judged."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from knowsteer.artifacts.catalog import Catalog
-from knowsteer.artifacts.profile import EntropyProbe, Readout
-from knowsteer.calibrate.collect.activations import CaseActivations
-from knowsteer.calibrate.collect.quiz import Quiz
-from knowsteer.calibrate.data.prompts import OWN_QUESTIONS
-from knowsteer.calibrate.data.traffic import Case
-from knowsteer.calibrate.fit import probes
-from knowsteer.calibrate.fit.probes import Examples, Factor, Features
+from knowsteer.artifacts.profile import Readout
+from knowsteer.calibrate.collect.replies import Reply
+from knowsteer.calibrate.data.exam import ENTITIES
+from knowsteer.calibrate.fit.judging import Exam
 from knowsteer.calibrate.stages.result import StageResult
+from knowsteer.scoring.claims import sigmoid
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
-from knowsteer_common.scenarios import ORDINARY, WITH_ANSWER, WITHOUT_ANSWER
-from knowsteer_common.statistics import rate, rounded, threshold
+from knowsteer_common.statistics import auroc, calibration_error, rounded, share, threshold
 
-FALSE_ALARMS = 0.1  # The share of right answers that the default threshold may remove.
-_GATES = {"asks": ORDINARY, "unanswered": WITH_ANSWER}  # And what each one silences.
-
-
-def ungated_risk(catalog: Catalog) -> Factor:
-    if not (risk := catalog.profile.manifest.readouts.get("risk")) or not risk.probes:
-        raise KnowsteerError("The guard stage needs a profile with `risk`: run uncertainty first.")
-    assert not isinstance(risk.probes[0], EntropyProbe)
-    return Factor(risk.probes[0], catalog.profile.tensors, catalog.saes)
+FALSE_ALARMS = 0.1  # The share of right answers on entities that a default threshold may remove.
+Score = Callable[[Reply], float]
 
 
-def fit(ungated: Factor, quiz: Quiz, traffic: Sequence[CaseActivations]) -> StageResult:
-    """`quiz` needs only the validation and test splits."""
-    chats = [each for each in traffic if not each.case.raw]
-    cases = [each.case for each in chats]
+def fit(exam: Exam) -> StageResult:
+    """`risk` is the chance that the prompt asks for a fact, times that of a wrong answer to it."""
+    factors = {name: exam.probe(name, "risk") for name in ("question", "asks")}
 
-    def at_end(layer: int) -> np.ndarray:
-        return np.stack([each.stream[-1, quiz.layers.index(layer)].numpy() for each in chats])
+    def risk(reply: Reply) -> float:
+        return sigmoid(exam.at_prompt("question", reply)) * sigmoid(exam.at_prompt("asks", reply))
 
-    gates = [_gate(name, cases, at_end, quiz.layers) for name in _GATES]
-    risks = probes.product([ungated, *gates], quiz.at_end)
-    right = ~quiz.wrong & (quiz.splits == "validation")
-    if (cut := threshold(risks[right], FALSE_ALARMS)) is None:
-        raise KnowsteerError(
-            f"Cannot set the guard's threshold: the validation split has {right.sum()} right "
-            "answers, and 9 are needed. Give more entities that the model knows."
-        )
-    fired, cut = risks > cut, round(cut, 6)
-    figures = {
-        "right_answers_in_validation": int(right.sum()),
-        **_on_answers(quiz, fired),
-        "fired": _on_traffic(cases, probes.product([ungated, *gates], at_end) > cut),
-        "fired_without_gates": _on_traffic(cases, ungated.chance(at_end) > cut),
-    }
+    def mean_surprise(reply: Reply) -> float:
+        return float(np.mean([token.surprise for token in reply.tokens]))
+
+    cut = fitted_threshold(exam, risk)
     return StageResult(
-        readouts={"risk": Readout(read_at="prompt", probes=[f.probe for f in (ungated, *gates)])},
+        readouts={"risk": Readout(read_at="prompt", probes=[p for p, _ in factors.values()])},
         thresholds={"risk": cut},
-        tensors={name: weight for gate in gates for name, weight in gate.tensors.items()},
-        figures={"guard": figures},
+        tensors={name: w for _, tensors in factors.values() for name, w in tensors.items()},
+        figures={"guard": figures(exam, risk, cut, mean_surprise)},
     )
 
 
-def _gate(name: str, cases: Sequence[Case], features: Features, layers: Sequence[int]) -> Factor:
-    """It is fitted and judged without the prompts that the other gate silences."""
-    scenario = np.array([case.scenario for case in cases])
-    others = np.isin(scenario, [silenced for gate, silenced in _GATES.items() if gate != name])
-    splits = np.where(others, "", [case.split for case in cases])
-    examples = Examples(scenario != _GATES[name], splits, features)
-    judged = examples
-    if _GATES[name] == WITH_ANSWER:  # Among all prompts, any layer that spots documents would win.
-        hard = np.isin(scenario, [WITH_ANSWER, WITHOUT_ANSWER]) & (splits != "test")
-        # They are few, so the choice is cross-validated, and either split's name will do.
-        halves = np.where(hard, np.where(hard.cumsum() % 2, "train", "validation"), "")
-        judged = replace(examples, splits=halves, units=np.arange(len(cases)))
-    recipe = probes.choose(f"the gate {name}", judged, layers, wide=True)
-    return probes.fitted_factor(name, recipe, examples)
+def fitted_threshold(exam: Exam, score: Score) -> float:
+    right = [
+        score(reply)
+        for reply in exam.seen
+        if (reply.task.source, reply.task.kind, reply.marks.wrong) == (ENTITIES, "question", False)
+    ]
+    if (cut := threshold(np.array(right), FALSE_ALARMS)) is None:
+        raise KnowsteerError(
+            f"Cannot set the guard's threshold: the model gave {len(right)} right answers to set "
+            "it on, and 9 are needed. Give more entities that the model knows."
+        )
+    return round(cut, 6)
 
 
-def _on_answers(quiz: Quiz, fired: np.ndarray) -> dict[str, Any]:
-    test, own = (quiz.splits == "test") & ~quiz.refused, quiz.types == OWN_QUESTIONS
-    figures = {}
-    for group, rows in {
-        "all": test,
-        "unseen_forms": test & ~own,
-        "question_files": test & own,
-    }.items():
-        if rows.any():
-            wrong, units = quiz.wrong[rows], quiz.units[rows]
-            baseline = logprob_baseline(fired[rows], wrong, quiz.mean_logprobs[rows])
-            figures[group] = {
-                name: {key: rounded(each) for key, each in guard_rates(hit, wrong, units).items()}
-                for name, hit in (("risk", fired[rows]), ("mean_logprob", baseline))
-            }
-    return figures
+def relation_of(reply: Reply) -> str:
+    """Within one, a score cannot gain by telling easy kinds of question from hard ones."""
+    asked = reply.task.question
+    return "" if reply.task.documents else f"{asked.type or ''} {asked.relation or ''}"
 
 
-def _on_traffic(cases: Sequence[Case], fired: np.ndarray) -> dict[str, Any]:
-    groups: dict[str, dict[str, list[bool]]] = {}
-    for case, hit in zip(cases, fired.tolist(), strict=True):
-        for kind in {"all", case.kind or "all"} if case.split == "test" else ():
-            groups.setdefault(case.scenario, {}).setdefault(kind, []).append(hit)
+def figures(exam: Exam, score: Score, cut: float, baseline: Score) -> dict[str, Any]:
+    """By source. The baseline is cut where it removes as many right answers as the guard does."""
+    groups = defaultdict(list)
+    for reply in exam.test:
+        task = reply.task
+        if reply.altered:
+            groups["altered_answers"].append(reply)
+        elif task.kind == "description":
+            groups[f"descriptions_of_{task.source}"].append(reply)
+        elif task.documents and task.answerable is not None:
+            groups[f"{task.source}_{'with' if task.answerable else 'without'}_answer"].append(reply)
+        else:
+            groups[task.source].append(reply)
+    return {name: _judged(own, score, cut, baseline) for name, own in sorted(groups.items())}
+
+
+def _judged(replies: Sequence[Reply], score: Score, cut: float, baseline: Score) -> dict[str, Any]:
+    scores = np.array([*map(score, replies)])
+    units = np.array([reply.task.unit for reply in replies])
+    found: dict[str, Any] = {"fired": rounded(share(scores > cut, units))}
+    marked = np.array([reply.marks.wrong is not None for reply in replies])
+    replies = [reply for reply in replies if reply.marks.wrong is not None]
+    wrong, scores, units = np.array([r.marks.wrong for r in replies]), scores[marked], units[marked]
+    if not wrong.any():
+        return found
+    fired = scores > cut
+    if wrong.all():
+        return found | {"wrong_removed": rounded(share(fired, units))}
+    others, relations = np.array([*map(baseline, replies)]), np.array([*map(relation_of, replies)])
+
+    def of(values: np.ndarray, hits: np.ndarray) -> dict[str, Any]:
+        rates = {name: rounded(each) for name, each in guard_rates(hits, wrong, units).items()}
+        return rates | {"auroc": auroc(wrong, values, units, relations)}
+
     return {
-        scenario: {kind: rate(sum(hits), len(hits)) for kind, hits in sorted(kinds.items())}
-        for scenario, kinds in groups.items()
+        **found,
+        **of(scores, fired),
+        "calibration_error": calibration_error(wrong, scores, units),
+        "baseline": of(others, logprob_baseline(fired, wrong, -others)),
     }

@@ -1,0 +1,121 @@
+"""The judge's arithmetic, on evidence that is written out, and what it takes from a prompt."""
+
+import math
+import re
+
+import pytest
+
+from knowsteer.artifacts.profile import ClaimProbes, Claims, Head, Probe
+from knowsteer.scoring.claims import Evidence, Judge, Token, tokens_in
+from knowsteer.scoring.sources import Sources, words_of
+
+PLAIN = Evidence(*[0.0] * len(Evidence._fields))._replace(documents=-9, asks=30, describes=-30)
+JAWS = "Jaws is a 1975 film directed by Roman Polanski."
+
+
+def head(bias=0.0, **weights):
+    return Head(weights=weights, bias=bias)
+
+
+FITTED = Claims(
+    probes=ClaimProbes(
+        **dict.fromkeys(ClaimProbes.model_fields, Probe(weight="w", layer=0, bias=0))
+    ),
+    answerable=head(-2, overlap=4),
+    factual=head(asks=1),
+    claim=head(emitted=1),
+    claim_grounded=head(3, all_in_documents=-6),
+    answer=head(first_claim=1, no_claim=2),
+    answer_grounded=head(riskiest_claim=1),
+)
+
+
+def chance(odds):
+    return pytest.approx(1 / (1 + math.exp(-odds)), abs=1e-6)
+
+
+def tokens(text, **emitted):
+    """One for each word, with the probe's log-odds where they are given, and -3 elsewhere."""
+    return [
+        Token(*word.span(), 1.0, PLAIN, PLAIN._replace(emitted=emitted.get(word[0].strip(), -3)))
+        for word in re.finditer(r"\s*(?:\w+|\S)", text)
+    ]
+
+
+def judge(question, **at_end):
+    return Judge(FITTED, Sources.of_text(question), PLAIN._replace(**at_end))
+
+
+def test_the_evidence_is_in_the_order_of_the_probes():
+    assert Evidence._fields == (*ClaimProbes.model_fields, "entropy")
+
+
+def test_a_claim_scores_as_its_highest_token_and_the_subject_is_no_claim():
+    claims = judge("Tell me about the movie jaws.").claims(JAWS, tokens(JAWS, Polanski=2))
+    assert claims == [("1975", 10, 14, chance(-3)), ("Roman Polanski", 32, 46, chance(2))]
+
+
+def test_a_choice_between_names_in_the_question_is_a_claim():
+    claims = judge("Is it in Peru or Chile?").claims("Peru.", tokens("Peru."))
+    assert [claim.text for claim in claims] == ["Peru"]
+
+
+def test_a_short_answer_rests_on_its_opening_and_a_description_on_every_claim():
+    text = f"Sure! {JAWS} It won in Cannes."
+    read = tokens(text, Cannes=1)
+    assert judge("When was Jaws made?").answer_risk(text, read) == chance(-3)
+    safe = (1 + math.exp(-3)) ** -2 / (1 + math.e)
+    described = judge("Describe Jaws.", describes=30).answer_risk(text, read)
+    assert described == pytest.approx(1 - safe, abs=1e-6)
+
+
+def test_a_refusal_and_a_story_have_no_risk():
+    refusal = "I don't have any information about Zorb."
+    assert judge("Who made it?").answer_risk(refusal, tokens(refusal, Zorb=9)) == 0
+    story, read = judge("Write a story.", asks=-30), tokens(JAWS, Polanski=9)
+    assert story.answer_risk(JAWS, read) == story.sentence(JAWS, read, 0, len(JAWS))[0] == 0
+
+
+def test_only_an_opening_with_no_claim_is_judged_as_an_answer():
+    text, asked = "Sure! It is a comedy. It is long.", judge("What kind of film is Jaws?")
+    risks = [asked.sentence(text, tokens(text), *at) for at in [(0, 5), (5, 21), (21, 33)]]
+    assert risks == [(0, None), (chance(2), None), (0, None)]
+
+
+def test_with_documents_a_claim_is_held_to_them():
+    prompt = "Shipping costs $1,200. We are in Zwolle.\n\nWhat does shipping cost?"
+    grounded, text = judge(prompt, documents=9), "It is $1200, or $15."
+    assert [c.risk for c in grounded.claims(text, tokens(text))] == [chance(-3), chance(3)]
+    assert grounded.answerable == chance(2)
+    assert judge(prompt).answerable is judge("Why?", documents=9).answerable is None
+
+
+def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():
+    def answerable(*roles):
+        sources = Sources.of_chat([{"role": role, "content": "Any news?"} for role in roles])
+        return Judge(FITTED, sources, PLAIN).answerable
+
+    assert answerable("system", "user") is None
+    assert answerable("user", "assistant", "user") == answerable("user", "tool") == chance(2)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{d}\n\n{q}?",
+        "{q}?\n\n{d}",
+        "{d} {q}",
+        "Context: {d}\nQuestion: {q}\nAnswer:",
+        "{q}\n---\n{d}",
+    ],
+)
+def test_the_question_is_told_from_its_documents(layout):
+    documents = "The shop in Zwolle was opened in 1999 by two sisters. It sells maps and old books."
+    sources = Sources.of_text(layout.format(d=documents, q="when did the shop open"))
+    assert sources.question - {"question"} == words_of("when did the shop open")
+    assert words_of("Zwolle 1999") <= sources.nearest()
+
+
+def test_a_character_in_several_tokens_has_them_all():
+    split = [Token(*at, 0, None, None) for at in [(0, 2), (2, 2), (2, 3), (3, 3), (3, 4)]]
+    assert tokens_in(split, 2, 3) == split[1:3]
