@@ -31,7 +31,7 @@ FITTED = Claims(
 
 
 def chance(odds):
-    return pytest.approx(1 / (1 + math.exp(-odds)), abs=1e-6)
+    return pytest.approx(1 / (1 + math.exp(-odds)), abs=2e-6)
 
 
 def tokens(text, **emitted):
@@ -88,6 +88,11 @@ def test_with_documents_a_claim_is_held_to_them():
     assert [c.risk for c in grounded.claims(text, tokens(text))] == [chance(-3), chance(3)]
     assert grounded.answerable == chance(2)
     assert judge(prompt).answerable is judge("Why?", documents=9).answerable is None
+
+
+def test_what_a_summary_adds_to_its_source_is_not_silenced():
+    summary, text = judge("Sum it up.\n\nWe sold 12 maps today.", documents=9, asks=-30), "12 or 15"
+    assert [c.risk * 2 for c in summary.claims(text, tokens(text))] == [0, chance(3)]
 
 
 def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():

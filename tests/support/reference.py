@@ -175,11 +175,19 @@ class Reference:
         return value if value > threshold else 0.0
 
     def logit(self, probe, run, position):
-        if hasattr(probe, "scale"):
+        if hasattr(probe, "of"):
             return probe.scale * self._activation(probe.of, run, position) + probe.bias
-        return probe.bias + sum(
-            float(run.streams[term.layer][position].numpy() @ self.profile.tensors[term.weight])
-            for term in (probe, *(probe.plus or []))
+        logprobs = run.logprobs[position]
+        entropy = float(-(logprobs.exp() * logprobs).sum())
+        if hasattr(probe, "scale"):
+            return probe.scale * entropy + probe.bias
+        return (
+            probe.bias
+            + (probe.entropy or 0) * entropy
+            + sum(
+                float(run.streams[term.layer][position].numpy() @ self.profile.tensors[term.weight])
+                for term in (probe, *(probe.plus or []))
+            )
         )
 
     def greedy(self, tokens, steps, count):

@@ -14,6 +14,8 @@ from knowsteer_common.refusal import PLEASANTRY, classify
 
 __all__ = ["Claim", "Evidence", "Judge", "Token"]
 _LONGEST_OPENING = 600  # Characters.
+# A summary asks for no fact, but what it adds to its source may be one, or only a heading or a sum.
+_MEANT_AS_FACT = 0.5
 
 
 class Claim(NamedTuple):
@@ -69,10 +71,12 @@ class Judge:
         self, text: str, tokens: Sequence[Token], start: int = 0, end: int | None = None
     ) -> list[Claim]:
         """Those that begin in this range of the answer."""
-        return [
-            Claim(text[s.start : s.end], s.start, s.end, round(self._factual * sigmoid(odds), 6))
-            for s, odds in self._weighed(text, tokens, start, end)
-        ]
+        found = []
+        for span, odds in self._weighed(text, tokens, start, end):
+            said = text[span.start : span.end]
+            factual = max(self._factual, _MEANT_AS_FACT * self.context.departs(said))
+            found.append(Claim(said, span.start, span.end, round(factual * sigmoid(odds), 6)))
+        return found
 
     def answer_risk(self, text: str, tokens: Sequence[Token]) -> float:
         """A short answer stands or falls with its opening, and a description with any claim."""

@@ -100,6 +100,10 @@ class Context:
             "riskiest_claim": max(risks, default=0.0),
         }
 
+    def departs(self, text: str) -> bool:
+        """Whether there are documents, and they have no word of it."""
+        return self.grounded and self._given.isdisjoint(words_of(text) - self._asked)
+
     def _support(self, text: str) -> Features:
         """How much of it the documents have, and have beside the question's own words."""
         if not self.grounded:

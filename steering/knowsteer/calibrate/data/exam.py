@@ -94,10 +94,9 @@ def _description(kind: str, name: str, source: str) -> Task:
 
 def _after_other_turns(task: Task, rng: random.Random) -> Task:
     """They hold no answer, so the model must still rely on what it knows."""
-    assert task.entity
     task, asked = replace(task, source=FOLLOW_UPS, answerable=False), task.question
     if rng.random() < 0.5:
-        fact = scenarios.Fact(asked.question, task.entity.name, asked.type, asked.relation, "")
+        fact = scenarios.Fact(asked.question, task.unit, asked.type, asked.relation, "")
         turn, text = scenarios.follow_up(fact, task.split, rng)
         return replace(task, earlier=(turn,), message=text)
     told = _filled(rng.choice(forms_of("personal", task.split))[0], rng)[0]

@@ -12,7 +12,7 @@ from knowsteer.models.loading import best_device
 from knowsteer_common.errors import KnowsteerError
 
 FOLDS = 5  # Fold 0 is the validation split, whose wordings no other fold has.
-PENALTIES = (30.0, 200.0, 1200.0)  # On standardised features, against the summed loss.
+PENALTIES = (50.0, 600.0, 3000.0)  # On standardised features, against the summed loss.
 
 
 @dataclass(frozen=True)

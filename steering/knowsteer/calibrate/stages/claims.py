@@ -41,7 +41,7 @@ def fit(exam: Exam) -> StageResult:
         own = (bounds for bounds in sentences(reply.text) if bounds[0] < last)
         return max((judge.sentence(reply.text, tokens, *each)[0] for each in own), default=0.0)
 
-    cut = guard.fitted_threshold(exam, riskiest_sentence)
+    cut = _balanced(*guard.on_entities(exam, riskiest_sentence))
     answers, claims = list(_answers(exam, fitted)), list(_claims(exam, fitted))
     figures = {
         "replies_fitted_on": len(exam.seen),
@@ -64,6 +64,13 @@ def fit(exam: Exam) -> StageResult:
                 [roc_plot(title, labels, scores), reliability_plot(title, labels, served)]
             )
     return result
+
+
+def _balanced(right: np.ndarray, wrong: np.ndarray) -> float:
+    """The threshold that keeps as large a share of right answers as it removes of wrong ones."""
+    cuts = np.unique([*right, *wrong])[:, None]
+    worse = np.minimum((right <= cuts).mean(1), (wrong > cuts).mean(1))
+    return float(cuts[worse.argmax(), 0])
 
 
 def _doubt(tokens: Sequence[Token]) -> dict[str, float]:

@@ -16,7 +16,8 @@ from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
 from knowsteer_common.statistics import auroc, calibration_error, rounded, share, threshold
 
-FALSE_ALARMS = 0.1  # The share of right answers on entities that a default threshold may remove.
+FALSE_ALARMS = 0.1  # The share of right answers on entities that `risk`'s threshold may remove.
+_FEWEST = 9
 Score = Callable[[Reply], float]
 
 
@@ -30,27 +31,26 @@ def fit(exam: Exam) -> StageResult:
     def mean_surprise(reply: Reply) -> float:
         return float(np.mean([token.surprise for token in reply.tokens]))
 
-    cut = fitted_threshold(exam, risk)
+    cut = threshold(on_entities(exam, risk)[0], FALSE_ALARMS)
+    assert cut is not None
     return StageResult(
         readouts={"risk": Readout(read_at="prompt", probes=[p for p, _ in factors.values()])},
-        thresholds={"risk": cut},
+        thresholds={"risk": round(cut, 6)},
         tensors={name: w for _, tensors in factors.values() for name, w in tensors.items()},
         figures={"guard": figures(exam, risk, cut, mean_surprise)},
     )
 
 
-def fitted_threshold(exam: Exam, score: Score) -> float:
-    right = [
-        score(reply)
-        for reply in exam.seen
-        if (reply.task.source, reply.task.kind, reply.marks.wrong) == (ENTITIES, "question", False)
-    ]
-    if (cut := threshold(np.array(right), FALSE_ALARMS)) is None:
+def on_entities(exam: Exam, score: Score) -> tuple[np.ndarray, np.ndarray]:
+    """The scores that set a threshold: those of right answers, and those of wrong ones."""
+    asked = [r for r in exam.seen if (r.task.source, r.task.kind) == (ENTITIES, "question")]
+    right, wrong = ([score(r) for r in asked if r.marks.wrong is side] for side in (False, True))
+    if min(len(right), len(wrong)) < _FEWEST:
         raise KnowsteerError(
-            f"Cannot set the guard's threshold: the model gave {len(right)} right answers to set "
-            "it on, and 9 are needed. Give more entities that the model knows."
+            f"Cannot set the guard's threshold: it needs {_FEWEST} right answers and as many wrong "
+            f"ones, and has {len(right)} and {len(wrong)}. Give more famous and obscure entities."
         )
-    return round(cut, 6)
+    return np.array(right), np.array(wrong)
 
 
 def relation_of(reply: Reply) -> str:
