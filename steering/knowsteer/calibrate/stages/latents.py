@@ -82,8 +82,9 @@ def find(
                 n_tokens: _scan(base, scan.source, sae, groups, mentions, documents)
                 for n_tokens, sae in history.items()
             }
-            figures["by_training_tokens"] = _learning(base, curve, groups, mentions, texts)
-            result.charts.append(_learning_curves(figures["by_training_tokens"]))
+            points = _learning(base, curve, groups, mentions, texts)
+            figures["by_training_tokens"] = points
+            result.charts.append(_learning_curves(points))
         result.figures["latents"][name] = figures
 
     for kind, scan in chosen.items():
