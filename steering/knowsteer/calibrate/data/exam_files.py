@@ -48,7 +48,7 @@ def from_files(
         (config.requests, 4, exam.on_request),
         (config.open_prompts, 20, exam.on_open_prompt),
     ):
-        rows = read_questions(paths, max(size // share // len(paths), 1)) if paths else ()
+        rows = read_questions(paths, max(size // share // max(len(paths), 1), 1), {"answers": ""})
         yield from (make(row.message()["content"]) for row in rows)
 
 
