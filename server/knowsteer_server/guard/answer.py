@@ -46,7 +46,9 @@ async def held(plan: PromptPlan, service: Service) -> Events:
 class _HeldChoice:
     """It takes several runs of the engine, if a sentence fails. Each continues what has left."""
 
-    answer: Answer
+    # The first run gives these.
+    _start: Start
+    _answer: Answer
 
     def __init__(self, plan: PromptPlan, service: Service, index: int) -> None:
         assert plan.request.guard
@@ -63,7 +65,7 @@ class _HeldChoice:
     async def events(self) -> Events:
         branch = Branch(self._index)
         while True:
-            resumes = self.answer if branch.run else None
+            resumes = self._answer if branch.run else None
             async with aclosing(generate(self._plan.on(branch), resumes=resumes)) as events:
                 async for event in events:
                     if isinstance(event, Start):
@@ -75,30 +77,32 @@ class _HeldChoice:
                     if passes and event.finish_reason and self._all_passed():
                         yield self._close(self._take_held())
                         return
-                    # After a retry that passes, the request's own sampling takes over again.
-                    retried = branch.varied and self._review.passed > self._failed_at
-                    if released := self._release(trailing=not retried):
+                    released = self._release(retrying=branch.varied)
+                    if released:
                         yield released
-                    if not passes or (retried and released):
+                    # After a retry that passes, the request's own sampling takes over again.
+                    if not passes or (branch.varied and released):
                         break
             rest = self._go_back()
             if not passes and not await self._try_again():
                 yield self._abstain(rest)
                 return
-            said = self.answer.steps
-            varied = not passes and self._guard.action == "retry"
-            length = sum(len(step.text) for step in said)
-            branch = Branch(self._index, [s.token for s in said], length, branch.run + 1, varied)
+            branch = self._after(branch, varied=not passes and self._guard.action == "retry")
+
+    def _after(self, branch: Branch, *, varied: bool) -> Branch:
+        said = self._answer.steps
+        length = sum(len(step.text) for step in said)
+        return Branch(self._index, [step.token for step in said], length, branch.run + 1, varied)
 
     def _hold(self, delta: Delta) -> None:
         assert delta.answer
-        self.answer, delta.choice = delta.answer, self._index
+        self._answer, delta.choice = delta.answer, self._index
         self._held_since = self._held_since if self._held else time.perf_counter()
         self._held.append(delta)
 
     def _judge(self, *, finished: bool, one: bool) -> bool:
         """Whether the sentences that are now complete pass. `one` stops after the first."""
-        review, answer = self._review, self.answer
+        review, answer = self._review, self._answer
         if finished and review.fired and not any(step.text.strip() for step in answer.steps):
             return False  # Saying nothing at all mends no answer.
         one = one and not self._request.constrained
@@ -108,13 +112,13 @@ class _HeldChoice:
         return passes is not False
 
     def _all_passed(self) -> bool:
-        return not self.answer.text[self._review.passed :].strip()
+        return not self._answer.text[self._review.passed :].strip()
 
     def _cut(self, *, trailing: bool) -> int:
         """How many steps may have left: those that passed, and any `trailing` with no new word."""
-        text, passed, cut = self.answer.text, self._review.passed, self._n_sent
+        text, passed, cut = self._answer.text, self._review.passed, self._n_sent
         passed += text.startswith("\n", passed)  # Or the next run could add to a line that passed.
-        for count, end in enumerate(self.answer.ends[cut:], cut + 1):
+        for count, end in enumerate(self._answer.ends[cut:], cut + 1):
             if end is None:
                 continue
             if text[passed:end].strip():
@@ -124,15 +128,18 @@ class _HeldChoice:
                 break
         return cut
 
-    def _release(self, *, trailing: bool) -> Delta | None:
-        """A grammar cannot be taken up halfway, so a constrained answer leaves only as a whole."""
-        if self._request.constrained or (cut := self._cut(trailing=trailing)) == self._n_sent:
+    def _release(self, *, retrying: bool) -> Delta | None:
+        """What may leave now. Nothing of a retry may, until it has passed."""
+        if self._request.constrained:  # A grammar cannot be taken up halfway.
+            return None
+        cut = self._cut(trailing=not retrying)
+        if cut == self._n_sent or (retrying and self._review.passed <= self._failed_at):
             return None
         head, tail = self._take_held().split(cut - self._n_sent)
         self._held, self._n_sent = [tail], cut
         if self._request.spec.claims:
-            sent = self.answer.ends[cut - 1] or 0
-            head.claims = self.answer.take_claims(min(sent, self._review.passed))
+            sent = self._answer.ends[cut - 1] or 0
+            head.claims = self._answer.take_claims(min(sent, self._review.passed))
         return head
 
     def _take_held(self) -> Delta:
@@ -143,13 +150,13 @@ class _HeldChoice:
 
     def _go_back(self) -> Delta:
         """Drop what is held. Returns an empty delta, with what passed but shared a held token."""
-        whole, review = self.answer, self._review
+        whole, review = self._answer, self._review
         self._service.metrics.discarded.inc(len(whole.steps) - self._n_sent)
-        self.answer = whole.go_back(self._n_sent, self._plan.answer(whole.judge))
+        self._answer = whole.go_back(self._n_sent, self._plan.answer(whole.judge))
         empty, _ = self._held[-1].split(0)
         if not self._request.constrained:
-            empty.words = whole.text[len(self.answer.text) : review.passed]
-        self._held, review.passed = [], min(review.passed, len(self.answer.text))
+            empty.words = whole.text[len(self._answer.text) : review.passed]
+        self._held, review.passed = [], min(review.passed, len(self._answer.text))
         return empty
 
     async def _try_again(self) -> bool:
@@ -168,7 +175,7 @@ class _HeldChoice:
         return True
 
     def _abstain(self, last: Delta) -> Delta:
-        said, message = self.answer.text + last.words, str(self._guard.message)
+        said, message = self._answer.text + last.words, str(self._guard.message)
         if self._request.structured:
             last.refusal = message
         elif said.count(_FENCE) % 2:  # The message is no part of the code.
@@ -179,7 +186,7 @@ class _HeldChoice:
         return self._close(last)
 
     def _close(self, last: Delta) -> Delta:
-        answer = self.answer
+        answer = self._answer
         if self._request.spec.claims:
             last.claims = answer.take_claims(len(answer.text))
             risk = answer.risk()

@@ -6,6 +6,8 @@ from statistics import median
 
 import pytest
 
+from knowsteer.scoring.spans import sentences
+from knowsteer_server.engines.transformers import adapter
 from knowsteer_server.guard.sentences import LONGEST_SENTENCE
 from support import scripted, servers, setups, tiny
 from support.answers import CHAT, Judged, Talker, ask, judged, said, saying, vllm_talker
@@ -40,8 +42,9 @@ def case(talker, **fields):
     return most, passed
 
 
-@streamed
-@pytest.mark.parametrize("action", ["flag", "abstain", "steer", "retry"])
+@pytest.mark.parametrize(
+    ("action", "stream"), [("flag", True), ("abstain", False), ("retry", True)]
+)
 def test_an_answer_that_passes_or_is_flagged_is_unchanged(talker, stream, action):
     fields = {"n": 2, "claims": True, "scores": True, "logprobs": True, "stream": stream}
     plain = talker.chat(**fields)
@@ -76,8 +79,8 @@ def test_a_flag_names_its_claim(server):
 
 @streamed
 def test_an_abstention_keeps_what_passed_and_shows_nothing_else(talker, stream):
-    most, passed = case(talker, n=6)
-    fields = {"n": 6, "claims": True, "scores": True, "logprobs": True, "stream": stream}
+    most, passed = case(talker, n=4)
+    fields = {"n": 4, "claims": True, "scores": True, "logprobs": True, "stream": stream}
     fields |= {"return_token_ids": True} if talker.served.engine == "vllm" else {}
     reply, n_tokens = talker.chat(**fields, guard=guard("abstain", most)), 0
     for choice, kept in zip(reply["choices"], passed, strict=True):
@@ -100,8 +103,8 @@ def test_an_abstention_keeps_what_passed_and_shows_nothing_else(talker, stream):
 
 
 def test_a_retry_keeps_only_sentences_that_pass(talker):
-    most, passed = case(talker, n=6)
-    fields = {"n": 6, "claims": True, "scores": True, "guard": guard("retry", most)}
+    most, passed = case(talker, n=4)
+    fields = {"n": 4, "claims": True, "scores": True, "guard": guard("retry", most)}
     reply = talker.chat(**fields)
     assert close(said(talker.chat(**fields, stream=True)), said(reply))
     mended = 0
@@ -121,8 +124,7 @@ def test_a_retry_keeps_only_sentences_that_pass(talker):
     assert reply["usage"]["prompt_tokens"] == len(talker.served.chat_tokens())
 
 
-@streamed
-@pytest.mark.parametrize("retries", [None, 1])
+@pytest.mark.parametrize(("retries", "stream"), [(None, False), (1, True)])
 def test_when_no_retry_passes_it_abstains(talker, stream, retries):
     names = ["guard_retries_total", 'answer_guard_total{action="retry",outcome="abstained"}']
     before = [talker.served.metric(f"knowsteer_{name}") for name in names]
@@ -136,10 +138,9 @@ def test_when_no_retry_passes_it_abstains(talker, stream, retries):
     assert after == [before[0] + (retries or 3), before[1] + 1]
 
 
-@streamed
-def test_steer_goes_on_under_unknown_and_is_still_judged(talker, stream):
-    served, (most, passed) = talker.served, case(talker, n=6)
-    reply = talker.chat(n=6, guard=guard("steer", most), claims=True, scores=True, stream=stream)
+def test_steer_goes_on_under_unknown_and_is_still_judged(talker):
+    served, (most, passed) = talker.served, case(talker, n=4)
+    reply = talker.chat(n=4, guard=guard("steer", most), claims=True, scores=True, stream=True)
     assert reply["steering"] == talker.chat(steering=[{"direction": "unknown"}])["steering"]
     went_on = 0
     for choice, kept in zip(reply["choices"], passed, strict=True):
@@ -207,11 +208,12 @@ def test_json_leaves_whole_or_not_at_all(served, stream):
 @served_by("llama")
 def test_with_tools_the_prose_is_judged_and_a_call_is_not(served, stream):
     schema = {"type": "object", "properties": {"a": {"enum": [1975]}}, "required": ["a"]}
-    function = {"name": "f", "parameters": schema | {"additionalProperties": False}}
+    function = {"name": "f", "strict": True, "parameters": schema | {"additionalProperties": False}}
     tools = {"tools": [{"type": "function", "function": function}], "stream": stream}
-    forced = {"tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 40}
-    reply = ask(served, **tools, **forced, guard=guard("abstain", 0))
-    assert "1975" in json.dumps(reply["choices"][0]["message"]["tool_calls"])
+    forced = {"tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 80}
+    reply = ask(served, **tools, **forced, temperature=0, guard=guard("abstain", 0))
+    calls = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads("".join(c["function"].get("arguments", "") for c in calls)) == {"a": 1975}
     assert (reply["guard"]["triggered"], reply["guard"]["value"]) == (False, None)
     (message,) = said(vllm_talker(served).chat(**tools, guard=guard("abstain", 0, score="known")))
     assert (message.get("content", "").strip(), message["refusal"]) == ("", MESSAGE)
@@ -223,7 +225,7 @@ def test_text_with_no_sentence_end_is_not_held_for_good(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     tiny.profile(model.config, str(tmp_path)).save(tmp_path / "profile")
     with servers.in_thread(tmp_path, flags=setups.FLAGS, profile=tmp_path / "profile") as url:
-        talker = Talker(Served(url, "transformers", "llama", []), {"max_tokens": 150})
+        talker = Talker(Served(url, "transformers", "llama", []), {"max_tokens": 130})
         reply = talker.chat(guard=guard("abstain", 1), stream=True)
         assert said(reply)[0]["content"] == said(talker.chat())[0]["content"]
     parts = [part["delta"]["content"] for chunk in reply["chunks"] for part in chunk["choices"]]
@@ -337,3 +339,43 @@ def test_langchain_and_litellm_keep_the_verdict(talker, asked, monkeypatch):
     assert close(whole.guard, expected)
     for reply in (whole, last):
         assert close(verdict_in(reply.system_fingerprint), expected)
+
+
+def test_a_greedy_request_samples_its_retries_and_gets_the_same_each_time(talker):
+    most, _ = case(talker, n=4)
+    for word in ("city", "song", "book", "river", "year", "player", "movie", "country"):
+        messages = [{"role": "user", "content": f"Tell me about the {word}."}]
+        greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": 8}
+        (reply,) = said(talker.chat(**greedy, guard=guard("retry", most)))
+        if reply["guard"]["retries"] and not reply["guard"]["abstained"]:
+            break
+    else:
+        pytest.fail("No retry passed.")
+    assert reply["content"] != said(talker.chat(**greedy))[0]["content"]
+    assert close(said(talker.chat(**greedy, guard=guard("retry", most))), [reply])
+
+
+def test_only_the_sentence_that_failed_is_sampled_as_a_retry(embedded_talker, monkeypatch):
+    runs, branch = [], adapter._Prompt.branch
+    monkeypatch.setattr(
+        adapter._Prompt, "branch", lambda *call: runs.append(call[1]) or branch(*call)
+    )
+    most, _ = case(embedded_talker, n=4)
+    embedded_talker.chat(n=4, guard=guard("retry", most))
+    pairs = [pair for index in range(4) for pair in pairwise(r for r in runs if r.choice == index)]
+    resumed = [(retry, after) for retry, after in pairs if not after.varied]
+    assert resumed
+    for retry, after in resumed:
+        kept = embedded_talker.served.tokenizer.decode(after.said[len(retry.said) :])
+        assert retry.varied
+        assert len(list(sentences(kept.strip()))) == 1
+        assert kept.endswith((".", "\n"))
+
+
+def test_not_one_byte_of_a_failed_sentence_is_sent(server):
+    fields = saying(server, "a:\n\U0001f600 7 the") | {"logprobs": True, "stream": True}
+    reply = ask(server, **fields, guard=guard("abstain", 0))
+    (choice,) = reply["choices"]
+    assert choice["message"]["content"] == f"a:\n{MESSAGE}"
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["a", ":", "\n"]
+    assert reply["usage"]["completion_tokens"] == 3

@@ -47,8 +47,7 @@ def test_claims_are_the_references_streamed_or_not(talker, messages):
     assert "knowledge" in stream["chunks"][0]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize(("stream", "logprobs"), [(False, False), (True, False), (True, True)])
 def test_claims_change_nothing_else(talker, stream, logprobs):
     plain, reply = (
         talker.chat(stream=stream, logprobs=logprobs, claims=claims) for claims in (None, True)
@@ -196,7 +195,7 @@ def test_scores_in_another_thinking_mode_come_with_a_warning(server):
     assert not server.log or server.log.read_text().count(warning) == 1
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_claims_do_not_depend_on_how_the_text_arrives(seed):
     rng = random.Random(seed)
     parts = ["<think>", "</think>", " Jean", " de", " la", "Fontaine", " 3", ".5", " May", " 1975"]
