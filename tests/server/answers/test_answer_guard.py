@@ -342,17 +342,19 @@ def test_langchain_and_litellm_keep_the_verdict(talker, asked, monkeypatch):
 
 
 def test_a_greedy_request_samples_its_retries_and_gets_the_same_each_time(talker):
-    most, _ = case(talker, n=4)
     for word in ("city", "song", "book", "river", "year", "player", "movie", "country"):
         messages = [{"role": "user", "content": f"Tell me about the {word}."}]
-        greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": 8}
-        (reply,) = said(talker.chat(**greedy, guard=guard("retry", most)))
+        greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": 2}
+        plain = talker.chat(**greedy, guard=guard("flag", 1, score="unknown"))
+        most = (plain["guard"]["value"] or 0) - TOLERANCE
+        retrying = greedy | {"guard": guard("retry", most, score="unknown", retries=8)}
+        (reply,) = said(talker.chat(**retrying))
         if reply["guard"]["retries"] and not reply["guard"]["abstained"]:
             break
     else:
         pytest.fail("No retry passed.")
-    assert reply["content"] != said(talker.chat(**greedy))[0]["content"]
-    assert close(said(talker.chat(**greedy, guard=guard("retry", most))), [reply])
+    assert reply["content"] != said(plain)[0]["content"]
+    assert close(said(talker.chat(**retrying)), [reply])
 
 
 def test_only_the_sentence_that_failed_is_sampled_as_a_retry(embedded_talker, monkeypatch):
