@@ -3,10 +3,8 @@
 import json
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
-from support import setups, tiny
+from support import setups
 from support.neighbours import side_by_side
 from support.served import close, prompt_of, push
 from support.setups import NGRAM, Setup, served_by
@@ -21,6 +19,7 @@ def check_drafts(server, count):
 
     def request(seed):
         steering = [*push(seed, 2), *push(seed + 1, 20, at={"start": 27 + seed, "end": 38})]
+        steering += [{"random": 9, "op": "orthogonalize"}] if seed == 3 else []
         options = {"scores": SCORES, "prompt_scores": seed % 2 == 0}
         return server.run(prompt_of(20 + seed, seed), steering, count, **options)
 
@@ -51,38 +50,6 @@ def test_a_stream_has_the_same_scores_and_claims_and_stops_inside_a_draft(served
         served.check(prompt, served.run(prompt, push(0, 20), count, scores=SCORES)["choices"][0])
 
 
-def save_eagle(folder, *, third):
-    """A head whose block is idle, so that it drafts the token that has just been sampled."""
-    target, width = tiny.model("llama"), tiny.D_MODEL
-    block = target.model.layers[0].state_dict()
-    weights = {f"layers.0.{name}": torch.zeros_like(values) for name, values in block.items()}
-    config = target.config.to_dict() | {"num_hidden_layers": 1}
-    if third:
-        for part in "qkv":
-            name = f"layers.0.self_attn.{part}_proj.weight"
-            weights[name] = weights[name].repeat(1, 2)
-        weights |= {
-            "layers.0.hidden_norm.weight": torch.ones(width),
-            "fc.weight": torch.eye(width, 3 * width).roll(2 * width, 1),
-            "norm.weight": target.model.norm.weight,
-            "lm_head.weight": target.lm_head.weight,
-        }
-        config |= {"draft_vocab_size": target.config.vocab_size}
-        config |= {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
-    else:
-        del weights["layers.0.input_layernorm.weight"]
-        weights["fc.weight"] = torch.eye(width, 2 * width).roll(width, 1)
-    folder.mkdir()
-    save_file(
-        {name: values.clone() for name, values in weights.items()}, folder / "model.safetensors"
-    )
-    (folder / "config.json").write_text(
-        json.dumps(config | {"architectures": ["LlamaForCausalLM"]})
-    )
-    return folder
-
-
-@pytest.mark.parametrize("method", ["ngram", "eagle", "eagle3", "draft_model"])
 @pytest.mark.parametrize(
     "engine",
     [
@@ -90,13 +57,9 @@ def save_eagle(folder, *, third):
         pytest.param("gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_each_drafter_on_the_runner_of_a_gpu(folder_of, tmp_path, engine, method):
-    folder, config = folder_of("llama"), NGRAM
-    if method != "ngram":
-        third = method == "eagle3"
-        drafter = folder if method == "draft_model" else save_eagle(tmp_path / "head", third=third)
-        config = {"method": method, "model": str(drafter), "num_speculative_tokens": 2}
-    flags = [f"--speculative-config={json.dumps(config)}", "--max-num-seqs=4"]
+def test_ngram_drafts_on_the_runner_of_a_gpu(folder_of, tmp_path, engine):
+    flags = [f"--speculative-config={json.dumps(NGRAM)}", "--max-num-seqs=4"]
     flags += ["--enforce-eager"] if engine == "vllm_new" else []
-    with setups.served(Setup(engine, "llama", "float32"), folder, tmp_path, flags) as server:
+    setup = Setup(engine, "llama", "float32")
+    with setups.served(setup, folder_of("llama"), tmp_path, flags) as server:
         check_drafts(server, 24)

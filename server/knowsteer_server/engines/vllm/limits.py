@@ -3,10 +3,9 @@
 from typing import Any
 
 from knowsteer.models.families import FAMILIES
-from knowsteer_common.errors import KnowsteerError, RequestError, listing
+from knowsteer_common.errors import KnowsteerError, RequestError
 
 _LOAD_WEIGHTS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights")
-_DRAFTERS = ("ngram", "eagle", "eagle3", "draft_model")
 
 
 def check_flags(args: Any) -> None:
@@ -29,15 +28,11 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
     method = drafts and drafts.method
     _refuse(
         {
-            f"speculative decoding by {method}, but only by {listing(_DRAFTERS)}": drafts
-            and method not in _DRAFTERS,
+            f"speculative decoding by {method}, but only by ngram": drafts and method != "ngram",
             # A step is then laid out before its positions are known, and steering goes by them.
             "speculative decoding with async scheduling (give --no-async-scheduling)": drafts
             and config.scheduler_config.async_scheduling,
             "adaptive verification of drafts": drafts and drafts.enable_adaptive_verification,
-            "--orthogonalize with a drafter that has weights (orthogonalize in each request)": (
-                edits_weights and drafts and method != "ngram"
-            ),
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "expert, tensor and data parallelism together": parallel.use_sequence_parallel_moe,

@@ -65,8 +65,7 @@ class Worker(_Stock):
             layer.forward = lambda *args, run=layer.forward, **named: run(*args, **named).zero_()
         try:
             with set_forward_context(None, self.vllm_config, len(ids), skip_compiled=True):
-                output = self._model(input_ids=ids, positions=torch.zeros_like(ids))
-            return output[0] if isinstance(output, tuple) else output  # EAGLE-3 asks for more.
+                return self._model(input_ids=ids, positions=torch.zeros_like(ids))
         finally:
             for layer in attentions:
                 del layer.forward
