@@ -5,8 +5,11 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 
+_FOLDER = Path(__file__).parent
 FILES = {"/": "index.html"} | {
-    f"/playground/{name}": name for name in ("style.css", "main.js", "api.js", "answer.js")
+    f"/playground/{path.name}": path.name
+    for path in sorted(_FOLDER.iterdir())
+    if path.suffix in (".css", ".js")
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -15,4 +18,4 @@ _HEADERS = {
 
 
 async def serve(name: str, _http: Request) -> Response:
-    return FileResponse(Path(__file__).with_name(name), headers=_HEADERS)
+    return FileResponse(_FOLDER / name, headers=_HEADERS)

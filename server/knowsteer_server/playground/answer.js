@@ -1,94 +1,132 @@
-// One answer as it arrives. Text from the model or the user only ever becomes a text node.
+// One answer: what has arrived of it, and its card.
 
-export const STEPS = 5;
-const PLACE = ["index", "token", "offset"];
-const number = (value) => (value == null ? "not read" : value.toFixed(2));
+import { element, fromTemplate, write } from "./dom.js";
+import { withClaims, withTokens } from "./marks.js";
+import { applied, finding, knowledgeOf, outcome, score, titleOf } from "./words.js";
 
-export function element(tag, text) {
-  return Object.assign(document.createElement(tag), { textContent: text });
-}
+const ENDINGS = {
+  length: "Cut off: the answer reached Max tokens, or the model's own limit.",
+  stopped: "Stopped: you ended this answer.",
+  abort: "Stopped: the server ended this answer.",
+  failed: "Failed: this answer broke off.",
+};
+const EMPTY = "Empty: the model ended its turn without a word.";
+const MOVED = "Steering moves the scores, so they no longer show what the model knows.";
 
 export class Answer {
+  root = fromTemplate("answer");
+  started = false;
+  content = "";
   tokens = [];
+  #reasoning = "";
+  #claims = [];
+  #side;
+  #doseOf;
+  #verdict;
+  #ending; // The server's `finish_reason`, or else "stopped" or "failed".
 
-  constructor(title) {
-    this.root = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
-    this.part("h2").textContent = title;
-    this.root.setAttribute("aria-label", title);
-    this.root.setAttribute("aria-busy", "true");
-    this.part(".values").textContent = "Waiting for the model…";
+  constructor(side, messages, doseOf) {
+    this.request = { model: side.body.model, messages, ...side.body };
+    this.#side = side;
+    this.#doseOf = doseOf;
   }
 
-  part(selector) {
+  add({ choices: [choice], knowledge, guard, steering }) {
+    const delta = choice?.delta ?? {};
+    this.started = true;
+    this.content += delta.content ?? "";
+    this.#reasoning += delta.reasoning ?? "";
+    this.#claims.push(...(delta.claims ?? []));
+    this.tokens.push(...(delta.token_scores ?? []).filter(({ token }) => token));
+    this.#verdict = guard ?? this.#verdict;
+    this.#ending = choice?.finish_reason ?? this.#ending;
+    if (knowledge) this.#drawKnowledge(knowledge);
+    if (steering?.length) this.#drawReceipt(steering);
+    if (delta.answer_risk != null) this.#drawRisk(delta.answer_risk);
+  }
+
+  end(ending) {
+    this.#ending ??= ending;
+    this.root.removeAttribute("aria-busy");
+  }
+
+  draw(scale) {
+    const title = titleOf(this.#side, this.#verdict);
+    this.root.ariaLabel = title;
+    write(this.#part("h2"), title);
+    write(this.#part(".state"), this.#state());
+    this.#part(".state").classList.toggle("ended", Boolean(this.#ending));
+    this.#drawText(scale);
+    if (this.#verdict) this.#drawVerdict(this.#verdict);
+  }
+
+  #part(selector) {
     return this.root.querySelector(selector);
   }
 
-  add(chunk) {
-    if (chunk.knowledge) this.#summarise(chunk);
-    const delta = chunk.choices[0]?.delta ?? {};
-    if (delta.token_scores?.length) delta.token_scores.forEach((scores) => this.#addToken(scores));
-    else this.part(".text").append(delta.content ?? delta.refusal ?? "");
+  // The guard's own words, if they end the content.
+  get #abstention() {
+    const { on, action, triggered, abstained } = this.#verdict ?? {};
+    const abstains = on === "answer" ? abstained : triggered && action === "abstain";
+    const message = this.#side.guard?.message;
+    return abstains && this.content.endsWith(message) ? message : "";
   }
 
-  finish() {
-    this.root.removeAttribute("aria-busy");
-    if (!this.tokens.length) this.part(".values").textContent = "";
+  #state() {
+    if (this.#ending) return ENDINGS[this.#ending] ?? (this.content.trim() ? "" : EMPTY);
+    const { guarded, guard } = this.#side;
+    if (guarded && guard.on === "answer") return "The guard holds each sentence until it passes…";
+    return this.started ? "" : "Waiting for the model…";
   }
 
-  colour(name, top) {
-    for (const { span, scores } of this.tokens) {
-      const value = scores[name];
-      span.dataset.step = value == null ? "none" : Math.min(Math.floor((value / top) * STEPS), STEPS - 1);
+  #drawText(scale) {
+    const instead = this.#abstention;
+    const text = this.content.slice(0, this.content.length - instead.length);
+    const tell = (values) => write(this.#part(".values"), values);
+    const nodes = scale.name
+      ? withTokens(text, this.tokens, scale, tell)
+      : withClaims(text, this.#claims);
+    this.#part(".text").replaceChildren(...nodes);
+    this.#part(".text").classList.toggle("claims", !scale.name);
+    this.#part(".values").hidden = !scale.name;
+    write(this.#part(".reasoning"), scale.name ? "" : this.#reasoning); // Tokens include it.
+    write(this.#part(".instead"), instead);
+  }
+
+  #drawVerdict(verdict) {
+    const { on, action, triggered, abstained, claim } = verdict;
+    write(this.#part(".verdict"), `${outcome(verdict)} ${finding(verdict)}`);
+    this.#part(".verdict").classList.toggle("fired", triggered);
+    if (on !== "answer" || action === "flag" || !triggered) return;
+    // Only the first claim that failed is named, and a retry may have mended that one.
+    const dropped = this.#part(".dropped");
+    const last = action === "abstain";
+    dropped.replaceChildren(last ? "Dropped a sentence" : "Replaced a sentence");
+    if (claim?.text) dropped.append(" that said ", element("s", claim.text, { dir: "auto" }));
+    if (abstained && !last) dropped.append(", but had to stop");
+  }
+
+  #drawRisk(risk) {
+    this.#part(".risk").hidden = false;
+    this.#part("meter").value = risk;
+    this.#part(".risk strong").textContent = score(risk);
+  }
+
+  #drawReceipt(steps) {
+    const lines = steps.map((step) => applied(step, this.#doseOf(step)));
+    if (steps.some((step) => !step.at_load)) lines.push(MOVED);
+    this.#part(".receipt").textContent = lines.join("\n");
+  }
+
+  #drawKnowledge(knowledge) {
+    const [text, { entities }] = [knowledgeOf(knowledge), knowledge];
+    this.#part("details").hidden = !text && !entities.length;
+    this.#part(".knowledge").textContent = text;
+    this.#part(".names").hidden = !entities.length;
+    for (const { text: name, known, unknown, keen } of entities) {
+      const cells = [name, ...[known, unknown, keen].map(score)];
+      const row = this.#part("tbody").insertRow();
+      row.append(...cells.map((cell) => element("td", cell, { dir: "auto" })));
     }
   }
-
-  // An answer is one stop for Tab, and the arrow keys move through its tokens.
-  #addToken(scores) {
-    if (!scores.token) return;
-    const span = element("span", scores.token);
-    const index = this.tokens.push({ span, scores }) - 1;
-    const names = Object.keys(scores).filter((name) => !PLACE.includes(name));
-    span.title = names.map((name) => `${name} ${number(scores[name])}`).join(" · ");
-    span.tabIndex = index ? -1 : 0;
-    span.onmouseenter = span.onfocus = () => {
-      this.part(".values").textContent = `${JSON.stringify(scores.token)}: ${span.title}`;
-    };
-    span.onkeydown = (event) => {
-      const moves = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: this.tokens.length - 1 };
-      const next = this.tokens[moves[event.key]]?.span;
-      if (!next) return;
-      event.preventDefault();
-      span.tabIndex = -1;
-      next.tabIndex = 0;
-      next.focus();
-    };
-    if (!index) this.part(".values").textContent = "Point at a token, or Tab here and use the arrow keys.";
-    this.part(".text").append(span);
-  }
-
-  #summarise({ knowledge: { risk, entities }, guard, steering }) {
-    this.part(".risk").hidden = risk == null;
-    this.part("meter").value = risk ?? 0;
-    this.part(".risk strong").textContent = number(risk);
-    this.part("table").hidden = !entities.length;
-    for (const { text, known, unknown, keen } of entities) {
-      const cells = [text, ...[known, unknown, keen].map(number)];
-      this.part("tbody").insertRow().append(...cells.map((cell) => element("td", cell)));
-    }
-    if (guard) {
-      const outcome = guard.triggered ? `Guard fired (${guard.action})` : "Guard passed";
-      const about = guard.entity ? ` Least known: ${guard.entity}.` : "";
-      this.part(".verdict").classList.toggle("fired", guard.triggered);
-      this.part(".verdict").textContent =
-        `${outcome}: risk ${number(guard.value)}, threshold ${number(guard.threshold)}.${about}`;
-    }
-    this.part(".receipt").textContent = steering.map(applied).join(" ");
-  }
-}
-
-function applied({ op, direction, alpha, value, layers, start, end }) {
-  const size = alpha == null ? (value == null ? "" : ` to ${value}`) : ` × ${+alpha.toFixed(2)}`;
-  const where = layers.length > 1 ? `${layers.length} layers` : `layer ${layers[0]}`;
-  const tokens = end == null ? `${start} onward` : `${start} to ${end - 1}`;
-  return `Applied: ${op} ${direction ?? "a latent"}${size} at ${where}, tokens ${tokens}.`;
 }

@@ -1,0 +1,88 @@
+// Marking an answer's text: its claims by their risk, or its tokens by a score.
+
+import { byId, element } from "./dom.js";
+import { MARKS, score } from "./words.js";
+
+const STEPS = 5;
+const PLACE = ["index", "token", "offset"];
+
+// The scores that each token has. Those that can be explained come first.
+export function scoreNames({ readouts, limits }) {
+  const perToken = (name) => ["token", "previous"].includes(readouts[name]?.read_at);
+  const names = [...Object.keys(MARKS), ...Object.keys(readouts)].filter(perToken);
+  return [...new Set(names)].slice(0, limits.scores);
+}
+
+export function offerMarks(profile) {
+  if (profile.claims) byId("mark").append(new Option("claims, by risk", ""));
+  byId("mark").append(...scoreNames(profile).map((name) => new Option(`tokens, by ${name}`, name)));
+}
+
+// The chosen score's `name`, which is empty for claims, and the `top` of its scale. A raw score has
+// no top of its own, so the highest in the chat is used.
+export function chosenScale(profile, answers) {
+  const name = byId("mark").value;
+  if (!name || profile.readouts[name].calibrated) return { name, top: 1 };
+  const tokens = answers.flatMap((answer) => answer.tokens);
+  return { name, top: tokens.reduce((top, token) => Math.max(top, token[name] ?? 0), 1) };
+}
+
+export function drawLegend({ name, top }) {
+  const edge = (step) => +((top * step) / STEPS).toPrecision(2);
+  const items = Array.from({ length: STEPS }, (_, step) =>
+    stepped("li", `${edge(step)}–${edge(step + 1)}`, (step + 0.5) / STEPS));
+  if (name) items.push(stepped("li", "not read", null));
+  byId("legend").className = name ? "" : "claims";
+  byId("legend").replaceChildren(...items);
+  byId("meaning").textContent = name
+    ? `${MARKS[name] ?? "A score from this server's profile."} Point at a token for its numbers.`
+    : MARKS.claims;
+}
+
+export function withClaims(text, claims) {
+  const characters = [...text]; // The server counts an emoji as one, and a string counts it as two.
+  const part = (start, end) => characters.slice(start, end).join("");
+  const nodes = [];
+  let done = 0;
+  for (const { start, end, risk } of claims) {
+    const mark = stepped("mark", part(start, end), risk);
+    mark.dataset.risk = score(risk);
+    mark.title = `Risk that this claim is wrong: ${score(risk)}`;
+    nodes.push(part(done, start), mark);
+    done = end;
+  }
+  return [...nodes, part(done)];
+}
+
+// An answer is one stop for Tab, and the arrow keys move through its tokens.
+export function withTokens(text, tokens, { name, top }, tell) {
+  const spans = tokens.map((scores, index) => {
+    const span = stepped("span", scores.token, scores[name] == null ? null : scores[name] / top);
+    const names = Object.keys(scores).filter((each) => !PLACE.includes(each));
+    span.title = names.map((each) => `${each} ${score(scores[each])}`).join(" · ");
+    span.tabIndex = index ? -1 : 0;
+    span.onmouseenter = span.onfocus = () => tell(`${JSON.stringify(scores.token)}: ${span.title}`);
+    span.onkeydown = (event) => move(event, spans, index);
+    return span;
+  });
+  // The guard can pass the start of a token whose end it drops.
+  const scored = tokens.map(({ token }) => token).join("");
+  return text.startsWith(scored) ? [...spans, text.slice(scored.length)] : spans;
+}
+
+function move(event, spans, index) {
+  const moves = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: spans.length - 1 };
+  const next = spans[moves[event.key]];
+  if (!next) return;
+  event.preventDefault();
+  spans[index].tabIndex = -1;
+  next.tabIndex = 0;
+  next.focus();
+}
+
+function stepped(tag, text, share) {
+  const node = element(tag, text);
+  const step = Math.max(0, Math.min(Math.floor(share * STEPS), STEPS - 1));
+  node.dataset.step = share == null ? "none" : step;
+  return node;
+}
