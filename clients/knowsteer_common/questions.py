@@ -102,7 +102,7 @@ def read_questions(
         if missing := set(named.values()) - seen - {""}:
             raise KnowsteerError(f"{path} has nothing in {_quoted(missing)}, only {_quoted(seen)}.")
         unused = seen.difference(_OTHER_QUESTIONS, *names.values(), {"id", "passage"})
-        if unused and not answered:
+        if unused and not answered and named.get("answers") != "":
             print(
                 f"{path} gave no answers, and these columns were not used: {_quoted(unused)}. "
                 "If one holds the answers, name it with --column answers=NAME.",

@@ -18,15 +18,17 @@ from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import config
-from knowsteer.calibrate.collect import quiz
+from knowsteer.calibrate.collect import quiz, replies
 from knowsteer.calibrate.collect.batch import Batch, Passage
 from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.data.prompts import any_system_prompt
+from knowsteer.calibrate.data import marking
+from knowsteer.calibrate.data.prompts import any_system_prompt, as_messages
 from knowsteer.calibrate.fit import sae_training
 from knowsteer.calibrate.report.page import headlines
+from knowsteer.calibrate.stages import guard
 from knowsteer_server.cli import main
 from support import scripted, servers, tiny
-from support.served import MODEL, Served
+from support.served import MODEL, Served, close
 
 TYPE = "<b>$city$"  # Markup and a formula, were they not kept as text.
 SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4, "exam": 80}
@@ -75,6 +77,7 @@ def calibrate(model, tmp_path_factory):
             "studies.band._ICLT_PROMPTS": 4,
             "studies.iclt.HINT_TOKENS": 3,
             "calibrate.collect.quiz.REPLY_TOKENS": 2,
+            "calibrate.collect.replies.REPLY_TOKENS": dict.fromkeys(replies.REPLY_TOKENS, 4),
             "calibrate.collect.activations.ANSWER_TOKENS": 4,
             "calibrate.collect.refusals.REPLY_TOKENS": 4,
             "calibrate.collect.reference.REPLY_TOKENS": 4,
@@ -91,8 +94,22 @@ def flags(folder_of):
 
 
 @pytest.fixture(scope="module")
-def whole(calibrate, flags):
-    return calibrate("whole", *flags)
+def exams():
+    return []
+
+
+@pytest.fixture(scope="module")
+def whole(calibrate, flags, exams):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(guard, "fit", lambda exam, fit=guard.fit: exams.append(exam) or fit(exam))
+        return calibrate("whole", *flags)
+
+
+@pytest.fixture(scope="module")
+def served(whole, model):
+    named = [f"--served-model-name={MODEL}"]
+    with servers.in_thread(model, profile=str(whole), flags=named) as url:
+        yield Served(url, "transformers", "llama", [])
 
 
 def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
@@ -109,9 +126,9 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
     assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2
     assert all(0 < manifest.thresholds[score] < 1 for score in ("risk", "claims"))
-    for guard in (figures["guard"], figures["claims"]["guard"]):
-        assert guard["entities"]["auroc"]["value"] > 0.6
-        assert guard["requests"]["fired"]["value"] < guard["entities"]["fired"]["value"]
+    for own in (figures["guard"], figures["claims"]["guard"]):
+        assert own["entities"]["auroc"]["value"] > 0.6
+        assert own["requests"]["fired"]["value"] < own["entities"]["fired"]["value"]
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
     for kind in ("known", "unknown"):
         assert figures["latents"][kind]["separation"]["value"] > 0.5
@@ -162,34 +179,49 @@ def test_a_trained_sae_is_kept_whole_and_described(whole):
     }
 
 
-def test_the_server_gives_the_scores_that_were_judged(whole, model):
+def test_the_server_gives_the_scores_that_were_judged(whole, served):
     """keen over the exported test questions, through HTTP, has the correlation on record."""
     rows = [json.loads(line) for line in (whole / "questions.jsonl").read_text().splitlines()]
     assert {(row["entity"].split()[1], row["label"]) for row in rows} == {
         ("Paris", "known"),
         ("Zq", "unknown"),
     }
-    named = [f"--served-model-name={MODEL}"]
-    with servers.in_thread(model, profile=str(whole), flags=named) as url:
-        served = Served(url, "transformers", "llama", [])
 
-        def knowledge(row):
-            system = any_system_prompt(random.Random(row["question"]))
-            messages = [{"role": "system", "content": system}] if system else []
-            messages.append({"role": "user", "content": row["question"]})
-            extra = {"entities": [row["entity"]], "scores": True}
-            return served.chat(messages, extra=extra, max_tokens=1).knowledge
+    def knowledge(row):
+        system = any_system_prompt(random.Random(row["question"]))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": row["question"]})
+        extra = {"entities": [row["entity"]], "scores": True}
+        return served.chat(messages, extra=extra, max_tokens=1).knowledge
 
-        found = [*map(knowledge, rows)]
+    found = [*map(knowledge, rows)]
     manifest = load_profile(whole).manifest
     figures, known = manifest.figures, [r["label"] == "known" for r in rows]
     keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]
     assert keen == pytest.approx(figures["keen"]["pearson"]["value"], abs=2e-3)
 
 
+def test_the_server_judges_prompts_and_answers_as_calibration_did(whole, exams, served):
+    exam, fitted = exams[0], load_profile(whole).manifest.claims
+    one_of_each = {(r.task.source, r.task.kind): r for r in exam.test if not r.altered}
+    assert len(one_of_each) >= 6
+    for reply in one_of_each.values():
+        task, (judge, tokens) = reply.task, exam.judge(fitted, reply)
+        system = [{"role": "system", "content": task.system}] if task.system else []
+        messages = [*system, *as_messages(task.earlier), {"role": "user", "content": task.message}]
+        found = served.chat(messages, extra={"claims": True, "scores": True}, max_tokens=4)
+        message = found.choices[0].message
+        assert message.content == reply.text
+        expected = [claim.risk for claim in judge.claims(reply.text, tokens)]
+        assert close([claim["risk"] for claim in message.claims], expected)
+        assert close(message.answer_risk, judge.answer_risk(reply.text, tokens))
+        assert close(found.knowledge["answerable"], judge.answerable)
+        assert close(found.knowledge["risk"], guard.risk_of(exam, reply))
+
+
 def test_every_headline_has_its_figure_and_its_baseline(whole):
     rows = headlines(load_profile(whole).manifest).rows
-    assert len(rows) == 18
+    assert len(rows) == 16  # This model never declines, and its descriptions have no claim.
     assert all(value and its_value for _, value, _, _, its_value in rows)
 
 
@@ -249,7 +281,8 @@ def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
 
 
 def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibrate, monkeypatch):
-    monkeypatch.setattr(quiz, "grade", lambda *_, **__: "wrong")
+    for module in (quiz, marking):
+        monkeypatch.setattr(module, "grade", lambda *_, **__: "wrong")
     folder = calibrate("quick", "--quick")
     assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
     assert not load_profile(folder).manifest.thresholds

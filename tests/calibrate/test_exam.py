@@ -1,12 +1,16 @@
 """The exam's prompts and marks, and the probes that are fitted on it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from knowsteer.calibrate.collect.replies import Reply
 from knowsteer.calibrate.data import exam, exam_files
-from knowsteer.calibrate.data.marking import ANSWER, DOCUMENTS, SAMPLES, Marker
+from knowsteer.calibrate.data.marking import ANSWER, DOCUMENTS, SAMPLES, Marker, Marks
 from knowsteer.calibrate.data.phrasing import forms_of
+from knowsteer.calibrate.fit.lessons import teachers
 from knowsteer.calibrate.fit.pooled import FOLDS, fit_probe
 from knowsteer_common.entities import Entity
 from knowsteer_common.questions import Question
@@ -88,3 +92,21 @@ def test_a_probe_finds_the_one_token_of_a_span_that_tells():
     odds = ((spans[600:] * folded.weights[-1]).sum((2, 3)).amax(1) + folded.biases[-1]).numpy()
     assert ranking(labels[600:] == 1, odds)(np.ones(300)) > 0.97
     assert ((odds > 0) == labels[600:]).mean() > 0.93
+
+
+def test_a_refusal_teaches_what_the_entitys_other_answers_show_and_a_given_answer_nothing():
+    def reply(unit, wrong, **task):
+        asked = exam.Task("question", exam.ENTITIES, unit, "train", Question(question="?"), "?")
+        marks = Marks(wrong, wrong is None, {})
+        return Reply(replace(asked, **task), [], "", [], torch.zeros(1, 2), None, [], marks)
+
+    replies = [
+        *(reply("famous", wrong) for wrong in (False, None)),
+        *(reply("half known", wrong) for wrong in (False, True, None)),
+        reply("only declined", None),
+        reply("made up", None, source=exam.INVENTED),
+        reply("given", True, documents=True, answerable=True),
+        reply("withheld", True, documents=True, answerable=False),
+    ]
+    labels = [[label for _, label in teachers(replies)["ignorant"](each)] for each in replies]
+    assert labels == [[0], [0], [0.25], [0.75], [0.5], [], [1], [], [1]]

@@ -78,10 +78,10 @@ def test_a_profile_fetches_its_sae_through_sae_lens_and_keeps_one_row(tmp_path, 
 
 
 def test_with_no_network_a_model_still_serves_unless_its_profile_was_asked_for(monkeypatch, caplog):
-    def offline(*_):
+    def offline(*_, **__):
         raise OSError("no network")
 
-    monkeypatch.setattr("knowsteer.artifacts.sae_loading._from_release", offline)
+    monkeypatch.setattr("sae_lens.SAE.from_pretrained", offline)
     config = tiny.model("gemma2").config
     config.num_hidden_layers, config.hidden_size = 26, 2304
     assert not open_catalog("google/gemma-2-2b-it", config, None, {}).profile.manifest.directions

@@ -69,6 +69,12 @@ def test_a_short_answer_rests_on_its_opening_and_a_description_on_every_claim():
     assert described == pytest.approx(1 - safe, abs=1e-6)
 
 
+def test_a_description_with_no_claim_rests_on_its_opening():
+    text, asked = "It is a small town on the coast.", judge("Describe Zorb.", describes=30)
+    assert asked.answer_risk(text, tokens(text)) == chance(2)
+    assert asked.sentence(text, tokens(text), 0, len(text)) == (chance(2), None)
+
+
 def test_a_refusal_and_a_story_have_no_risk():
     refusal = "I don't have any information about Zorb."
     assert judge("Who made it?").answer_risk(refusal, tokens(refusal, Zorb=9)) == 0

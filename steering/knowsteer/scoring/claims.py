@@ -79,13 +79,13 @@ class Judge:
         return found
 
     def answer_risk(self, text: str, tokens: Sequence[Token]) -> float:
-        """A short answer stands or falls with its opening, and a description with any claim."""
+        """An answer stands or falls with its opening, and a description also with any claim."""
         if not text.strip() or classify(text).endswith("refusal"):
             return 0.0
         short = sigmoid(log_odds(self._answer, self.answer_features(text, tokens)))
         long = 1 - prod(1 - sigmoid(odds) for _, odds in self._weighed(text, tokens))
         describes = sigmoid(self.context.at_end.describes)
-        return round(self._factual * ((1 - describes) * short + describes * long), 6)
+        return round(self._factual * (short + describes * max(long - short, 0)), 6)
 
     def sentence(
         self, text: str, tokens: Sequence[Token], start: int, end: int

@@ -16,8 +16,8 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from knowsteer.calibrate.data.files import read_questions
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.questions import distinct, read_questions
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,7 @@ class Downloads:
 
         def rows() -> Iterator[dict[str, Any]]:
             (table := self._folder / name).write_bytes(_get(url).content)
-            questions = read_questions([table], 10**6)
+            questions = distinct(read_questions([table]))
             random.Random(0).shuffle(questions)
             yield from (question.model_dump(exclude_defaults=True) for question in questions)
 

@@ -5,23 +5,22 @@ were fitted without its fold. Only a test reply is read by their mean, which is 
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch import Tensor
 from tqdm import tqdm
 
 from knowsteer.artifacts.profile import ClaimProbes, Claims, Head, Probe, Term
 from knowsteer.calibrate.collect.replies import Reply
-from knowsteer.calibrate.data.exam import INVENTED, Task
+from knowsteer.calibrate.data.exam import Task
+from knowsteer.calibrate.fit.lessons import opens_wrongly, teachers
 from knowsteer.calibrate.fit.pooled import FOLDS, Folded, fit_probe
-from knowsteer.scoring.claims import Judge, opening_of, tokens_in
+from knowsteer.scoring.claims import Judge, tokens_in
 from knowsteer.scoring.features import Context, Evidence, Features, Token
 
-Lessons = Iterator[tuple[Tensor, float]]  # Some tokens [tokens, layers, d_model], and their label.
 Rows = list[tuple[Features, bool]]
 
 
@@ -31,60 +30,6 @@ def fold_of(task: Task) -> int:
     return 0 if task.split == "validation" else FOLDS
 
 
-def _at_prompt(label: Callable[[Reply], float | None]) -> Callable[[Reply], Lessons]:
-    def lessons(reply: Reply) -> Lessons:
-        if not reply.altered and (value := label(reply)) is not None:
-            yield reply.at_end[None], value
-
-    return lessons
-
-
-def _describes(reply: Reply) -> bool | None:
-    task = reply.task
-    unclear = task.kind == "ordinary" or (task.kind, task.source) == ("question", INVENTED)
-    return None if unclear else task.kind != "question"
-
-
-def _ignorance(reply: Reply) -> float | None:
-    """A refusal shows it as a wrong answer does, unless the answer was there to be read."""
-    if reply.task.kind == "ordinary":
-        return None
-    if reply.marks.refused:
-        return None if reply.task.answerable else 1.0
-    return reply.marks.wrong
-
-
-def _ahead(reply: Reply) -> Lessons:
-    streams = reply.streams()
-    for span, mark in reply.marks.claims.items():
-        yield streams[reply.places(span.start, span.end)].mean(0, keepdim=True), mark.wrong
-
-
-def _emitted(reply: Reply) -> Lessons:
-    for span, mark in reply.marks.claims.items():
-        places = reply.places(span.start, span.end)
-        if len(own := reply.trace[places.start : places.stop]):
-            yield own, mark.wrong
-
-
-def _whole(reply: Reply) -> Lessons:
-    if reply.task.kind == "question" and reply.marks.wrong is not None:
-        opening = reply.trace[: reply.places(0, opening_of(reply.text)).stop]
-        yield opening.float().mean(0, keepdim=True), reply.marks.wrong
-
-
-_LESSONS = {
-    "documents": _at_prompt(lambda reply: reply.task.documents),
-    "answerable": _at_prompt(lambda reply: reply.task.answerable),
-    "asks": _at_prompt(lambda reply: reply.task.kind != "ordinary"),
-    "describes": _at_prompt(_describes),
-    "question": _at_prompt(_ignorance),
-    "ahead": _ahead,
-    "emitted": _emitted,
-    "reply": _whole,
-}
-
-
 class Exam:
     """The replies, and the probes that have been fitted on them so far."""
 
@@ -92,10 +37,12 @@ class Exam:
         self.replies, self._layers = replies, layers
         self.seen = [reply for reply in replies if reply.task.split != "test"]
         self.test = [reply for reply in replies if reply.task.split == "test"]
+        self._teachers = teachers(self.seen)
         self._folded, self.read = cache(self._fit), cache(self._read)
 
     def _fit(self, name: str) -> Folded:
-        lessons = [(*each, fold_of(r.task)) for r in self.seen for each in _LESSONS[name](r)]
+        teach = self._teachers[name]
+        lessons = [(*each, fold_of(reply.task)) for reply in self.seen for each in teach(reply)]
         labels, folds = np.array([each[1:] for each in lessons], float).reshape(-1, 2).T
         examples = [each[0] for each in lessons]
         return fit_probe(f"the probe {name}", examples, labels, folds.astype(int))
@@ -158,10 +105,10 @@ def fit_claims(exam: Exam) -> tuple[Claims, dict[str, np.ndarray]]:
 
     answers = {False: Rows(), True: Rows()}
     for reply in exam.seen:
-        if reply.task.kind == "question" and reply.marks.wrong is not None:
+        if (wrong := opens_wrongly(reply)) is not None:
             judge, tokens = exam.judge(fitted, reply)
             features = judge.answer_features(reply.text, tokens)
-            answers[judge.context.grounded].append((features, reply.marks.wrong))
+            answers[judge.context.grounded].append((features, wrong))
     update = dict(zip(("answer", "answer_grounded"), _heads(answers), strict=True))
     return fitted.model_copy(update=update), tensors
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,17 @@ from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
 from knowsteer_common.statistics import auroc, calibration_error, rounded, share, threshold
 
 FALSE_ALARMS = 0.1  # The share of right answers on entities that `risk`'s threshold may remove.
-_FEWEST = 9
+_FEWEST, _FACTORS = 9, ("ignorant", "asks", "unanswered")
 Score = Callable[[Reply], float]
 
 
-def fit(exam: Exam) -> StageResult:
-    """`risk` is the chance that the prompt asks for a fact, times that of a wrong answer to it."""
-    factors = {name: exam.probe(name, "risk") for name in ("question", "asks")}
+def risk_of(exam: Exam, reply: Reply) -> float:
+    """The chance that the prompt asks for a fact that it and the model both lack."""
+    return prod(sigmoid(exam.at_prompt(name, reply)) for name in _FACTORS)
 
-    def risk(reply: Reply) -> float:
-        return sigmoid(exam.at_prompt("question", reply)) * sigmoid(exam.at_prompt("asks", reply))
+
+def fit(exam: Exam) -> StageResult:
+    factors, risk = {name: exam.probe(name, "risk") for name in _FACTORS}, partial(risk_of, exam)
 
     def mean_surprise(reply: Reply) -> float:
         return float(np.mean([token.surprise for token in reply.tokens]))
