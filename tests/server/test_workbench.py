@@ -29,7 +29,7 @@ def test_the_example_runs_from_the_search_to_the_checkpoint(folder_of, tmp_path,
             if language == "python":
                 exec(code, names)
             else:
-                assert not main(shlex.split(code)[1:])
+                assert not main(shlex.split(code.removeprefix("uv run knowsteer")))
 
     assert names["item"]["alpha"] > 0
     rows = json.loads(Path("sweep/summary.json").read_text())["rows"]
