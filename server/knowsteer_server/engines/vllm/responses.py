@@ -173,7 +173,8 @@ class Responder:
         if delta.abstains:
             choice["finish_reason"] = "stop"
             if self._fields.stream:
-                choice |= {"delta": {}} if self._request.chat else {"text": ""}
+                nothing: Json = {"delta": {}} if self._request.chat else {"text": ""}
+                choice |= nothing
         if not (self._request.spec.claims and self._request.chat):
             return delta
         self._contents[choice["index"]] += holder_of(choice).get("content") or ""

@@ -74,7 +74,7 @@ class Exam:
 
 
 def fit_claims(exam: Exam) -> tuple[Claims, dict[str, np.ndarray]]:
-    probes, tensors = {}, {}
+    probes, tensors = {}, dict[str, np.ndarray]()
     for name in tqdm(ClaimProbes.model_fields, "Fitting the claim probes"):
         probes[name], own = exam.probe(name, "claims")
         tensors |= own
