@@ -10,12 +10,12 @@ const EXAMPLES = [
   },
   {
     title: "Drop a risky sentence",
-    question: "Tell me about the movie Sleuth.",
+    question: "Tell me about the movie Casablanca.",
     controls: { on: "answer", action: "abstain", source: "" },
   },
   {
     title: "Retry a risky sentence",
-    question: "Who was the painter Artemisia Gentileschi?",
+    question: "Tell me about the movie Alien.",
     controls: { on: "answer", action: "retry", source: "" },
   },
   {
