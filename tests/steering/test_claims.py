@@ -88,6 +88,23 @@ def test_only_an_opening_with_no_claim_is_judged_as_an_answer():
     assert risks == [(0, None), (chance(2), None), (0, None)]
 
 
+@pytest.mark.parametrize(
+    ("opening", "judged"),
+    [
+        ("Well, it is a comedy.", True),
+        ("I think it is a comedy.", True),
+        ("It is a well-known comedy.", True),
+        ("Sure, I can help with that.", False),
+        ("Ah, that's a great question!", False),
+    ],
+)
+def test_a_courtesy_does_not_hide_the_answer_beside_it(opening, judged):
+    risk, _ = judge("What kind of film is Jaws?").sentence(
+        opening, tokens(opening), 0, len(opening)
+    )
+    assert risk == (chance(2) if judged else 0)
+
+
 def test_with_documents_a_claim_is_held_to_them():
     prompt = "Shipping costs $1,200. We are in Zwolle.\n\nWhat does shipping cost?"
     grounded, text = judge(prompt, documents=9), "It is $1200, or $15."

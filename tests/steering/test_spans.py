@@ -25,6 +25,7 @@ def found(text, *bounds):
         ("1. Paris\n2. Rome is old.", ["Paris", "Rome"]),
         ("Paris.", ["Paris"]),
         ("42.", ["42"]),
+        ("🦈 It is in France. ⚠️ This is all.\n• They left.", ["France"]),
         ("Remember that I'm an AI. However, I can try. It's fine.", []),
         ("It was by Émile Zola and Лев Толстой.", ["Émile Zola", "Лев Толстой"]),
         ("他生于1985年。", ["1985"]),

@@ -1,5 +1,6 @@
 """Judging an answer: the risk of each of its claims, and of the whole."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import islice
@@ -10,12 +11,17 @@ from knowsteer.artifacts.profile import Claims, Head
 from knowsteer.scoring.features import Context, Evidence, Features, Token
 from knowsteer.scoring.sources import Sources
 from knowsteer.scoring.spans import Span, find_spans, sentences
-from knowsteer_common.refusal import PLEASANTRY, classify
+from knowsteer_common.refusal import classify
 
 __all__ = ["Claim", "Evidence", "Judge", "Token"]
 _LONGEST_OPENING = 600  # Characters.
 # A summary asks for no fact, but what it adds to its source may be one, or only a heading or a sum.
 _MEANT_AS_FACT = 0.5
+_COURTESY = re.compile(
+    r"^\W*(?:hmm+|ah|oh|well|sure(?: thing)?|certainly|of course|okay|hello(?: there)?)\W*$"
+    r"|\b(?:thanks?|sorry|apolog\w+|let(?:'s| me)|(?:good|great|interesting|your) question)\b"
+    r"|\b(?:i|happy|glad)\b.*\b(?:help|assist)\b"
+)
 
 
 class Claim(NamedTuple):
@@ -49,8 +55,10 @@ def opening_of(text: str) -> int:
 
 
 def leads_in(sentence: str) -> bool:
+    """Every clause must be a courtesy, since "Well, it is a comedy." answers."""
+    clauses = filter(str.strip, re.split(r"[,;.!?]", sentence.lower()))
     return sentence.rstrip().endswith(":") or (
-        bool(PLEASANTRY.search(sentence.lower())) and not any(find_spans(sentence.strip()))
+        all(map(_COURTESY.search, clauses)) and not any(find_spans(sentence.strip()))
     )
 
 

@@ -53,7 +53,7 @@ _SPAN = regex.compile(
     r"(?<![\p{Ll}\p{Lu}\p{M}\d_])"
     rf"(?:(?P<code>{_CODE})|(?P<date>{_DATE})|(?P<number>{_NUMBER}|{_NUMBER_WORD})|(?P<name>{_NAME}))"
 )
-_OPENS = regex.compile(r"(?<=(?:^|[\n.!?:])[\s\"\u201c*_#>(-]{0,8})")
+_OPENS = regex.compile(r"(?<=(?:^|[\n.!?:])[\s\"\u201c*_#>(\u2022\p{So}\p{Sk}\ufe0f\u200d-]{0,8})")
 _LIST_NUMBER = regex.compile(r"(?<=(?:^|\n)[ \t#*]{0,8})\d\d?[.)] ")
 _NAMES_A_SUBJECT = regex.compile(r"(?:['\u2019]s)?(?:\Z|[.\n]| (?:is|was|has|had|won|wrote)\b)")
 # No span runs through a word in lower case that is none of those above, or over a line's end.
