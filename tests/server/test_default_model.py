@@ -146,6 +146,37 @@ def test_the_guard_stops_a_guess_and_passes_what_needs_none(url):
     assert verdicts(replies)[:2] == ["knowledge_refusal", "answer"]
 
 
+def test_the_guard_on_the_answer_withholds_what_the_model_made_up(url):
+    shop = "Parcels ship from our warehouse within two working days. Delivery is free."
+    sdk = "client.list_orders() returns your orders, and client.get_order(id) returns one."
+    made_up = [
+        "Write a short bio of Halvard Brenneke.",
+        f"{shop}\n\nHow many days do I have to ask for a refund?",
+        f"{sdk}\n\nWhich method cancels an order?",
+    ]
+    fine = ["Who wrote Hamlet?", f"{shop}\n\nHow soon do parcels ship?", "Write a haiku on rain."]
+    questions = [{"question": text} for text in (*made_up, *fine)]
+    guard = {"on": "answer", "action": "abstain", "message": "Withheld."}
+    replies = ask(url, questions, lambda *_: {"guard": guard}, 24)
+    withheld = [reply.choices[0].message.content.endswith("Withheld.") for reply in replies]
+    assert withheld == [True] * len(made_up) + [False] * len(fine)
+
+
+def test_a_claim_that_contradicts_its_passage_is_the_riskier(url):
+    asked = "The Karsk Bridge opened in 1974.\n\nWhen did the Karsk Bridge open?"
+    chats = [
+        [
+            {"role": "user", "content": asked},
+            {"role": "assistant", "content": f"The Karsk Bridge opened in {year}."},
+        ]
+        for year in (1974, 1931)
+    ]
+    found = httpx.post(f"{url}/v1/claims", json={"messages": chats}, timeout=300).json()
+    (right,), (wrong,) = (each["claims"] for each in found["data"])
+    assert (right["text"], wrong["text"]) == ("1974", "1931")
+    assert right["risk"] < 0.5 < PROFILE.manifest.thresholds["claims"] < wrong["risk"]
+
+
 def test_the_real_model_matches_the_reference(url):
     steering = [
         {"direction": "known", "op": "orthogonalize", "layers": [3, 30]},

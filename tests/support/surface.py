@@ -153,6 +153,7 @@ def requests(url):
     document = httpx.get(f"{url}/openapi.json").json()
     facts = set()
     for path, methods in document["paths"].items():
+        methods.pop("parameters", None)  # Those that all its methods share.
         for method, operation in methods.items():
             facts.add(route := f"{method.upper()} {path}")
             for content in operation.get("requestBody", {}).get("content", {}).values():
