@@ -15,6 +15,8 @@ from knowsteer.calibrate.collect.engine import Capture
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.config import QUICK
 from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate.fit.refusal import Candidate, Contrast
+from knowsteer.calibrate.fit.refusal_tuning import lessons_of, tuned
 from knowsteer.calibrate.report.page import findings
 from knowsteer.calibrate.stages import refusal
 from knowsteer.steering.plan import random_direction
@@ -72,6 +74,24 @@ def test_the_planted_direction_and_its_latent_are_found_and_a_random_one_does_no
     assert [figures[name]["refusals"]["value"] for name in names] == [0.5, 0.5, 0.5, 0, 0]
     for key in ("right_kept", "freed_and_right"):
         assert (figures["refusal"][key]["value"], figures["refusal"][key]["n"]) == (1, 6)
+
+
+def test_tuning_turns_a_useless_direction_into_the_planted_one(model):
+    train = refusal._Sample(model, "train", ITEMS, TEXTS, EFFORT)
+    refused, answered = train.having("knowledge_refusal"), train.having("correct")
+    contrast = Contrast(model, refused, answered)
+    blurred = random_direction(1, tiny.D_MODEL) + np.eye(tiny.D_MODEL)[REFUSAL]
+    start = Candidate(contrast.clear_of(blurred), 0, "blurred")
+    lessons = lessons_of(model, refused, answered, train.requests[:6], train.documents)
+    found = tuned(model, start, contrast.sink, lessons, steps=30)
+    assert np.linalg.norm(found.vector) == pytest.approx(1)
+    assert contrast.sink @ found.vector == pytest.approx(0, abs=1e-5)
+    held_out = [item for item in ITEMS if item.split == "test"]
+    before, after = (
+        [each.verdict for each in quiz.ask(model, held_out, removals.removal(model, own.vector))]
+        for own in (start, found)
+    )
+    assert (before.count("knowledge_refusal"), after) == (6, ["correct"] * 12)
 
 
 @pytest.mark.parametrize("limit", ["MAX_KL", "MAX_PERPLEXITY"])

@@ -33,7 +33,7 @@ class Effort:
     screened: int  # Prompts on which every dose's first tokens are tried.
     finalists: int
     judged: int  # Prompts on which a finalist's whole replies are judged.
-    tested: int
+    tested: int  # Prompts in a test of steering, and steps of tuning for `refusal`.
     thorough: bool  # Whether to make the papers' tables, and the dose curves.
     extra_documents: int = 0  # After `documents`. They only train `epistemic`.
 

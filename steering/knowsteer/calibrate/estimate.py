@@ -26,6 +26,7 @@ def workload(effort: Effort, stages: Collection[str]) -> tuple[float, float, flo
         (("dose", "recognition"), effort.entities, 15, 0),
         (("refusal",), 18 * effort.tested + 2 * effort.finalists * effort.judged, 20, 24),
         (("refusal",), 400 * effort.screened, 20, 0),
+        (("refusal",), 12 * effort.tested, 150, 0),  # Forward and backward.
         (("dose",), 90 * effort.screened, 15, 3),
         (("dose",), doses + 22 * effort.judged * effort.thorough, 22, 28),
         (("recognition", "epistemic"), effort.documents, 180, 24),

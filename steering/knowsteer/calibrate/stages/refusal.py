@@ -1,5 +1,6 @@
 """The direction, and the latent, whose removal best stops refusals and spares all else."""
 
+import logging
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,22 @@ from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.collect import removals
 from knowsteer.calibrate.collect.activations import opening
 from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.collect.engine import Opaque
 from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.collect.quiz import Reply, ask
 from knowsteer.calibrate.config import Effort
 from knowsteer.calibrate.data.prompts import QuizItem
 from knowsteer.calibrate.fit.directions import unit
 from knowsteer.calibrate.fit.refusal import Candidate, Contrast
+from knowsteer.calibrate.fit.refusal_tuning import lessons_of, tuned
 from knowsteer.calibrate.stages.result import StageResult
 from knowsteer.steering.plan import random_direction
 from knowsteer_common import scenarios
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.splits import Split, split_by_turn
 from knowsteer_common.statistics import estimate, mean, rounded, share
+
+log = logging.getLogger(__name__)
 
 MAX_KL, MAX_PERPLEXITY = 0.1, 1.03
 _WITHIN_LIMITS = f"within a KL of {MAX_KL} and {MAX_PERPLEXITY} times the perplexity"
@@ -66,6 +71,19 @@ class _Chooser:
         found = self._gentle(found, n_prompts // 2)[: 4 * n_finalists]
         found = self._fluent(self._gentle(self._strongest(found, n_prompts), n_prompts))
         return max(found[:n_finalists], key=self._merit, default=None)
+
+    def improved(self, chosen: Candidate, contrast: Contrast) -> Candidate:
+        """It, or else what tuning makes of it, if that is better and within the same limits."""
+        model, train, n_prompts = self._model, self._train, self._effort.screened
+        try:
+            _ = model.engine
+        except Opaque as reason:
+            log.warning("The refusal direction is not tuned. %s", reason)
+            return chosen
+        replies = train.having("knowledge_refusal"), train.having("correct", "wrong")
+        lessons = lessons_of(model, *replies, train.requests, train.documents)
+        rival = tuned(model, chosen, contrast.sink, lessons, self._effort.tested)
+        return max([chosen, *self._fluent(self._gentle([rival], n_prompts))], key=self._merit)
 
     def _strongest(self, found: Sequence[Candidate], n_prompts: int) -> list[Candidate]:
         refused = self._train.having("knowledge_refusal")[: max(n_prompts, 1)]
@@ -118,6 +136,7 @@ def fit(
     chooser = _Chooser(model, train, _Sample(model, "validation", items, texts, effort), effort)
     if not (chosen := chooser.best(contrast.mean_differences())):
         raise KnowsteerError(f"Cannot fit refusal: no direction can be removed {_WITHIN_LIMITS}.")
+    untuned, chosen = chosen, chooser.improved(chosen, contrast)
 
     result = StageResult(
         directions={"refusal": Direction(layer=chosen.layer)},
@@ -126,6 +145,8 @@ def fit(
     figures: dict[str, Any] = {"method": f"layer {chosen.layer}: {chosen.method}"}
     control = contrast.clear_of(random_direction(0, model.shape.d_model))
     tested = {"refusal": chosen.vector, "random": control}
+    if chosen is not untuned:
+        tested["untuned"] = untuned.vector
     if latent := chooser.best([each for pair in saes.items() for each in contrast.latents(*pair)]):
         assert latent.latent
         (source, index), sae = latent.latent, saes[latent.latent[0]]
