@@ -49,7 +49,7 @@ class VllmEngine:
     async def render(
         self, request: GenerationRequest, http: Request | None
     ) -> AsyncIterator["_Rendered"]:
-        if http:
+        if http and http.method != "GET":  # A search for latents has no body.
             await validate_json_request(http)
         self._check_readable(request)
         with errors.explained(request, self.frontend.context):
