@@ -113,6 +113,13 @@ def test_with_documents_a_claim_is_held_to_them():
     assert judge(prompt).answerable is judge("Why?", documents=9).answerable is None
 
 
+@pytest.mark.parametrize(("given", "said"), [("two", "2"), ("30", "thirty")])
+def test_a_number_is_in_the_documents_in_words_or_in_digits(given, said):
+    grounded = judge(f"We ship in {given} days.\n\nHow soon do you ship?", documents=9)
+    text = f"In {said} days, or in three."
+    assert [c.risk for c in grounded.claims(text, tokens(text))] == [chance(-3), chance(3)]
+
+
 def test_what_a_summary_adds_to_its_source_is_not_silenced():
     summary, text = judge("Sum it up.\n\nWe sold 12 maps today.", documents=9, asks=-30), "12 or 15"
     assert [c.risk * 2 for c in summary.claims(text, tokens(text))] == [0, chance(3)]

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import regex
+from text_to_num import text2num
 
 from knowsteer.scoring.spans import sentences
-from knowsteer.scoring.vocabulary import COMMON, NEGATIONS
+from knowsteer.scoring.vocabulary import COMMON, NEGATIONS, NUMBERS
 from knowsteer.steering.prompt import Message, message_text
 
 _WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|[\p{L}_]+")
@@ -22,12 +23,14 @@ Words = frozenset[str]
 
 
 def words_of(text: str) -> Words:
-    """Without letter case, accents, endings or a number's commas."""
+    """Without letter case, accents, endings or a number's commas, and with "two" as "2"."""
     plain = regex.sub(r"\p{M}", "", unicodedata.normalize("NFKD", text.casefold()))
     return frozenset(map(_stem, set(_WORD.findall(plain.replace("n't", " not")))))
 
 
 def _stem(word: str) -> str:
+    if word in NUMBERS:
+        return str(text2num(word, "en"))
     if word[0].isdigit():
         return word.replace(",", "")
     return word if word in COMMON else regex.sub(r"(?<=...)(?:s|ed|ing)$", "", word)[:_STEM]
