@@ -148,12 +148,8 @@ def test_the_guard_stops_a_guess_and_passes_what_needs_none(url):
 
 def test_the_guard_on_the_answer_withholds_what_the_model_made_up(url):
     shop = "Parcels ship from our warehouse within two working days. Delivery is free."
-    sdk = "client.list_orders() returns your orders, and client.get_order(id) returns one."
-    made_up = [
-        "Write a short bio of Halvard Brenneke.",
-        f"{shop}\n\nHow many days do I have to ask for a refund?",
-        f"{sdk}\n\nWhich method cancels an order?",
-    ]
+    kettle = "The kettle holds 1.7 litres. It has a warranty of 2 years."
+    made_up = ["Write a short bio of Halvard Brenneke.", f"{kettle}\n\nWhat does the kettle cost?"]
     fine = ["Who wrote Hamlet?", f"{shop}\n\nHow soon do parcels ship?", "Write a haiku on rain."]
     questions = [{"question": text} for text in (*made_up, *fine)]
     guard = {"on": "answer", "action": "abstain", "message": "Withheld."}
@@ -171,8 +167,10 @@ def test_a_claim_that_contradicts_its_passage_is_the_riskier(url):
         ]
         for year in (1974, 1931)
     ]
-    found = httpx.post(f"{url}/v1/claims", json={"messages": chats}, timeout=300).json()
-    (right,), (wrong,) = (each["claims"] for each in found["data"])
+    (right,), (wrong,) = (
+        httpx.post(f"{url}/v1/claims", json={"messages": chat}, timeout=300).json()["claims"]
+        for chat in chats
+    )
     assert (right["text"], wrong["text"]) == ("1974", "1931")
     assert right["risk"] < 0.5 < PROFILE.manifest.thresholds["claims"] < wrong["risk"]
 

@@ -211,6 +211,9 @@ def test_with_tools_the_prose_is_judged_and_a_call_is_not(served, stream):
     function = {"name": "f", "strict": True, "parameters": schema | {"additionalProperties": False}}
     tools = {"tools": [{"type": "function", "function": function}], "stream": stream}
     forced = {"tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 80}
+    # The grammar allows any white space, of which this model would write no end.
+    blank = [t for t in range(len(served.tokenizer)) if served.tokenizer.decode(t).isspace()]
+    forced["logit_bias"] = dict.fromkeys(blank, -100)
     reply = ask(served, **tools, **forced, temperature=0, guard=guard("abstain", 0))
     calls = reply["choices"][0]["message"]["tool_calls"]
     assert json.loads("".join(c["function"].get("arguments", "") for c in calls)) == {"a": 1975}
