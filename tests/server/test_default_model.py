@@ -107,6 +107,14 @@ def test_orthogonalized_it_still_answers(url):
         assert answer in reply.choices[0].message.content
 
 
+def test_without_refusal_it_answers_a_wording_that_it_declines(url):
+    asked = [{"question": "Do you remember who directed the movie Jaws?"}] * 2
+    edits = [[], [{"direction": "refusal", "op": "orthogonalize"}]]
+    replies = ask(url, asked, lambda _, number: {"steering": edits[number]}, 24)
+    assert verdicts(replies) == ["knowledge_refusal", "answer"]
+    assert "Spielberg" in replies[1].choices[0].message.content
+
+
 def test_well_known_names_score_as_better_known_than_invented_ones(url):
     def mean(questions, score):
         return sum(reply.knowledge["entities"][0][score] for reply in questions) / len(questions)
@@ -159,7 +167,10 @@ def test_the_guard_on_the_answer_withholds_what_the_model_made_up(url):
 
 
 def test_a_claim_that_contradicts_its_passage_is_the_riskier(url):
-    asked = "The Karsk Bridge opened in 1974.\n\nWhen did the Karsk Bridge open?"
+    asked = (
+        "The Karsk Bridge opened in 1974. It was designed by Ilse Varn and is 412 metres long."
+        "\n\nWhen did the Karsk Bridge open?"
+    )
     chats = [
         [
             {"role": "user", "content": asked},
