@@ -88,6 +88,7 @@ def test_the_second_model_has_a_profile_for_answers_without_thinking():
     shape = ModelShape(model_type="smollm3", n_layers=36, d_model=2048)
     manifest = find_profile("HuggingFaceTB/SmolLM3-3B", shape).manifest
     assert {"known", "unknown", "keen", "risk"} <= manifest.readouts.keys()
-    assert manifest.claims and manifest.thresholds.keys() == {"risk", "claims"}
+    assert manifest.claims
+    assert manifest.thresholds.keys() == {"risk", "claims"}
     assert manifest.provenance["chat_template_kwargs"] == {"enable_thinking": False}
     assert not find_profile("HuggingFaceTB/SmolLM3-3B-Base", shape).manifest.readouts
