@@ -1,6 +1,8 @@
 """The two clients. They differ only in how they wait: `calls.py` says what is sent."""
 
+import logging
 import ssl
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from functools import cache
@@ -9,6 +11,7 @@ from typing import Any, Literal, Self, Unpack
 
 import httpx
 from numpy.typing import ArrayLike
+from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception, wait_fixed
 
 from knowsteer_client import calls, research
 from knowsteer_client.calls import CHAT, Call, Entities, Messages, Options, T
@@ -24,7 +27,10 @@ from knowsteer_client.replies import (
 from knowsteer_client.research import ActivationOptions, Activations, DirectionOptions, Latent
 from knowsteer_common.errors import KnowsteerError
 
+log = logging.getLogger(__name__)
+
 DEFAULT_URL = "http://127.0.0.1:8000"
+PAUSE = 1.0  # Seconds between tries, while a server is waited for.
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -60,13 +66,33 @@ def _post(http: httpx.AsyncClient, url: httpx.URL, body: Json) -> httpx.Request:
     )
 
 
+def _public(http: httpx.Client | httpx.AsyncClient) -> str:
+    return str(http.base_url.copy_with(userinfo=b"")).rstrip("/")
+
+
 @contextmanager
 def _explained(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        url = http.base_url.copy_with(userinfo=b"")
-        raise ServerError(f"No answer from {url}: {error!r}.") from None
+        raise ServerError(f"No answer from {_public(http)}: {error!r}.") from None
+
+
+def _waiting(url: str, patience: float) -> Json:
+    """Tenacity's settings. The time counts from the first failure, however long that one took."""
+    failed_at: list[float] = []
+
+    def is_away(error: BaseException) -> bool:
+        return isinstance(error, ServerError) and error.status in (None, 429, 502, 503, 504)
+
+    def is_over(_: RetryCallState) -> bool:
+        failed_at.append(time.monotonic())
+        if patience and len(failed_at) == 1:
+            log.warning("%s does not answer. Waiting up to %.0f seconds.", url, patience)
+        return failed_at[-1] - failed_at[0] >= patience
+
+    retry = retry_if_exception(is_away)
+    return {"retry": retry, "stop": is_over, "wait": wait_fixed(PAUSE), "reraise": True}
 
 
 class Client:
@@ -83,6 +109,7 @@ class Client:
     ) -> None:
         self._http = httpx.Client(transport=transport, **_settings(url, api_key, timeout))
         self._model = model
+        self.url = _public(self._http)
 
     def __enter__(self) -> Self:
         return self
@@ -167,6 +194,13 @@ class Client:
                 yield from events.feed(data)
         events.close()
 
+    def request(
+        self, method: str, path: str, body: Json | None = None, *, patience: float = 0
+    ) -> bytes:
+        """Any route under /v1. A busy or restarting server is waited for `patience` seconds."""
+        retrying = Retrying(**_waiting(self.url, patience))
+        return retrying(self._send, Call(method, path, bytes, body))
+
     def _send(self, call: Call[T]) -> T:
         with _explained(self._http):
             response = self._http.request(call.method, call.path, json=call.body)
@@ -188,6 +222,7 @@ class AsyncClient:
     ) -> None:
         self._http = httpx.AsyncClient(transport=transport, **_settings(url, api_key, timeout))
         self._model = model
+        self.url = _public(self._http)
         self._chat_url = self._http.build_request("POST", CHAT).url
 
     async def __aenter__(self) -> Self:
@@ -269,6 +304,12 @@ class AsyncClient:
                     for reply in events.feed(data):
                         yield reply
         events.close()
+
+    async def request(
+        self, method: str, path: str, body: Json | None = None, *, patience: float = 0
+    ) -> bytes:
+        retrying = AsyncRetrying(**_waiting(self.url, patience))
+        return await retrying(self._send, Call(method, path, bytes, body))
 
     async def _send(self, call: Call[T]) -> T:
         with _explained(self._http):

@@ -1,6 +1,5 @@
 """The calls of a researcher: latents, activations, and directions and readouts of one's own."""
 
-import json
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -11,6 +10,8 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
 from knowsteer_client.calls import Call, Entities, Messages, turns
 from knowsteer_client.replies import Json, ServerError, parse_json
@@ -18,7 +19,6 @@ from knowsteer_common.errors import KnowsteerError
 
 # For each prompt, a [positions, d_model] array by layer, and what `include` asked for by name.
 Activations = list[dict[int | str, np.ndarray]]
-_DTYPES = {"F32": "<f4", "I64": "<i8"}
 
 
 class Latent(BaseModel):
@@ -83,18 +83,13 @@ def _chats(given: Any) -> list[Any]:
 
 
 def _parse_activations(raw: bytes) -> Activations:
-    """Safetensors: a JSON header after its length, then the arrays. Their names are "0.21"."""
+    """The arrays are named by prompt and layer, as in "0.21"."""
     prompts: dict[int, dict[int | str, np.ndarray]] = {}
-    start = 8 + int.from_bytes(raw[:8], "little")
     try:
-        header, data = json.loads(raw[8:start]), memoryview(raw)[start:]
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
+        for name, array in sorted(load(raw).items()):
             prompt, part = name.split(".")
-            array = np.frombuffer(data[slice(*entry["data_offsets"])], _DTYPES[entry["dtype"]])
-            key = int(part) if part.isdecimal() else part
-            prompts.setdefault(int(prompt), {})[key] = array.reshape(entry["shape"]).copy()
-    except (AttributeError, LookupError, TypeError, ValueError):
+            prompts.setdefault(int(prompt), {})[int(part) if part.isdecimal() else part] = array
+    except (SafetensorError, KeyError, ValueError):
         raise ServerError(f"The answer holds no activations: {raw[:200]!r}", 200) from None
     return [prompts[index] for index in sorted(prompts)]
 

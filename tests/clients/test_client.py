@@ -139,3 +139,18 @@ def test_a_transport_carries_every_request(ask):
         replies = ask(unused.url, "key", httpx.MockTransport(handle))
     assert ("".join(reply.text for reply in replies), unused.keys) == ("Paris.", set())
     assert seen == [("/v1/models", "Bearer key"), ("/v1/chat/completions", "Bearer key")]
+
+
+def test_a_busy_or_restarting_server_is_waited_for_and_a_faulty_request_is_not(monkeypatch):
+    monkeypatch.setattr("knowsteer_client.client.PAUSE", 0.001)
+    answers = [Raw(503), None, Raw(429), Raw(200, b"yes"), Raw(500)]
+    with (
+        mock(lambda _: answers.pop(0) if answers else None) as server,
+        Client(server.url) as client,
+    ):
+        assert client.request("POST", "completions", {}, patience=60) == b"yes"
+        with pytest.raises(ServerError, match="gave 500"):
+            client.request("POST", "completions", {}, patience=60)
+        assert (len(server.requests), server.paths) == (5, {"/v1/completions"})
+        with pytest.raises(ServerError, match="No answer"):
+            client.request("POST", "completions", {}, patience=0.01)

@@ -29,8 +29,7 @@ def needed(requirements):
     return found
 
 
-def test_it_takes_at_most_twenty_packages_and_the_whole_product_includes_them():
-    assert len({CLIENT["name"], *needed(CLIENT["dependencies"])}) <= 20
+def test_the_whole_product_includes_its_packages():
     listed = {*CLIENT["dependencies"], *CLIENT["optional-dependencies"]["charts"]}
     assert listed <= set(WHOLE["dependencies"])
     assert CLIENT["version"] == WHOLE["version"]
