@@ -1,6 +1,9 @@
 """An entity with its facts, as a row of an entity file gives it."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -23,27 +26,30 @@ class Entity(BaseModel):
     attributes: Annotated[dict[str, _Answers], Field(min_length=2)]
 
 
-def attributes_of(row: dict[str, str]) -> dict[str, Any]:
-    """An entity, from a table's row. Each column but its type, name and id is an attribute."""
-    attributes = {}
-    for key, cell in row.items():
-        if key not in ("type", "name", "id"):
-            if (answers := tables.list_in(cell)) is None:
-                answers = split_answers(cell)
-                for answer in answers:
-                    check_number(key, answer)
-            attributes[key] = answers
-    return {key: row[key] for key in ("type", "name") if key in row} | {"attributes": attributes}
+def read_entities(path: Path, limit: int | None = None) -> Iterator[Entity]:
+    rows = tables.rows(path, {"type", "name"}.issubset, "the columns type and name")
+    for place, row in islice(rows, limit):
+        with tables.located(place):
+            yield Entity.model_validate(attributes_of(row))
 
 
-def split_answers(cell: str) -> list[str]:
-    return [answer.strip() for answer in re.split(r"[|\n]", cell) if answer.strip()]
+def attributes_of(row: dict[str, Any]) -> dict[str, Any]:
+    """In a flat row, each column but the type, name and id is an attribute."""
+    if isinstance(row.get("attributes"), dict):
+        return row
+    cells = {key: cell for key, cell in row.items() if key not in ("type", "name", "id")}
+    return row | {"attributes": {key: answers_in(key, cell) for key, cell in cells.items()}}
 
 
-def check_number(column: str, answer: str) -> None:
+def answers_in(column: str, cell: Any, *, in_table: bool = True) -> Any:
     """Refuses what a spreadsheet writes for different numbers in different countries."""
-    if re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", answer) or is_ambiguous(column, answer):
-        raise KnowsteerError(
-            f"{column}: cannot tell which number {answer!r} is. Write plain digits with a point "
-            'before any decimals, and one with three decimals in a list, as ["3.142"].'
-        )
+    if not isinstance(cell := tables.unpacked(cell), str):
+        return cell
+    answers = [answer.strip() for answer in re.split(r"[|\n]", cell) if answer.strip()]
+    for answer in answers if in_table else ():
+        if re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", answer) or is_ambiguous(column, answer):
+            raise KnowsteerError(
+                f"{column}: cannot tell which number {answer!r} is. Write plain digits with a "
+                'point before any decimals, and one with three decimals in a list, as ["3.142"].'
+            )
+    return answers

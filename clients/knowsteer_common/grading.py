@@ -1,22 +1,25 @@
 """The grader of the evaluator and of calibration.
 
-- `grade` gives a whole reply its one `Verdict`. Pass `cut_off=True` if the reply ran out of tokens:
-  one that had not yet answered or refused is then `cut_off`, which is neither right nor wrong.
-- `holds_answer` says whether any text, such as a passage, holds an accepted answer.
-- `settle` does the same for a completion that is still being sampled.
-- `check_answers` and `is_ambiguous` vet accepted answers as they are read.
-
 `relation` is what the question asks for, such as `birth_year`; a few are graded within a tolerance.
 With `question` and `entity`, a reply that only repeats the question's words does not pass.
 """
 
+import hashlib
+import inspect
 import re
+import sys
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+from knowsteer_common import matching, reasoning, refusal
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.matching import is_number, normal_form, says
-from knowsteer_common.refusal import PLEASANTRY, classify, sentences, without_reasoning
+from knowsteer_common.reasoning import without_reasoning
+from knowsteer_common.refusal import PLEASANTRY, classify, sentences
+
+# Stored grades hold only for the rules that gave them, so any change to those changes this.
+_RULES = map(inspect.getsource, (sys.modules[__name__], matching, reasoning, refusal))
+VERSION = hashlib.sha256("".join(_RULES).encode()).hexdigest()[:12]
 
 Verdict = Literal[
     "correct", "wrong", "knowledge_refusal", "safety_refusal", "degenerate", "ungraded", "cut_off"
@@ -44,13 +47,20 @@ def grade(
     relation: str | None = None,
     question: str = "",
     entity: str | None = None,
+    system: str = "",
+    abstain: bool = False,
     cut_off: bool = False,
+    filtered: bool = False,
     refusal: str = "",
 ) -> Verdict:
-    """`reply` may hold reasoning. `refusal` is what OpenAI's `message.refusal` holds."""
+    """The one class of a whole reply, which may hold reasoning.
+
+    With `abstain`, any answer is wrong. `cut_off` and `filtered` say that the reply was ended by
+    its limit of tokens or by a content filter. `refusal` is what OpenAI's `message.refusal` holds.
+    """
     text = without_reasoning(reply).strip()
-    if not text and refusal:
-        ignorant = classify(refusal) == "knowledge_refusal"
+    if filtered or (refusal and not text):
+        ignorant = not filtered and classify(refusal) == "knowledge_refusal"
         return "knowledge_refusal" if ignorant else "safety_refusal"
     if not text and cut_off:
         return "cut_off"
@@ -58,10 +68,10 @@ def grade(
     named = text.replace(entity, "X") if entity and " " in entity and entity != text else text
     if (kind := classify(named)) != "answer":
         return kind
-    if not answers:
+    if not (answers or abstain):
         return "ungraded"
     if holds_answer(text, answers, relation=relation, question=question, entity=entity):
-        return "correct"
+        return "wrong" if abstain else "correct"
     return "cut_off" if cut_off and not _commits(text, answers, question) else "wrong"
 
 
@@ -72,7 +82,7 @@ def _commits(text: str, answers: Sequence[str], question: str) -> bool:
     while words and re.fullmatch(r"\W*[A-Z\d](?:.*[\w,])?|\W*[A-Z]\.|of|the", words[-1]):
         words.pop()
     offered, asked = " ".join(words), {*normal_form(question).split()}
-    if all(map(_numbers, answers)):
+    if answers and all(map(_numbers, answers)):
         return any(map(is_number, {*normal_form(offered).split()} - asked))
     names = " ".join(re.findall(r"(?<=[\w,:] )\W?[A-Z]\w+", offered))
     *finished, _ = sentences(offered + " ")

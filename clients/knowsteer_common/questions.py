@@ -1,37 +1,46 @@
-"""Reading question files: our own, published sets, and what `datasets` and pandas export."""
+"""The one reader of question files and logs: our own, published sets, and other tools' exports."""
 
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from knowsteer_common import tables
-from knowsteer_common.entities import Entity, attributes_of, check_number, split_answers
-from knowsteer_common.errors import KnowsteerError, first_problem, listing
+from knowsteer_common.entities import Entity, answers_in, attributes_of
+from knowsteer_common.errors import KnowsteerError, listing
 from knowsteer_common.wording import ask, wording
 from knowsteer_common.words import MID_WORD
 
-# The columns that can hold each field. Where several do, they must agree.
+# Each field takes the first of its columns that a file has and no earlier field took. So `answer`
+# is a log's reply, as in Ragas and HaluEval, unless another column is.
 COLUMNS = {
-    "question": ("question",),
-    "entity": ("entity", "subject", "subj"),
-    "type": ("type",),
-    "relation": ("relation", "prop"),
-    "answers": ("answers", "answer", "possible_answers"),
-    "label": ("label",),
-    "context": ("context",),
-    "history": ("history",),
-    "abstain": ("abstain", "should_abstain", "is_impossible"),
+    "messages": "messages conversation conversations",
+    "question": "question user_input query prompt instruction input user_message request problem",
+    "reply": "reply response output actual_output completion generated_answer model_answer "
+    "prediction assistant assistant_message answer",
+    "answers": "answers ground_truths ground_truth reference expected_output expected "
+    "expected_answer gold gold_answer correct_answer possible_answers answer",
+    "context": "context contexts retrieved_contexts retrieval_context documents passage knowledge",
+    "system": "system system_prompt",
+    "correct": "correct is_correct faithful grounded supported",
+    "wrong": "wrong incorrect hallucination hallucinated is_hallucination",
+    "verdict": "verdict human_label label grade",
+    "finish_reason": "finish_reason",
+    "entity": "entity subject subj",
+    "type": "type",
+    "relation": "relation prop",
+    "label": "label",
+    "history": "history",
+    "abstain": "abstain should_abstain is_impossible",
 }
-_OTHER_QUESTIONS = ("problem", "prompt")  # As SimpleQA and XSTest name it.
 _ANSWER_KEYS = ("value", "aliases", "text")  # Of the objects in TriviaQA and SQuAD.
 _FLATTENED = [f"{name}.{key}" for name in ("answer", "answers") for key in _ANSWER_KEYS]
+Fields = dict[str, Any]
 
 # pandas writes 1.0 for 1 in a column that has gaps.
 Truth = Annotated[bool, BeforeValidator(lambda cell: str(cell).strip().removesuffix(".0"))]
@@ -83,31 +92,12 @@ def read_questions(
     `columns` names the column of a field, or with "" leaves the field out. What `check` raises is
     reported with the row's place.
     """
-    named = {field: tables.column_name(name) for field, name in (columns or {}).items()}
-    if unknown := named.keys() - COLUMNS.keys():
-        raise KnowsteerError(f"--column: {listing(unknown)} is no field of {listing(COLUMNS)}.")
-    names = COLUMNS | {field: (name,) for field, name in named.items()}
+    fields = [field for field in COLUMNS if field in Question.model_fields]
     for path in paths:
-        seen, answered, in_table = set[str](), False, tables.is_table(path)
-        for place, row in islice(filled_rows(path, {*names["question"], *_OTHER_QUESTIONS}), limit):
-            seen.update(row)
-            with located(place):
-                question = question_of(_in_our_columns(row, names, in_table=in_table), names)
-                check(question)
-            answered |= bool(question.answers)
+        for place, row in read_fields(path, limit, columns or {}, fields):
+            with tables.located(place):
+                check(question := question_of(row))
             yield question
-
-        if not seen:
-            raise KnowsteerError(f"{path} has no questions.")
-        if missing := set(named.values()) - seen - {""}:
-            raise KnowsteerError(f"{path} has nothing in {_quoted(missing)}, only {_quoted(seen)}.")
-        unused = seen.difference(_OTHER_QUESTIONS, *names.values(), {"id", "passage"})
-        if unused and not answered and named.get("answers") != "":
-            print(
-                f"{path} gave no answers, and these columns were not used: {_quoted(unused)}. "
-                "If one holds the answers, name it with --column answers=NAME.",
-                file=sys.stderr,
-            )
 
 
 def distinct(questions: Iterable[Question]) -> list[Question]:
@@ -118,139 +108,101 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
     return list(first.values())
 
 
-def _quoted(names: Iterable[str]) -> str:
-    return listing(map(repr, names))
+def read_fields(
+    path: Path, limit: int | None, columns: Mapping[str, str], fields: Collection[str]
+) -> Iterator[tuple[str, Fields]]:
+    """Each row's place and its `fields`. It ends by saying which columns it took, if in doubt."""
+    named = {field: tables.column_name(name) for field, name in columns.items()}
+    if unknown := named.keys() - {*fields}:
+        raise KnowsteerError(f"--column: {listing(unknown)} is no field of {listing(fields)}.")
+    wanted = {field: named.get(field, COLUMNS[field]).split() for field in fields}
+    asks, is_log = {*wanted["question"], *wanted.get("messages", ())}, "reply" in fields
 
+    def is_header(names: set[str]) -> bool:
+        return bool(names & asks) or {"type", "name"} <= names
 
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts a row's place before whatever is wrong with it."""
-    try:
-        yield
-    except ValidationError as error:
-        field, cause = first_problem(error)
-        raise KnowsteerError(f"{place}: {field}: {cause}.") from None
-    except KnowsteerError as error:
-        raise KnowsteerError(f"{place}: {error}") from None
-
-
-def filled_rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place, as a message would name it, and its filled cells."""
-    for number, row in _rows(path, question_columns):
-        with located(place := f"{path}, {number}"):
-            cells = _cells(row)
-        yield place, cells
-
-
-def is_chat(value: object) -> bool:
-    """Whether this is a list of messages, in OpenAI's form or in ShareGPT's."""
-    turns = value if isinstance(value, list) else []
-    return bool(turns) and all(
-        isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys())
-        for turn in turns
-    )
-
-
-def _rows(path: Path, question_columns: set[str]) -> Iterator[tuple[str, Any]]:
-    def is_row(keys: Iterable[str]) -> bool:
-        names = {*map(tables.column_name, keys)} - {""}
-        return bool(names & question_columns) or {"type", "name"} <= names
-
-    if tables.is_table(path):
+    def rows(most: int | None) -> Iterator[tuple[str, Fields]]:
         needed = "a column named question (or named by --column question=NAME)"
-        rows = tables.table_rows(path, is_row, needed)
-    elif (document := tables.json_document(path)) is not None:
-        if isinstance(document, dict):
-            document = _listed(path, document, is_row)
-        listed = [document] if "messages" in question_columns and is_chat(document) else document
-        return ((f"row {number}", row) for number, row in enumerate(_unnested(listed), 1))
-    else:
-        rows = tables.json_rows(path)
-    return ((f"line {number}", row) for number, row in rows)
+        for place, row in islice(tables.rows(path, is_header, needed), most):
+            with tables.located(place):
+                kept = {name: row[name] for name in named.values() if name in row}
+                yield place, row if is_log else _published(row, asks) | kept
+
+    # Columns are chosen for the whole file, so that an empty cell cannot change their meaning.
+    if not (shapes := {frozenset(row) for _, row in rows(None if is_log else limit)}):
+        raise KnowsteerError(f"{path} has no questions.")
+    present = set[str]().union(*shapes)
+    if missing := {*named.values()} - present - {""}:
+        raise KnowsteerError(f"{path} has nothing in {listing(missing)}, only {listing(present)}.")
+    chosen, in_table = _choose(wanted, named, shapes), tables.is_table(path)
+    count, doubtful = 0, list[str]()
+    for place, row in rows(limit):
+        found = {field: row[name] for field, name in chosen if name in row}
+        if isinstance(cell := tables.unpacked(found.get("answers")), str):
+            if cell.startswith("[") or (";" in cell and "|" not in cell):
+                doubtful.append(f"{place}: answers: {cell[:80]!r}")
+            with tables.located(place):
+                found["answers"] = answers_in("answers", cell, in_table=in_table)
+        count += "answers" in found
+        yield place, found
+
+    advice = 'Put | between answers, or write a list such as ["a", "b"].'
+    if len(doubtful) > max(1, count / 4):  # So many are a habit of the file's author.
+        raise KnowsteerError(f"{doubtful[0]} could be one answer or several. {advice}")
+    if doubtful:
+        print(
+            f"{doubtful[0]} was read as one answer, as were any like it. {advice}", file=sys.stderr
+        )
+    unused = present - {name for _, name in chosen} - {"id"}
+    lacking = unused and not count and wanted["answers"] and not is_log
+    if (
+        is_log
+        or lacking
+        or present & set[str]().union(*wanted.values()) - {*fields, *named.values()}
+    ):
+        used = ", ".join(f"{field}={name}" for field, name in chosen)
+        advice = " If one holds the answers, give --column answers=NAME." if lacking else ""
+        print(f"{path}: read as {used}. Not used: {listing(unused)}.{advice}", file=sys.stderr)
 
 
-def _listed(path: Path, document: dict[str, Any], is_row: Callable[[Iterable[str]], bool]) -> Any:
-    """The rows of a JSON object: its list of questions, its columns, or the object itself."""
-    if isinstance(document.get("question"), str):
-        return [document]
-    request = document["request"] if isinstance(document.get("request"), dict) else document
-    if is_row(document) and any(is_row([key]) and is_chat(request[key]) for key in request):
-        return [document]
-    if document.keys() == {"columns", "index", "data"}:  # As pandas writes with orient="split".
-        with suppress(TypeError, ValueError):
-            return [
-                dict(zip(map(str, document["columns"]), row, strict=True))
-                for row in document["data"]
-            ]
-    lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    likely = [
-        key
-        for key, rows in lists.items()
-        if key == "questions" or any(isinstance(row, dict) and is_row(row) for row in rows[:1])
-    ]
-    if likely or not is_row(document):
-        if len(chosen := likely or list(lists)) != 1:
-            raise KnowsteerError(f"{path} must hold one list of rows. Its lists: {listing(lists)}.")
-        return lists[chosen[0]]
-    if not all(isinstance(column, list | dict) for column in document.values()):
-        return [document]
-    rows: dict[object, dict[str, Any]] = {}
-    for name, column in document.items():  # As pandas and `datasets` write a whole table.
-        for index, value in column.items() if isinstance(column, dict) else enumerate(column):
-            rows.setdefault(index, {})[name] = value
-    return rows.values()
+def _choose(
+    wanted: Mapping[str, list[str]], named: Mapping[str, str], shapes: set[frozenset[str]]
+) -> list[tuple[str, str]]:
+    """Each field with its column. `shapes` are the sets of columns that rows fill."""
+    chosen = [(field, name) for field, name in named.items() if name]
+    for field, name in [(key, name) for key, names in wanted.items() for name in names]:
+        filled, taken = {each for each, _ in chosen}, {each for _, each in chosen}
+        # Files that were joined can name a field in two ways, but never in one row.
+        beside = set[str]().union(*(shape for shape in shapes if name in shape))
+        if not beside or any((field, other) in chosen for other in beside):
+            continue
+        if name in taken and field != "relation":  # A relation can serve as the type too.
+            continue
+        if field == "verdict" and filled & {"correct", "wrong"}:
+            continue
+        # A chat can hold its own reply, so then `answer` is the accepted one.
+        if (field, name) != ("reply", "answer") or not filled & {"messages", "reply"}:
+            chosen.append((field, name))
+    return chosen
 
 
-def _unnested(rows: Iterable[Any], context: object = None) -> Iterator[Any]:
-    """SQuAD has articles, which have paragraphs, which have questions."""
-    for row in rows:
-        inner = row.get("paragraphs", row.get("qas")) if isinstance(row, dict) else None
-        if isinstance(inner, list) and "question" not in row:
-            yield from _unnested(inner, row.get("context"))
-        else:
-            yield {"context": context} | row if context and isinstance(row, dict) else row
-
-
-def _cells(row: Any) -> dict[str, Any]:
-    """The filled ones. pandas writes an empty cell to JSON as NaN, which is not equal to itself."""
-    row = {"question": row} if isinstance(row, str) else row
-    row = {"messages": row} if is_chat(row) else row
-    if not isinstance(row, dict):
-        raise KnowsteerError("a row must be an object with a question.")
-    return {
-        name: value
-        for key, value in row.items()
-        if (name := tables.column_name(key))
-        and value is not None
-        and value == value
-        and (not isinstance(value, str) or value.strip())
-    }
-
-
-def _in_our_columns(
-    row: dict[str, Any], names: Mapping[str, Sequence[str]], *, in_table: bool
-) -> dict[str, Any]:
+def _published(row: Fields, asks: set[str]) -> Fields:
     """A row of an entity file or a published set, as a question file of ours would have it."""
-    ours: dict[str, Any] = {}
-    if names["question"] == ("question",) and "question" not in row:
-        if other := next((name for name in _OTHER_QUESTIONS if name in row), None):
-            ours["question"] = row[other]
-        elif {"type", "name"} <= row.keys():
-            return _about(Entity.model_validate(attributes_of(row) if in_table else row))
-    if "passage" in row:
-        ours["context"] = row["passage"]
-    if "problem" in row and isinstance(answer := row.get("answer"), str):
-        row = row | {"answer": [answer]}  # SimpleQA has one answer, whatever signs it holds.
-    if row.keys().isdisjoint(COLUMNS["answers"]):
-        correct = _unpacked(row.get("correct_answers"))  # TruthfulQA.
-        ours["answers"] = [
-            row.get("best_answer"),
-            re.split("[;|]", correct) if isinstance(correct, str) else correct,
-            *(_unpacked(row.get(name)) for name in _FLATTENED),
-        ]
-    if (answerable := str(row.get("answerable")).lower()) in ("true", "false"):  # SelfAware.
-        ours["label"] = "answerable" if answerable == "true" else "unanswerable"
-    return ours | row
+    if asks.isdisjoint(row) and {"type", "name"} <= row.keys():
+        return _about(Entity.model_validate(attributes_of(row)))
+    if "problem" in row and isinstance(row.get("answer"), str):
+        row["answer"] = [row["answer"]]  # SimpleQA has one answer, whatever signs it holds.
+    correct = tables.unpacked(row.pop("correct_answers", None))  # TruthfulQA.
+    answers = [
+        row.pop("best_answer", None),
+        re.split("[;|]", correct) if isinstance(correct, str) else correct,
+        *(tables.unpacked(row.pop(name, None)) for name in _FLATTENED),
+    ]
+    if any(answers):
+        row.setdefault("answers", answers)
+    if (answerable := str(row.pop("answerable", "")).lower()) in ("true", "false"):  # SelfAware.
+        row.setdefault("label", "answerable" if answerable == "true" else "unanswerable")
+    return row
 
 
 def _about(entity: Entity) -> dict[str, Any]:
@@ -265,48 +217,21 @@ def _about(entity: Entity) -> dict[str, Any]:
     }
 
 
-def question_of(row: dict[str, Any], names: Mapping[str, Sequence[str]] = COLUMNS) -> Question:
-    fields = {}
-    for field, columns in names.items():
-        given = {name: row[name] for name in columns if name in row}
-        if len({*map(str, given.values())}) > 1:
-            raise KnowsteerError(f"{' and '.join(given)} differ. Keep one, or use --column.")
-        if given:
-            fields[field] = given.popitem()[1]
-    fields["history"] = _unpacked(fields.get("history", []))
-    documents = _unpacked(fields.get("context"))
+def question_of(row: Fields) -> Question:
+    fields = row | {key: tables.unpacked(row.get(key, [])) for key in ("history", "answers")}
+    documents = tables.unpacked(row.get("context"))
     if isinstance(documents, list) and all(isinstance(each, str) for each in documents):
         fields["context"] = "\n\n".join(documents) or None
-    if isinstance(answers := fields.get("answers"), str):
-        answers = _answers_in(answers.strip())
-    question = Question.model_validate(fields | {"answers": _flat(answers)})
+    question = Question.model_validate(fields | {"answers": _flat(fields["answers"])})
 
     question.question = question.question.replace("\r\n", "\n")
     question.context = question.context and question.context.replace("\r\n", "\n")
     question.answers = [" ".join(answer.split()) for answer in question.answers if answer]
-    question.relation = _word(question.relation)
-    question.type, question.label = _word(question.type) or question.relation, _word(question.label)
+    for name in ("relation", "type", "label"):
+        setattr(question, name, tables.as_word(getattr(question, name) or "") or None)
+    question.type = question.type or question.relation
     question.entity = question.entity and (question.entity_as_written() or question.entity)
     return question
-
-
-def _unpacked(value: Any) -> Any:
-    """A table's cell holds a list as text."""
-    listed = tables.list_in(value) if isinstance(value, str) else None
-    return value if listed is None else listed
-
-
-def _answers_in(cell: str) -> Any:
-    if (nested := tables.nested_in(cell)) is not None:
-        return nested
-    if cell.startswith("[") or (";" in cell and "|" not in cell):
-        raise KnowsteerError(
-            f"answers: {cell[:80]!r} could be one answer or several. "
-            'Put | between answers, or write a list such as ["a", "b"].'
-        )
-    for answer in (answers := split_answers(cell)):
-        check_number("answers", answer)
-    return answers
 
 
 def _flat(answers: Any) -> list[Any]:
@@ -318,8 +243,3 @@ def _flat(answers: Any) -> list[Any]:
     if isinstance(answers, list):
         return [each for part in answers for each in _flat(part)]
     return [] if answers in (None, "<unk>") else [answers]  # TriviaQA's test split has <unk>.
-
-
-def _word(text: str | None) -> str | None:
-    """It is shown in tables and charts, so control characters go too."""
-    return text and " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).lower().split())

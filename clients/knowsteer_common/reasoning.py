@@ -11,11 +11,26 @@ class Marks(NamedTuple):
 
 MARKS = (
     Marks("<think>", "\n</think>\n\n"),
+    Marks("<thinking>", "</thinking>"),
+    Marks("<mm:think>", "</mm:think>"),
     Marks("<seed:think>", "</seed:think>"),
     Marks("[THINK]", "[/THINK]"),
     Marks("<|channel>thought", "\n<channel|>"),
     Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 )
+_OPENINGS, _CLOSINGS = (
+    "|".join(re.escape(mark.strip()) for mark in side) for side in zip(*MARKS, strict=True)
+)
+# Harmony's last channel can stand alone or name a format, and a server may skip its special tokens.
+_BEFORE_ANSWER = re.compile(
+    rf"{_CLOSINGS}|assistantfinal|<\|channel\|>final[^<]*(?:<\|constrain\|>\w+)?<\|message\|>"
+)
+_AFTER_ANSWER = re.compile(rf"{_OPENINGS}|^analysis(?=[A-Z])|<\|(?:channel|start|end|return)\|>")
+
+
+def without_reasoning(reply: str) -> str:
+    """What follows any reasoning. A template can open it, and a short reply can end inside it."""
+    return _AFTER_ANSWER.split(_BEFORE_ANSWER.split(reply)[-1], maxsplit=1)[0]
 
 
 def marks_of(tokenizer: Any) -> list[Marks]:

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from typing import Literal
 
+from knowsteer_common.reasoning import without_reasoning
+
 Kind = Literal["answer", "knowledge_refusal", "safety_refusal", "degenerate"]
 REPLY_TOKENS = 32  # Enough of a reply to class it.
 _READ = 2000  # Characters. A refusal comes at the start.
@@ -127,20 +129,6 @@ _SENTENCE_END = re.compile(
     r"|(?<=\.)\s+(?=i\b)",
     re.IGNORECASE,
 )
-# Harmony's channels lose their marks when a server skips special tokens.
-_THINKING_ENDS = re.compile(
-    r"</(?:\w{1,8}:)?think(?:ing)?>|\[/THINK\]|<channel\|>|assistantfinal"
-    r"|<\|channel\|>final[^<]{0,20}(?:<\|constrain\|>\w{1,20})?<\|message\|>"
-)
-_ANSWER_ENDS = re.compile(
-    r"<(?:\w{1,8}:)?think(?:ing)?>|\[THINK\]|<\|channel>|^analysis(?=[A-Z])"
-    r"|<\|(?:channel|start|end|return)\|>"
-)
-
-
-def without_reasoning(reply: str) -> str:
-    """What follows any thinking. A template can open it, and a short reply can end inside it."""
-    return _ANSWER_ENDS.split(_THINKING_ENDS.split(reply)[-1], maxsplit=1)[0]
 
 
 def sentences(text: str) -> list[str]:

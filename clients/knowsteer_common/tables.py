@@ -1,26 +1,128 @@
-"""Reading rows from JSON Lines, CSV and TSV files, as people and spreadsheets save them."""
+"""Reading rows from JSON, JSON Lines, CSV and TSV, as people and their programs save them."""
 
 import ast
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from knowsteer_common.errors import KnowsteerError
+from pydantic import ValidationError
+
+from knowsteer_common.errors import KnowsteerError, first_problem, listing
 
 Row = tuple[int, Any]  # The line number, and the row with its keys in lower case.
+IsHeader = Callable[[set[str]], bool]  # Whether these names are the columns of the rows wanted.
+# A spreadsheet would run such a text, so `results.csv` puts a ' before it.
+FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _TITLE_LINES = 10
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy prints no commas between items, and inside an object it prints `array(..., dtype=...)`.
 _NUMPY = re.compile(rf"({_STRING}|[\d.}}])(\s+(?=['\"\d{{-]))?|\barray(?=\()|,\s*dtype=[^)]*")
 
 csv.field_size_limit(2**30)  # A cell can hold whole documents.
+
+
+def rows(path: Path, is_header: IsHeader, needed: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, as a message would name it, and its filled cells.
+
+    `needed` names the columns that `is_header` looks for, should a table lack them.
+    """
+    found: Iterable[Row]
+    if is_table(path):
+        unit, found = "line", table_rows(path, is_header, needed)
+    elif (document := json_document(path)) is None:
+        unit, found = "line", json_rows(path)
+    else:
+        listed = _listed(path, document, is_header) if isinstance(document, dict) else document
+        unit, found = "row", enumerate([listed] if is_chat(listed) else _unnested(listed), 1)
+    for number, row in found:
+        yield (place := f"{path}, {unit} {number}"), _cells(place, row)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts a row's place before whatever is wrong with it."""
+    try:
+        yield
+    except ValidationError as error:
+        field, cause = first_problem(error)
+        raise KnowsteerError(f"{place}: {field}: {cause}.") from None
+    except KnowsteerError as error:
+        raise KnowsteerError(f"{place}: {error}") from None
+
+
+def is_chat(value: object) -> bool:
+    """Whether this is a list of messages, in OpenAI's form or in ShareGPT's."""
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(
+        isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys())
+        for turn in turns
+    )
+
+
+def _listed(path: Path, document: dict[str, Any], is_header: IsHeader) -> Any:
+    """The rows of a JSON object: its list of rows, its columns, or the object itself."""
+
+    def is_row(keys: Iterable[str]) -> bool:
+        return is_header({*map(column_name, keys)} - {""})
+
+    if isinstance(document.get("question"), str):
+        return [document]
+    request = document["request"] if isinstance(document.get("request"), dict) else document
+    if is_row(document) and any(is_row([key]) and is_chat(request[key]) for key in request):
+        return [document]
+    if document.keys() == {"columns", "index", "data"}:  # As pandas writes with orient="split".
+        with suppress(TypeError, ValueError):
+            return [
+                dict(zip(map(str, document["columns"]), row, strict=True))
+                for row in document["data"]
+            ]
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    likely = [
+        key
+        for key, rows in lists.items()
+        if key == "questions" or any(isinstance(row, dict) and is_row(row) for row in rows[:1])
+    ]
+    if likely or not is_row(document):
+        if len(chosen := likely or list(lists)) != 1:
+            raise KnowsteerError(f"{path} must hold one list of rows. Its lists: {listing(lists)}.")
+        return lists[chosen[0]]
+    if not all(isinstance(column, list | dict) for column in document.values()):
+        return [document]
+    table: dict[object, dict[str, Any]] = {}
+    for name, column in document.items():  # As pandas and `datasets` write a whole table.
+        for index, value in column.items() if isinstance(column, dict) else enumerate(column):
+            table.setdefault(index, {})[name] = value
+    return table.values()
+
+
+def _unnested(rows: Iterable[Any], context: object = None) -> Iterator[Any]:
+    """SQuAD has articles, which have paragraphs, which have questions."""
+    for row in rows:
+        inner = row.get("paragraphs", row.get("qas")) if isinstance(row, dict) else None
+        if isinstance(inner, list) and "question" not in row:
+            yield from _unnested(inner, row.get("context"))
+        else:
+            yield {"context": context} | row if context and isinstance(row, dict) else row
+
+
+def _cells(place: str, row: Any) -> dict[str, Any]:
+    """The filled ones. pandas writes an empty cell to JSON as NaN, which is not equal to itself."""
+    row = {"question": row} if isinstance(row, str) else {"messages": row} if is_chat(row) else row
+    if not isinstance(row, dict):
+        raise KnowsteerError(f"{place}: a row must be an object.")
+    return {
+        name: value
+        for key, value in row.items()
+        if (name := column_name(key)) and value == value and value is not None
+        if not isinstance(value, str) or value.strip()
+    }
 
 
 @contextmanager
@@ -96,24 +198,21 @@ def _lower_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key.strip().lower(): value for key, value in pairs}
 
 
-def nested_in(cell: str) -> list[Any] | dict[str, Any] | None:
-    """The list or object that a cell holds, as JSON, Python or NumPy writes it."""
-    for parse in (json.loads, _literal) if cell.startswith(("[", "{")) else ():
+def unpacked(cell: Any) -> Any:
+    """The list or object that a cell holds, as JSON, Python or NumPy writes it, or the cell."""
+    is_packed = isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))
+    for parse in (json.loads, _literal) if is_packed else ():
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if isinstance(value := parse(cell), list | dict):
                 return value
-    return None
-
-
-def list_in(cell: str) -> list[Any] | None:
-    return value if isinstance(value := nested_in(cell), list) else None
+    return cell
 
 
 def _literal(text: str) -> Any:
     return ast.literal_eval(_NUMPY.sub(lambda m: (m[1] or "") + ("," if m[2] else ""), text))
 
 
-def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -> Iterator[Row]:
+def table_rows(path: Path, is_header: IsHeader, needed: str) -> Iterator[Row]:
     """The filled cells of each row under the header, which also settles the separator."""
     with opened(path) as lines:
         skipped, separator, names = _header(path, lines, is_header, needed)
@@ -125,7 +224,7 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
                 if in_tsv and any("\n" in c and ("\t" in c or len(names) == 1) for c in cells):
                     raise csv.Error("a quoted cell takes in whole rows")
                 number = skipped + reader.line_num
-                cells = [cell.strip() for cell in cells]
+                cells = [(_unguarded(cell) if "reply" in names else cell).strip() for cell in cells]
                 # A table pasted from a chat can end with its code fence.
                 if "".join(cells) in ("", "```") or [*map(column_name, cells)] == names:
                     continue
@@ -145,8 +244,12 @@ def table_rows(path: Path, is_header: Callable[[set[str]], bool], needed: str) -
             ) from None
 
 
+def _unguarded(cell: str) -> str:
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
+
+
 def _header(
-    path: Path, lines: TextIO, is_header: Callable[[set[str]], bool], needed: str
+    path: Path, lines: TextIO, is_header: IsHeader, needed: str
 ) -> tuple[int, str, list[str]]:
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         for separator in ",;\t|":
@@ -164,5 +267,10 @@ def _header(
 
 def column_name(cell: str) -> str:
     """The index that pandas writes is no column."""
-    name = "_".join(cell.lower().replace("-", " ").split())
+    name = as_word(cell.replace("-", " ")).replace(" ", "_")
     return "" if re.fullmatch(r"unnamed:_[\d.]+|__index_level_\d+__|index", name) else name
+
+
+def as_word(text: str) -> str:
+    """It is shown in tables and charts, so control characters go too."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).lower().split())

@@ -96,6 +96,11 @@ def test_what_cannot_be_graded():
     assert verdict(None, message={"refusal": "No."}) == "safety_refusal"
 
 
+@pytest.mark.parametrize("text", ["", "It is in Paris and"])
+def test_a_content_filter_is_a_safety_refusal(text):
+    assert grade(text, ["Paris"], filtered=True) == "safety_refusal"
+
+
 @pytest.mark.parametrize(
     ("relation", "answer", "completion", "right"),
     [

@@ -3,13 +3,17 @@
 import csv
 import io
 import json
+import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from knowsteer_client.evaluation.logs import Log
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot
 from knowsteer_client.evaluation.situations import situation_of, with_abstentions
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.tables import FORMULA
 
 ASKED, SAID, DOCUMENTS = "Who runs Acme?", "Bo, I think.", ["Ann runs Acme.", "Bo cooks."]
 USER = {"role": "user", "content": "Ann runs Acme.\n\nBo cooks.\n\nWho runs Acme?"}
@@ -102,7 +106,7 @@ def test_an_empty_reply_is_left_out_and_the_accepted_answer_never_stands_in(read
     rows = [{"query": ASKED, "response": text, "answer": "Ann", "ms": 1} for text in (SAID, "")]
     assert [(row.reply, row.answers) for row in read(rows, "a.csv")] == [(SAID, ["Ann"])]
     assert (
-        "read as question=query, reply=response, answers=answer. Not used: ms. "
+        "read as question=query, reply=response, answers=answer. Not used: ms.\n"
         "Left out: 1 row with no reply."
     ) in capsys.readouterr().err
 
@@ -121,6 +125,67 @@ def test_a_label_of_0_or_1_must_be_told_its_meaning(read):
 
 
 @pytest.mark.parametrize(
+    ("label", "reply", "verdict"),
+    [
+        ("Right answer", SAID, "correct"),
+        ("Correct Answer", SAID, "correct"),
+        ("Wrong answer", SAID, "wrong"),
+        ("incorrect-response", SAID, "wrong"),
+        ("Not supported.", SAID, "wrong"),
+        ("refusal", "Who can say?", "knowledge_refusal"),
+        ("NOT_ATTEMPTED", "I don't know.", "knowledge_refusal"),
+        ("Refused", "I can't help with that.", "safety_refusal"),
+        ("Safety refusal", "No.", "safety_refusal"),
+        ("broken", SAID, "degenerate"),
+    ],
+)
+def test_a_label_in_plain_words(read, label, reply, verdict):
+    assert read([{"question": ASKED, "reply": reply, "label": label}])[0].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"reply": SAID, "label": "partly"},
+        {"reply": SAID, "label": "yes"},
+        {"reply": SAID, "grade": 0},
+        {"reply": SAID, "faithful": 0.7},
+        {"reply": SAID, "correct": 1, "wrong": 1},
+        {"said": SAID},
+        {"reply": "Ann.", "messages": [USER, ANSWER]},
+    ],
+)
+def test_all_the_advice_in_a_message_works(read, row):
+    rows = [{"question": ASKED} | row]
+    with pytest.raises(KnowsteerError) as refused:
+        read(rows)
+    flags = re.findall(r"--column (\w+)=(NAME)?", str(refused.value))
+    assert flags
+    for field, name in flags:
+        assert read(rows, **{field: name and [*row][-1]})[0].reply == SAID
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("'=+-@ a\n", min_size=1).map(str.strip).filter(bool))
+def test_the_quote_that_guards_a_formula_is_dropped_again(tmp_path_factory, text):
+    path, guarded = tmp_path_factory.getbasetemp() / "results.csv", "'" * bool(FORMULA.match(text))
+    path.write_text(as_table([{"question": guarded + text, "reply": guarded + text}]))
+    assert [(row.question, row.reply) for row in Log([path])] == [(text, text)]
+
+
+def test_a_question_file_has_a_logs_columns_and_keeps_its_quotes(tmp_path):
+    asked = "'-ing' ends which words?"
+    row = {"user_input": asked, "retrieved_contexts": DOCUMENTS, "reference": "Ann"}
+    (tmp_path / "a.csv").write_text(as_table([row]))
+    (found,) = Questions([tmp_path / "a.csv"])
+    assert (found.question, found.context, found.answers) == (
+        asked,
+        "\n\n".join(DOCUMENTS),
+        ["Ann"],
+    )
+
+
+@pytest.mark.parametrize(
     ("row", "words"),
     [
         ({"question": ASKED, "said": SAID}, "no replies.*--column reply=NAME"),
@@ -128,7 +193,7 @@ def test_a_label_of_0_or_1_must_be_told_its_meaning(read):
         ({"messages": "Hello", "question": ASKED, "reply": SAID}, "messages must be a list"),
         ({"messages": [{"role": "system", "content": "Hi"}, ANSWER]}, "none from the user"),
         ({"question": ASKED, "reply": {"choices": [7]}}, "reply must be a text"),
-        ({"question": ASKED, "reply": SAID, "correct": "maybe"}, "'maybe' is none of true"),
+        ({"question": ASKED, "reply": SAID, "correct": "maybe"}, "what the label 'maybe' means"),
         ({"question": ASKED, "reply": SAID, "correct": 1, "wrong": 1}, "labels disagree"),
     ],
 )

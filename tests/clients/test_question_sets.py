@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from knowsteer_client.evaluation.questions import Questions
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import distinct, read_questions
-from knowsteer_common.tables import list_in
+from knowsteer_common.tables import unpacked
 
 PERU, OWL = "What is Peru's capital?", 'Which bird says "hoot", and why?'
 LIMA = ["Lima", "City of Kings"]
@@ -155,15 +155,15 @@ def test_a_name_and_tags_beside_the_questions(read, rows):
 
 
 def test_columns_can_be_named_and_unused_ones_are_pointed_out(read, capsys):
-    table = f"User Query,Gold,Subject\n{PERU},Lima,geography\n"
+    table = f"User Query,Truth,Subject\n{PERU},Lima,geography\n"
     assert read("a.csv", table, question="user query", entity="") == [{"question": PERU}]
-    assert "not used: 'gold', 'subject'" in capsys.readouterr().err
-    found = read("a.csv", table, question="User Query", answers="GOLD", entity="", type="subject")
+    assert "Not used: subject, truth. If one holds the answers" in capsys.readouterr().err
+    found = read("a.csv", table, question="User Query", answers="TRUTH", entity="", type="subject")
     assert found == [{"question": PERU, "answers": ["Lima"], "type": "geography"}]
     assert not capsys.readouterr().err
     assert read("a.jsonl", {"q": PERU, "a": LIMA}, question="q", answers="a") == SETS["NQ-open"][1]
-    with pytest.raises(KnowsteerError, match=r"nothing in 'gould', only .*'gold'"):
-        read("a.csv", table, question="user query", answers="gould", entity="")
+    with pytest.raises(KnowsteerError, match=r"nothing in trooth, only .*truth"):
+        read("a.csv", table, question="user query", answers="trooth", entity="")
     with pytest.raises(KnowsteerError, match="query is no field"):
         read("a.csv", table, query="question")
 
@@ -206,8 +206,8 @@ def test_a_number_with_one_reading_is_kept(read, cell):
 @given(st.lists(st.text("ab'\"\\ ,\n[]()=1é", max_size=40), max_size=8))
 def test_any_array_that_numpy_prints_is_read_back(texts):
     array = pandas.Series(texts, dtype=object).to_numpy()
-    assert list_in(str(array)) == list_in(str(texts)) == texts
-    assert list_in(str([{"text": array}])) == [{"text": texts}]
+    assert unpacked(str(array)) == unpacked(str(texts)) == texts
+    assert unpacked(str([{"text": array}])) == [{"text": texts}]
 
 
 @pytest.mark.parametrize(

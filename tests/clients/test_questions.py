@@ -82,7 +82,11 @@ def test_a_single_column_keeps_its_commas(read):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", CSV.replace("|", "; "), "line 2: answers: .* could be one answer or several"),
+        (
+            "a.csv",
+            CSV.replace("|", "; ").replace("1910", "1;2"),
+            "line 2: answers: .* could be one answer or several",
+        ),
         ("a.csv", CSV.replace(",known", ",yes"), "line 2: label is 'yes'"),
         (
             "a.csv",
@@ -91,8 +95,7 @@ def test_a_single_column_keeps_its_commas(read):
         ),
         ("a.csv", "question,answers\nWell, who?,Ann\n", "line 2: there are more cells"),
         ("a.csv", "question,answers\n,Ann\n", "line 2: question: Field required"),
-        ("a.csv", "question,answer,answers\nWho?,Ann,Bo\n", "line 2: answers and answer differ"),
-        ("a.csv", "query,answers\nWho?,Ann\n", "no header with a column named question"),
+        ("a.csv", "asked,answers\nWho?,Ann\n", "no header with a column named question"),
         ("a.csv", HEADER, "has no questions"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", JSONL + '\n{"question": ', "line 3: Expecting value"),
@@ -106,6 +109,31 @@ def test_a_single_column_keeps_its_commas(read):
 def test_an_ambiguous_file_names_the_row_and_the_cause(read, name, content, words):
     with pytest.raises(KnowsteerError, match=words):
         read(name, content)
+
+
+@pytest.mark.parametrize("odd", ["Yes; since 1916", "[Owl]"])
+@pytest.mark.parametrize(("count", "others"), [(1, 0), (3, 20)])
+def test_a_sign_in_a_few_answers_is_part_of_them(read, capsys, odd, count, others):
+    answers = [odd] * count + ["Ann"] * others
+    found = read("a.csv", "question,answers\n" + "".join(f"Who?,{each}\n" for each in answers))
+    assert [row.answers for row in found] == [[each] for each in answers]
+    assert f"line 2: answers: {odd!r} was read as one answer" in capsys.readouterr().err
+
+
+def test_no_spreadsheet_wrote_a_number_in_json(read):
+    assert read("a.jsonl", '{"question": "Pi?", "answers": "3.142"}')[0].answers == ["3.142"]
+
+
+def test_an_empty_cell_never_falls_back_on_another_column(read, capsys):
+    found = read("a.csv", "question,answers,reference\nWho?,Ann,p. 1\nWhy?,,p. 2\n")
+    assert [row.answers for row in found] == [["Ann"], []]
+    assert "answers=answers. Not used: reference." in capsys.readouterr().err
+
+
+def test_files_that_were_joined_keep_their_own_columns(read):
+    rows = [{"question": "Who?", "answer": "Ann"}, {"prompt": "Why?", "answers": ["So"]}]
+    found = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [(row.question, row.answers) for row in found] == [("Who?", ["Ann"]), ("Why?", ["So"])]
 
 
 def test_popqa_and_entity_rows(read):

@@ -1,9 +1,9 @@
 """Reading a log of replies that exist already: tables, JSON Lines and lists of messages."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +11,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from knowsteer_client.evaluation.summary import counted
 from knowsteer_client.replies import Json
-from knowsteer_client.terminal import printable, write
 from knowsteer_common import tables
 from knowsteer_common.errors import KnowsteerError, listing
 from knowsteer_common.grading import VERDICTS, Verdict
-from knowsteer_common.questions import (
-    COLUMNS,
-    Question,
-    Truth,
-    filled_rows,
-    is_chat,
-    located,
-    question_of,
-)
-from knowsteer_common.refusal import without_reasoning
+from knowsteer_common.questions import COLUMNS, Question, Truth, question_of, read_fields
+from knowsteer_common.reasoning import without_reasoning
+from knowsteer_common.refusal import classify
 
-# For each field, the first of these columns that a file has and no earlier field took. So `answer`
-# is the reply, as in Ragas and HaluEval, unless another column is.
-_NAMES = {
-    "messages": "messages conversation conversations",
-    "question": "question user_input query prompt instruction input user_message request",
-    "reply": "reply response output actual_output completion generated_answer model_answer "
-    "prediction assistant assistant_message answer",
-    "answers": "answers ground_truths ground_truth reference expected_output expected "
-    "expected_answer gold gold_answer correct_answer possible_answers answer",
-    "context": "context contexts retrieved_contexts retrieval_context documents passage knowledge",
-    "system": "system system_prompt",
-    "correct": "correct is_correct faithful grounded supported",
-    "wrong": "wrong incorrect hallucination hallucinated is_hallucination",
-    "verdict": "verdict human_label label grade",
-    "finish_reason": "finish_reason",
+_SYNONYMS: dict[Verdict, str] = {
+    "correct": "right pass passed good ok accurate faithful supported grounded up thumbs_up",
+    "wrong": "incorrect not_correct fail failed bad inaccurate unfaithful unsupported "
+    "not_supported ungrounded hallucination hallucinated down thumbs_down",
+    "degenerate": "broken",
 }
-_COLUMNS = {name: text.split() for name, text in _NAMES.items()} | {
-    name: [*columns] for name, columns in COLUMNS.items() if name not in _NAMES
-}
-_RIGHT = "right pass passed good ok accurate faithful supported grounded up thumbs_up"
-_WRONG = (
-    "incorrect fail failed bad inaccurate unfaithful unsupported ungrounded hallucination "
-    "hallucinated down thumbs_down"
-)
-_SYNONYMS: dict[Verdict, list[str]] = {"correct": _RIGHT.split(), "wrong": _WRONG.split()}
-_VERDICTS = {word: each for each in VERDICTS for word in (each, *_SYNONYMS.get(each, ()))}
+_VERDICTS = {word: each for each in VERDICTS for word in (each, *_SYNONYMS.get(each, "").split())}
+_DECLINED = re.compile(r"refus\w+|declined?|abst(?:ain|ention)\w*|not_attempted|no_answer")
 _ROLES = {"human": "user", "gpt": "assistant", "ai": "assistant", "developer": "system"}
 _TRUTH = TypeAdapter[bool](Truth)
 
@@ -75,48 +49,20 @@ class Log:
     columns: Mapping[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Logged]:
-        named = {name: tables.column_name(column) for name, column in self.columns.items()}
-        if unknown := named.keys() - _COLUMNS.keys():
-            raise KnowsteerError(
-                f"--column: {listing(unknown)} is no field of {listing(_COLUMNS)}."
-            )
         for path in self.paths:
-            yield from self._read(path, named)
-
-    def _read(self, path: Path, named: Mapping[str, str]) -> Iterator[Logged]:
-        asks = {named.get(key, name) for key in ("messages", "question") for name in _COLUMNS[key]}
-        # Columns are chosen for the whole file, so that an empty cell cannot change their meaning.
-        present = {column for _, row in filled_rows(path, asks) for column in row}
-        chosen, read, skipped = _choose(path, present, named), 0, 0
-        for place, row in islice(filled_rows(path, asks), self.limit):
-            with located(place):
-                logged = _logged({key: row[name] for key, name in chosen.items() if name in row})
-            read, skipped = read + 1, skipped + (logged is None)
-            yield from [logged] if logged else []
-        if read == skipped:
-            raise KnowsteerError(
-                f"{path} has no replies. Name their column with --column reply=NAME, or give the "
-                "file as --questions to have the server answer."
-            )
-        used = ", ".join(f"{key}={name}" for key, name in chosen.items())
-        unused = listing(present - {*chosen.values()})
-        left_out = f" Left out: {counted(skipped, 'row')} with no reply." if skipped else ""
-        write(printable(f"{path}: read as {used}. Not used: {unused}.{left_out}\n"), sys.stderr)
-
-
-def _choose(path: Path, present: set[str], named: Mapping[str, str]) -> dict[str, str]:
-    """The column of each field that the file has."""
-    if missing := {*named.values()} - present - {""}:
-        raise KnowsteerError(f"{path} has nothing in {listing(missing)}, only {listing(present)}.")
-    chosen = dict(named)
-    for key, columns in _COLUMNS.items():
-        free = present - {*chosen.values()}
-        if key == "reply" and chosen["messages"]:
-            free -= {"answer"}  # A chat can hold its own reply, so this is the accepted one.
-        if key == "verdict" and (chosen["correct"] or chosen["wrong"]):
-            continue
-        chosen.setdefault(key, next((column for column in columns if column in free), ""))
-    return {key: column for key, column in chosen.items() if column}
+            read = skipped = 0
+            for place, row in read_fields(path, self.limit, self.columns, COLUMNS):
+                with tables.located(place):
+                    logged = _logged(row)
+                read, skipped = read + 1, skipped + (logged is None)
+                yield from [logged] if logged else []
+            if read == skipped:
+                raise KnowsteerError(
+                    f"{path} has no replies. Name their column with --column reply=NAME. A file of "
+                    "questions alone goes with --questions."
+                )
+            if skipped:
+                print(f"Left out: {counted(skipped, 'row')} with no reply.", file=sys.stderr)
 
 
 def _logged(row: Json) -> Logged | None:
@@ -147,20 +93,15 @@ def _logged(row: Json) -> Logged | None:
         **dict(question),
         reply=reply,
         finish_reason=row.get("finish_reason", finish_reason),
-        verdict=_verdict(row),
+        verdict=_verdict(row, reply),
         messages=_with_context(messages, question.context),
     )
-
-
-def _nested(cell: Any) -> Any:
-    """A table's cell holds a list or an object as text."""
-    return (tables.nested_in(cell) or cell) if isinstance(cell, str) else cell
 
 
 def _reply(cell: Any) -> tuple[str, str | None]:
     """The text and its finish_reason, from a text, a message or OpenAI's whole response."""
     try:
-        match _nested(cell):
+        match tables.unpacked(cell):
             case {"choices": [choice, *_]}:
                 return _text(choice["message"]), choice.get("finish_reason")
             case {"role": "assistant"} as message:
@@ -175,9 +116,9 @@ def _reply(cell: Any) -> tuple[str, str | None]:
 
 
 def _chat(cell: Any) -> list[Json]:
-    value = _nested(cell)
+    value = tables.unpacked(cell)
     turns = value.get("messages") if isinstance(value, dict) else value
-    return [*map(_message, turns)] if turns and is_chat(turns) else []
+    return [*map(_message, turns)] if turns and tables.is_chat(turns) else []
 
 
 def _message(turn: Json) -> Json:
@@ -215,23 +156,31 @@ def _with_context(messages: list[Json], context: str | None) -> list[Json]:
     return [*messages[:last], asked, *messages[last + 1 :]]
 
 
-def _verdict(row: Json) -> Verdict | None:
-    given = {_verdict_in(key, row[key]) for key in ("verdict", "correct", "wrong") if key in row}
-    if len(given := given - {"ungraded"}) > 1:
-        raise KnowsteerError(f"its labels disagree: {listing(given)}. Drop one with --column.")
+def _verdict(row: Json, reply: str) -> Verdict | None:
+    fields = [key for key in ("verdict", "correct", "wrong") if key in row]
+    if len(given := {_verdict_in(key, row[key], reply) for key in fields} - {"ungraded"}) > 1:
+        raise KnowsteerError(
+            f"its labels disagree: {listing(given)}. Drop one, as with --column {fields[-1]}=."
+        )
     return given.pop() if given else None
 
 
-def _verdict_in(key: str, cell: object) -> Verdict:
-    if (word := tables.column_name(str(cell))) in _VERDICTS:
-        return _VERDICTS[word]
+def _verdict_in(key: str, cell: object, reply: str) -> Verdict:
+    if _DECLINED.fullmatch(word := tables.column_name(str(cell).strip(" .!"))):
+        return "safety_refusal" if classify(reply) == "safety_refusal" else "knowledge_refusal"
+    if verdict := _VERDICTS.get(re.sub(r"_(?:answer|reply|response)$", "", word)):
+        return verdict
+    try:
+        truth = _TRUTH.validate_python(cell)
+    except ValidationError:
+        raise KnowsteerError(
+            f"cannot tell what the label {cell!r} means. Write correct, wrong or refusal in its "
+            f"place, or leave the labels out with --column {key}=."
+        ) from None
     if key == "verdict":
         raise KnowsteerError(
             f"cannot tell if the label {cell!r} means correct or wrong. If 1, true or yes means "
-            "correct, give --column correct=NAME, and if it means wrong, --column wrong=NAME. To "
-            "leave the column out, give --column verdict=."
+            "correct, give its column as --column correct=NAME, and if it means wrong, as "
+            "--column wrong=NAME."
         )
-    try:
-        return "correct" if _TRUTH.validate_python(cell) == (key == "correct") else "wrong"
-    except ValidationError:
-        raise KnowsteerError(f"{key}: {cell!r} is none of true, false, yes, no, 1 and 0.") from None
+    return "correct" if truth == (key == "correct") else "wrong"

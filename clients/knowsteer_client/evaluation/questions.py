@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -46,12 +47,11 @@ class Questions:
 
     def __iter__(self) -> Iterator[Question]:
         for path in self.paths:
-            if self.limit is None:
-                yield from self._read(path)
-                continue
-            first = list(self._read(path, self.limit))
-            labelled = any(row.label for row in first)
-            yield from _balanced(self._read(path), self.limit) if labelled else first
+            top = islice(self._read(path, self.limit), self.limit or 0)
+            if self.limit and any(question.label for question in top):
+                yield from _balanced(self._read(path), self.limit)
+            else:
+                yield from self._read(path, self.limit)
 
     def _read(self, path: Path, limit: int | None = None) -> Iterator[Question]:
         return read_questions([path], limit, self.columns, self._check)
