@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from knowsteer_client.replies import (
     AnswerCheck,
@@ -45,14 +45,15 @@ class Call(Generic[T]):
     path: str
     parse: Callable[[bytes], T]
     body: Json | None = None
+    names_model: bool = False  # Whether the client adds its model, if the body has none.
 
 
 def turns(messages: Messages) -> list[Mapping[str, Any]]:
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
 
 
-def request(model: str, messages: Messages, options: Options) -> Json:
-    body: Json = {"model": model, "messages": turns(messages), **options}
+def body_of(messages: Messages, options: Options) -> Json:
+    body: Json = {"messages": turns(messages), **options}
     body |= body.pop("extra", {})
     if body.get("n", 1) != 1:
         raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
@@ -67,22 +68,30 @@ def _first_model(raw: bytes) -> str:
 
 
 FIRST_MODEL = Call("GET", "models", _first_model)
-PROFILE = Call("GET", "profile", parse_json)
 
 
-def chat(model: str, messages: Messages, options: Options) -> Call[Reply]:
-    body = request(model, messages, options)
-    return Call("POST", CHAT, lambda raw: with_receipt(parse_reply(raw), body), body)
+def profile() -> Call[Json]:
+    """The directions, readouts and SAEs that a request can name."""
+    return Call("GET", "profile", parse_json)
 
 
-def knowledge(model: str, messages: Messages, entities: Entities) -> Call[Knowledge]:
-    body = request(model, messages, {"entities": entities})
-    return Call("POST", "knowledge", parse_knowledge, body)
+def chat(messages: Messages, **options: Unpack[Options]) -> Call[Reply]:
+    body = body_of(messages, options)
+    return Call(
+        "POST", CHAT, lambda raw: with_receipt(parse_reply(raw), body), body, names_model=True
+    )
+
+
+def knowledge(messages: Messages, entities: Entities = "auto") -> Call[Knowledge]:
+    """The risk of a wrong answer, and each name's scores, with nothing generated."""
+    body = body_of(messages, {"entities": entities})
+    return Call("POST", "knowledge", parse_knowledge, body, names_model=True)
 
 
 def claims(
-    model: str, messages: Messages, answer: str | None, extra: Mapping[str, Any] | None
+    messages: Messages, answer: str | None = None, *, extra: Mapping[str, Any] | None = None
 ) -> Call[AnswerCheck]:
+    """The risks in an answer that exists already: `answer`, or else the last message."""
     last = [] if answer is None else [{"role": "assistant", "content": answer}]
-    body = request(model, [*turns(messages), *last], {"extra": extra or {}})
-    return Call("POST", "claims", parse_check, body)
+    body = body_of([*turns(messages), *last], {"extra": extra or {}})
+    return Call("POST", "claims", parse_check, body, names_model=True)

@@ -1,30 +1,20 @@
 """The two clients. They differ only in how they wait: `calls.py` says what is sent."""
 
+import inspect
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from functools import cache, update_wrapper
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 import httpx
-from numpy.typing import ArrayLike
 from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception, wait_fixed
 
 from knowsteer_client import calls, research
-from knowsteer_client.calls import CHAT, Call, Entities, Messages, Options, T
-from knowsteer_client.replies import (
-    AnswerCheck,
-    Events,
-    Json,
-    Knowledge,
-    Reply,
-    ServerError,
-    check_status,
-)
-from knowsteer_client.research import ActivationOptions, Activations, DirectionOptions, Latent
+from knowsteer_client.calls import CHAT, Call, Messages, Options, T
+from knowsteer_client.replies import Events, Json, Reply, ServerError, check_status
 from knowsteer_common.errors import KnowsteerError
 
 log = logging.getLogger(__name__)
@@ -32,6 +22,8 @@ log = logging.getLogger(__name__)
 DEFAULT_URL = "http://127.0.0.1:8000"
 PAUSE = 1.0  # Seconds between tries, while a server is waited for.
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+P = ParamSpec("P")
 
 
 @cache
@@ -55,6 +47,7 @@ def _settings(url: str, api_key: str | None, timeout: float) -> Json:
         "base_url": base if versioned else base.copy_with(path=base.path.rstrip("/") + "/v1"),
         "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
         "timeout": httpx.Timeout(timeout, connect=10),
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
         "verify": _tls(),
     }
 
@@ -95,6 +88,31 @@ def _waiting(url: str, patience: float) -> Json:
     return {"retry": retry, "stop": is_over, "wait": wait_fixed(PAUSE), "reraise": True}
 
 
+def _blocking(make: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:
+    def method(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
+        return self._send(make(*args, **options))
+
+    _describe(method, make)
+    return method
+
+
+def _awaited(
+    make: Callable[P, Call[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[None, None, T]]:
+    async def method(self: "AsyncClient", /, *args: P.args, **options: P.kwargs) -> T:
+        return await self._send(make(*args, **options))
+
+    _describe(method, make)
+    return method
+
+
+def _describe(method: Any, make: Callable[..., object]) -> None:
+    """So that `help` shows the call's own arguments and text."""
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    update_wrapper(method, make)
+    method.__signature__ = inspect.Signature([own, *inspect.signature(make).parameters.values()])
+
+
 class Client:
     """With no `model`, it uses the first that the server lists."""
 
@@ -124,68 +142,21 @@ class Client:
         self._model = self._model or self._send(calls.FIRST_MODEL)
         return self._model
 
-    def profile(self) -> Json:
-        """The directions, readouts and SAEs that a request can name."""
-        return self._send(calls.PROFILE)
-
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
-        return self._send(calls.chat(self.model(), messages, options))
-
-    def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
-        """The risk of a wrong answer, and each name's scores, with nothing generated."""
-        return self._send(calls.knowledge(self.model(), messages, entities))
-
-    def claims(
-        self,
-        messages: Messages,
-        answer: str | None = None,
-        *,
-        extra: Mapping[str, Any] | None = None,
-    ) -> AnswerCheck:
-        """The risks in an answer that exists already: `answer`, or else the last message."""
-        return self._send(calls.claims(self.model(), messages, answer, extra))
-
-    def latents(self, text: str, *, limit: int = 10, sae: str | None = None) -> list[Latent]:
-        """The SAE latents that fire most distinctly on this text, best first."""
-        return self._send(research.latents(text, limit, sae))
-
-    def activations(
-        self,
-        messages: Messages | Sequence[Messages] | None = None,
-        *,
-        layers: Sequence[int] | Literal["all"],
-        **options: Unpack[ActivationOptions],
-    ) -> Activations:
-        """The residual stream of one chat or of several: `[prompt][layer]` is an array."""
-        return self._send(research.activations(self.model(), messages, layers, options))
-
-    def put_direction(
-        self,
-        name: str,
-        vector: ArrayLike | None = None,
-        *,
-        layer: int,
-        **options: Unpack[DirectionOptions],
-    ) -> Json:
-        """Name a vector, or the mean difference of the `positive` and `negative` texts."""
-        return self._send(research.put_direction(name, vector, layer, options))
-
-    def put_readout(self, name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int) -> Json:
-        """Name a linear probe, so that `scores` and `guard` can read it."""
-        return self._send(research.put_readout(name, weight, bias, layer))
-
-    def delete_direction(self, name: str) -> None:
-        self._send(research.delete("directions", name))
-
-    def delete_readout(self, name: str) -> None:
-        self._send(research.delete("readouts", name))
-
-    def save_profile(self, folder: str | Path) -> None:
-        """Write the served profile, with what was put there since, as a folder for --profile."""
-        self._send(research.save_profile(Path(folder)))
+    profile = _blocking(calls.profile)
+    chat = _blocking(calls.chat)
+    knowledge = _blocking(calls.knowledge)
+    claims = _blocking(calls.claims)
+    latents = _blocking(research.latents)
+    activations = _blocking(research.activations)
+    put_direction = _blocking(research.put_direction)
+    put_readout = _blocking(research.put_readout)
+    delete_direction = _blocking(research.delete_direction)
+    delete_readout = _blocking(research.delete_readout)
+    save_profile = _blocking(research.save_profile)
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> Iterator[Reply]:
-        events = Events(body := calls.request(self.model(), messages, options) | _STREAMED)
+        body = {"model": self.model()} | calls.body_of(messages, options) | _STREAMED
+        events = Events(body)
         with _explained(self._http), self._http.stream("POST", CHAT, json=body) as response:
             if not response.is_success:
                 response.read()
@@ -202,8 +173,9 @@ class Client:
         return retrying(self._send, Call(method, path, bytes, body))
 
     def _send(self, call: Call[T]) -> T:
+        body = {"model": self.model()} | (call.body or {}) if call.names_model else call.body
         with _explained(self._http):
-            response = self._http.request(call.method, call.path, json=call.body)
+            response = self._http.request(call.method, call.path, json=body)
         check_status(response)
         return call.parse(response.content)
 
@@ -238,62 +210,21 @@ class AsyncClient:
         self._model = self._model or await self._send(calls.FIRST_MODEL)
         return self._model
 
-    async def profile(self) -> Json:
-        return await self._send(calls.PROFILE)
-
-    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
-        return await self._send(calls.chat(await self.model(), messages, options))
-
-    async def knowledge(self, messages: Messages, entities: Entities = "auto") -> Knowledge:
-        return await self._send(calls.knowledge(await self.model(), messages, entities))
-
-    async def claims(
-        self,
-        messages: Messages,
-        answer: str | None = None,
-        *,
-        extra: Mapping[str, Any] | None = None,
-    ) -> AnswerCheck:
-        return await self._send(calls.claims(await self.model(), messages, answer, extra))
-
-    async def latents(self, text: str, *, limit: int = 10, sae: str | None = None) -> list[Latent]:
-        return await self._send(research.latents(text, limit, sae))
-
-    async def activations(
-        self,
-        messages: Messages | Sequence[Messages] | None = None,
-        *,
-        layers: Sequence[int] | Literal["all"],
-        **options: Unpack[ActivationOptions],
-    ) -> Activations:
-        return await self._send(research.activations(await self.model(), messages, layers, options))
-
-    async def put_direction(
-        self,
-        name: str,
-        vector: ArrayLike | None = None,
-        *,
-        layer: int,
-        **options: Unpack[DirectionOptions],
-    ) -> Json:
-        return await self._send(research.put_direction(name, vector, layer, options))
-
-    async def put_readout(
-        self, name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int
-    ) -> Json:
-        return await self._send(research.put_readout(name, weight, bias, layer))
-
-    async def delete_direction(self, name: str) -> None:
-        await self._send(research.delete("directions", name))
-
-    async def delete_readout(self, name: str) -> None:
-        await self._send(research.delete("readouts", name))
-
-    async def save_profile(self, folder: str | Path) -> None:
-        await self._send(research.save_profile(Path(folder)))
+    profile = _awaited(calls.profile)
+    chat = _awaited(calls.chat)
+    knowledge = _awaited(calls.knowledge)
+    claims = _awaited(calls.claims)
+    latents = _awaited(research.latents)
+    activations = _awaited(research.activations)
+    put_direction = _awaited(research.put_direction)
+    put_readout = _awaited(research.put_readout)
+    delete_direction = _awaited(research.delete_direction)
+    delete_readout = _awaited(research.delete_readout)
+    save_profile = _awaited(research.save_profile)
 
     async def stream(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[Reply]:
-        events = Events(body := calls.request(await self.model(), messages, options) | _STREAMED)
+        body = {"model": await self.model()} | calls.body_of(messages, options) | _STREAMED
+        events = Events(body)
         with _explained(self._http):
             response = await self._http.send(_post(self._http, self._chat_url, body), stream=True)
             async with aclosing(response):
@@ -312,7 +243,8 @@ class AsyncClient:
         return await retrying(self._send, Call(method, path, bytes, body))
 
     async def _send(self, call: Call[T]) -> T:
+        body = {"model": await self.model()} | (call.body or {}) if call.names_model else call.body
         with _explained(self._http):
-            response = await self._http.request(call.method, call.path, json=call.body)
+            response = await self._http.request(call.method, call.path, json=body)
         check_status(response)
         return call.parse(response.content)

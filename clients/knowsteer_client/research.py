@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, Unpack
 from urllib.parse import quote, urlencode
 from zipfile import BadZipFile, ZipFile
 
@@ -49,7 +49,9 @@ class DirectionOptions(TypedDict, total=False):
     at: str
 
 
-def latents(text: str, limit: int, sae: str | None) -> Call[list[Latent]]:
+def latents(text: str, *, limit: int = 10, sae: str | None = None) -> Call[list[Latent]]:
+    """The SAE latents that fire most distinctly on this text, best first."""
+
     def parse(raw: bytes) -> list[Latent]:
         try:
             return [*map(Latent.model_validate, parse_json(raw)["data"])]
@@ -61,20 +63,18 @@ def latents(text: str, limit: int, sae: str | None) -> Call[list[Latent]]:
 
 
 def activations(
-    model: str,
-    messages: Messages | Sequence[Messages] | None,
+    messages: Messages | Sequence[Messages] | None = None,
+    *,
     layers: Sequence[int] | Literal["all"],
-    options: ActivationOptions,
+    **options: Unpack[ActivationOptions],
 ) -> Call[Activations]:
-    body: Json = {
-        "model": model,
-        "layers": layers if isinstance(layers, str) else [*map(int, layers)],
-    }
+    """The residual stream of one chat or of several: `[prompt][layer]` is an array."""
+    body: Json = {"layers": layers if isinstance(layers, str) else [*map(int, layers)]}
     if messages is not None:
         body["messages"] = _chats(messages)
     body |= options
     body |= body.pop("extra", {})
-    return Call("POST", "activations", _parse_activations, body)
+    return Call("POST", "activations", _parse_activations, body, names_model=True)
 
 
 def _chats(given: Any) -> list[Any]:
@@ -95,22 +95,28 @@ def _parse_activations(raw: bytes) -> Activations:
 
 
 def put_direction(
-    name: str, vector: ArrayLike | None, layer: int, options: DirectionOptions
+    name: str, vector: ArrayLike | None = None, *, layer: int, **options: Unpack[DirectionOptions]
 ) -> Call[Json]:
+    """Name a vector, or the mean difference of the `positive` and `negative` texts."""
     source = {} if vector is None else {"vector": _numbers(vector, "vector")}
     body = {**source, "layer": int(layer), **options}
     return Call("PUT", _path("directions", name), parse_json, body)
 
 
-def put_readout(name: str, weight: ArrayLike, bias: ArrayLike, layer: int) -> Call[Json]:
+def put_readout(name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int) -> Call[Json]:
+    """Name a linear probe, so that `scores` and `guard` can read it."""
     if len(biases := _numbers(bias, "bias")) != 1:
         raise KnowsteerError(f"bias must be one number; got {len(biases)}.")
     body = {"weight": _numbers(weight, "weight"), "bias": biases[0], "layer": int(layer)}
     return Call("PUT", _path("readouts", name), parse_json, body)
 
 
-def delete(kind: Literal["directions", "readouts"], name: str) -> Call[None]:
-    return Call("DELETE", _path(kind, name), lambda _: None)
+def delete_direction(name: str) -> Call[None]:
+    return Call("DELETE", _path("directions", name), lambda _: None)
+
+
+def delete_readout(name: str) -> Call[None]:
+    return Call("DELETE", _path("readouts", name), lambda _: None)
 
 
 def _path(kind: str, name: str) -> str:
@@ -127,7 +133,9 @@ def _numbers(values: ArrayLike, name: str) -> list[float]:
     return [*array.ravel().tolist()]
 
 
-def save_profile(folder: Path) -> Call[None]:
+def save_profile(folder: str | Path) -> Call[None]:
+    """Write the served profile, with what was put there since, as a folder for --profile."""
+
     def unpack(raw: bytes) -> None:
         try:
             ZipFile(BytesIO(raw)).extractall(folder)
@@ -136,6 +144,6 @@ def save_profile(folder: Path) -> Call[None]:
         except OSError as error:
             raise KnowsteerError(f"Cannot write to {folder}: {error.strerror}.") from None
 
-    if folder.is_dir() and any(folder.iterdir()):
+    if Path(folder).is_dir() and any(Path(folder).iterdir()):
         raise KnowsteerError(f"{folder} holds other files. Save the profile to a new folder.")
     return Call("GET", "profile.zip", unpack)
