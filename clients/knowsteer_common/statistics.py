@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,16 +44,20 @@ def rounded(figure: Figure) -> Figure:
     return figure | {"value": round(float(figure["value"]), 3), "interval": interval}
 
 
+def _resamples(units: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows' weights in each bootstrap sample of the units. They are the same on every call."""
+    names, unit_of = np.unique(units, return_inverse=True)
+    rng, even = np.random.default_rng(0), np.full(len(names), 1 / len(names))
+    return (rng.multinomial(len(names), even)[unit_of] for _ in range(_RESAMPLES))
+
+
 def estimate(statistic: Weighted, units: np.ndarray, **counts: int) -> Figure:
     """A figure has no value where its statistic is undefined."""
     counts = {"n": len(units), **counts}
     with np.errstate(divide="ignore", invalid="ignore"):
         if not len(units) or not np.isfinite(measured := statistic(np.ones(len(units)))):
             return counts
-        names, unit_of = np.unique(units, return_inverse=True)
-        rng, even = np.random.default_rng(0), np.full(len(names), 1 / len(names))
-        values = [statistic(rng.multinomial(len(names), even)[unit_of]) for _ in range(_RESAMPLES)]
-    interval = np.nanpercentile(values, [2.5, 97.5])
+        interval = np.nanpercentile([*map(statistic, _resamples(units))], [2.5, 97.5])
     return rounded({"value": measured, **counts, "interval": interval})
 
 
@@ -82,10 +86,66 @@ def ranking(labels: np.ndarray, scores: np.ndarray, strata: np.ndarray | None = 
     return value
 
 
+class _Auroc:
+    """Resampling finds no doubt in a few rows that happen to be ranked perfectly.
+
+    So the interval also spans Newcombe's score interval (2006), at the effective sample size.
+    """
+
+    def __init__(
+        self, labels: np.ndarray, scores: np.ndarray, units: np.ndarray, strata: np.ndarray
+    ) -> None:
+        statistic = ranking(labels, scores, strata)
+        self.value = value = statistic(np.ones(len(units)))
+        self.draws = np.array([*map(statistic, _resamples(units))])
+        draws = np.append(self.draws[~np.isnan(self.draws)], value)
+        # Each class's rows that have something to be ranked against.
+        sides = [labels == side for side in (True, False)]
+        sides = [side & np.isin(strata, strata[~side]) for side in sides]
+        most = max(side.sum() / len(np.unique(units[side])) for side in sides)
+        sizes = [side.sum() for side in sides]
+        alike = draws.var() / _variance(value, *sizes) if draws.std() > 1e-9 else most
+        truths = np.linspace(0, 1, 2001)
+        doubt = _Z**2 * _variance(truths, *(size / np.clip(alike, 1, most) for size in sizes))
+        ends = [*truths[(truths - value) ** 2 <= doubt], *np.percentile(draws, [2.5, 97.5]), value]
+        self.low, self.high = min(ends), max(ends)
+
+
+def _variance(value: Any, positives: float, negatives: float) -> Any:
+    """Hanley and McNeil's, of an AUROC, as Newcombe made it symmetric."""
+    shape = (1 - value) / (2 - value) + value / (1 + value)
+    others = max((positives + negatives) / 2 - 1, 0)
+    return value * (1 - value) * (1 + others * shape) / (positives * negatives)
+
+
 def auroc(
     labels: np.ndarray, scores: np.ndarray, units: np.ndarray, strata: np.ndarray | None = None
 ) -> Figure:
-    return estimate(ranking(labels, scores, strata), units, positives=int(labels.sum()))
+    counts = {"n": len(units), "positives": int(labels.sum())}
+    strata = np.zeros(len(labels)) if strata is None else strata
+    if not np.isin(strata[labels], strata[~labels]).any():
+        return counts
+    found = _Auroc(labels, scores, units, strata)
+    return rounded({"value": found.value, **counts, "interval": (found.low, found.high)})
+
+
+def auroc_lead(
+    labels: np.ndarray, scores: np.ndarray, baseline: np.ndarray, units: np.ndarray
+) -> Figure:
+    """The paired difference of two AUROCs. Their intervals are joined as by Zou and Donner."""
+    if labels.all() or not labels.any():
+        return {"n": len(units)}
+    a, b = (_Auroc(labels, each, units, np.zeros(len(labels))) for each in (scores, baseline))
+    drawn = ~np.isnan(a.draws)
+    # Shrunk, since a few rows can agree by luck.
+    alike = np.nan_to_num(correlation(a.draws[drawn], b.draws[drawn])(np.ones(drawn.sum())))
+    alike *= 1 - 1 / min(len(np.unique(units[labels == side])) for side in (True, False))
+    below, above = (
+        math.sqrt(x**2 + y**2 - 2 * alike * x * y)
+        for x, y in ((a.value - a.low, b.high - b.value), (a.high - a.value, b.value - b.low))
+    )
+    lead = a.value - b.value
+    return rounded({"value": lead, "n": len(units), "interval": (lead - below, lead + above)})
 
 
 def roc_curve(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,8 +172,16 @@ def bins_of(chances: np.ndarray) -> np.ndarray:
 
 def calibration_error(labels: np.ndarray, chances: np.ndarray, units: np.ndarray) -> Figure:
     """The mean distance between promised and real frequency, over ten equal bins."""
+    if not len(units):
+        return {"n": 0}
     bins, errors = bins_of(chances), labels - chances
-    return estimate(lambda w: np.abs(np.bincount(bins, w * errors)).sum() / w.sum(), units)
+    gaps = np.bincount(bins, errors) / len(units)
+    draws = np.array([np.bincount(bins, w * errors) / w.sum() for w in _resamples(units)])
+    value, unseen = np.abs(gaps).sum(), wilson(0, len(np.unique(units)))[1]
+    # Noise alone makes it positive, and outcomes that no row showed could change it either way.
+    low = value - max(np.percentile(np.abs(draws - gaps).sum(1), 95), unseen)
+    high = max(np.percentile(np.abs(draws).sum(1), 97.5), value + unseen)
+    return rounded({"value": value, "n": len(units), "interval": (max(low, 0), min(high, 1))})
 
 
 def threshold(of_right_answers: np.ndarray, false_alarms: float) -> float | None:
@@ -125,38 +193,34 @@ def threshold(of_right_answers: np.ndarray, false_alarms: float) -> float | None
     return float(np.sort(of_right_answers)[rank - 1]) if rank <= len(of_right_answers) else None
 
 
-def paired(differences: np.ndarray) -> tuple[float, float, float, float]:
+def paired(
+    differences: np.ndarray, units: np.ndarray | None = None
+) -> tuple[float, float, float, float]:
     """The mean of paired differences in [-1, 1], its 95% interval, and a two-sided p-value.
 
-    The interval is Agresti and Min's. Outcomes of 0 and 1 get McNemar's exact test. Shares get a
-    t-test, since their differences are skewed and their signs say little about their mean.
+    Each unit counts once. The interval is Agresti and Min's. Outcomes of 0 and 1 get McNemar's
+    exact test. Shares are skewed, so their signs say little: they get the interval's own test,
+    which is never surer than if every unit had changed outright.
     """
+    mean = float(differences.mean())
+    if units is not None:
+        unit_of = np.unique(units, return_inverse=True)[1]
+        differences = np.bincount(unit_of, differences) / np.bincount(unit_of)
     # Half a pair is added to each of the four outcomes.
     n = len(differences) + 2
-    centre = differences.sum() / n
-    half = _Z * math.sqrt((((differences**2).sum() + 1) / n - centre**2) / n)
+    centre = float(differences.sum() / n)
+    error = math.sqrt((((differences**2).sum() + 1) / n - centre**2) / n)
     up, down = int((differences > 0).sum()), int((differences < 0).sum())
-    mean = float(differences.mean())
-    if np.isin(differences, (-1, 0, 1)).all() or np.ptp(differences) < 1e-9:
+    if np.isin(differences, (-1, 0, 1)).all():
         p = _sign_test(up, down)
     else:
-        p = _t_test(differences)
-    return mean, min(max(centre - half, -1), mean), max(min(centre + half, 1), mean), p
+        p = max(math.erfc(abs(centre) / error / math.sqrt(2)), _sign_test(up + down, 0))
+    ends = [centre - _Z * error, centre + _Z * error, mean, *([0.0] if p >= 0.05 else [])]
+    return mean, max(min(ends), -1), min(max(ends), 1), p
 
 
 def _sign_test(up: int, down: int) -> float:
-    """Twice the smaller tail of a fair coin's binomial. SciPy would double the client's size."""
+    """Twice the smaller tail of a fair coin's binomial."""
     heads = np.arange(1, min(up, down) + 1)
     log_ways = np.cumsum([0, *np.log((up + down + 1 - heads) / heads)])
     return min(2 * float(np.exp(log_ways - (up + down) * math.log(2)).sum()), 1)
-
-
-def _t_test(values: np.ndarray) -> float:
-    """With t = sqrt(df) tan(angle), Student's density is proportional to cos(angle) ** (df - 1)."""
-    df = len(values) - 1
-    angles, step = np.linspace(
-        math.atan(abs(values.mean()) / values.std()), math.pi / 2, 100_001, retstep=True
-    )
-    tail = (np.cos(angles[:-1] + step / 2) ** (df - 1)).sum() * step
-    half = math.exp(math.lgamma(df / 2) - math.lgamma((df + 1) / 2)) * math.sqrt(math.pi) / 2
-    return min(float(tail / half), 1)

@@ -176,7 +176,9 @@ def test_a_stored_run_opens_whole(folder, tmp_path):
     )
     found = {row["name"]: row for row in fresh}
     for row in stored:
-        assert {key: found[row["name"]][key] for key in row} == pytest.approx(row)
+        figures = {key: row[key] for key in row if not key.endswith(("_low", "_high"))}
+        assert {key: found[row["name"]][key] for key in figures} == pytest.approx(figures)
+        assert [key for key in row if (row[key] is None) != (found[row["name"]][key] is None)] == []
 
 
 def test_a_run_from_a_later_release_is_named(tmp_path):

@@ -6,6 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from knowsteer_client.evaluation.detect import accuracy_at
+from knowsteer_common import statistics
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
 from knowsteer_common.statistics import paired, roc_curve, share, threshold, wilson
 
@@ -60,7 +61,6 @@ SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
 @given(SEEDS, st.sampled_from([2, 3, 10, 200, 20_000]), st.sampled_from([0, 0.02, 0.3]))
 def test_p_values_are_scipys(rng, n, shift):
     shares = rng.uniform(-0.6, 0.6, n) + shift
-    assert paired(shares)[3] == pytest.approx(stats.ttest_1samp(shares, 0).pvalue, 1e-3, 1e-300)
     signs = np.sign(shares)
     exact = stats.binomtest(int((signs > 0).sum()), n).pvalue
     assert paired(signs)[3] == pytest.approx(exact, 1e-6, 1e-300)
@@ -95,3 +95,45 @@ def test_the_baseline_keeps_as_many_right_answers_as_the_guard(rng):
     ours, theirs = (guard_rates(each, wrong, units) for each in (fired, baseline))
     assert ours["right_kept"]["value"] == theirs["right_kept"]["value"]
     assert ours["wrong_removed"]["value"] == fired[:12].mean()
+
+
+def test_the_question_is_the_unit_of_evidence():
+    _, low, _, p = paired(np.array([0.9, 0.9, 1, 0.9]))
+    assert (low, p) == (0, pytest.approx(2 / 2**4))
+    assert paired(np.ones(40), np.arange(4).repeat(10)) == paired(np.ones(4))
+
+
+@pytest.mark.parametrize("n", [4, 10, 30, 200])
+@pytest.mark.parametrize("chance", [0.05, 0.5])
+def test_a_direction_that_is_like_its_pool_seldom_passes_for_better(n, chance):
+    rng = np.random.default_rng(0)
+    draws = (rng.random((500, n)) < chance) - rng.binomial(10, chance, (500, n)) / 10
+    assert np.mean([paired(each)[3] < 0.05 for each in draws]) < 0.075
+
+
+@pytest.mark.parametrize("copies", [1, 20])
+def test_two_wrong_answers_prove_little_however_often_they_are_repeated(copies):
+    units = np.arange(12).repeat(copies)
+    wrong = units < 2
+    chances = 0.05 + 0.9 * wrong
+    assert statistics.auroc(wrong, chances, units)["interval"] == [0.546, 1]
+    assert statistics.calibration_error(wrong, chances, units)["interval"] == [0, 0.293]
+    low, high = statistics.auroc_lead(wrong, chances, chances * 2, units)["interval"]
+    assert low < -0.4 < 0.4 < high
+
+
+@pytest.mark.parametrize(("wrong", "right", "truth"), [(2, 10, 0.8), (3, 40, 0.95), (40, 80, 0.8)])
+def test_an_aurocs_interval_covers_the_truth(monkeypatch, wrong, right, truth):
+    monkeypatch.setattr(statistics, "_RESAMPLES", 40)
+    rng, units = np.random.default_rng(0), np.arange(wrong + right)
+    shift = (units < wrong) * stats.norm.ppf(truth) * 2**0.5
+    draws = shift + rng.normal(size=(100, len(units)))
+    low, high = np.transpose([statistics.auroc(units < wrong, s, units)["interval"] for s in draws])
+    assert np.mean((low <= truth) & (truth <= high)) > 0.92
+    assert np.mean(high - low) < 1.3 / wrong**0.5
+
+
+def test_an_auroc_needs_both_classes_in_one_stratum():
+    wrong, units = np.arange(4) < 2, np.arange(4)
+    assert "value" not in statistics.auroc(wrong, units, units, strata=wrong)
+    assert "value" not in statistics.auroc_lead(units < 0, units, units, units)
