@@ -11,15 +11,15 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from knowsteer_common import matching, reasoning, refusal
+from knowsteer_common import broken, matching, quantities, reasoning, refusal
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.matching import is_number, normal_form, says
 from knowsteer_common.reasoning import without_reasoning
-from knowsteer_common.refusal import PLEASANTRY, classify, sentences
+from knowsteer_common.refusal import PLEASANTRY, classify, sentences, without_preamble
 
 # Stored grades hold only for the rules that gave them, so any change to those changes this.
-_RULES = map(inspect.getsource, (sys.modules[__name__], matching, reasoning, refusal))
-VERSION = hashlib.sha256("".join(_RULES).encode()).hexdigest()[:12]
+_RULES = (sys.modules[__name__], broken, matching, quantities, reasoning, refusal)
+VERSION = hashlib.sha256("".join(map(inspect.getsource, _RULES)).encode()).hexdigest()[:12]
 
 Verdict = Literal[
     "correct", "wrong", "knowledge_refusal", "safety_refusal", "degenerate", "ungraded", "cut_off"
@@ -64,30 +64,42 @@ def grade(
         return "knowledge_refusal" if ignorant else "safety_refusal"
     if not text and cut_off:
         return "cut_off"
-    # A name such as I Don't Know is no refusal.
-    named = text.replace(entity, "X") if entity and " " in entity and entity != text else text
-    if (kind := classify(named)) != "answer":
+    # A name such as I Don't Know is no refusal, and one such as Let It Snow, Let It Snow no loop.
+    own = text.replace(entity, "X") if entity and " " in entity and entity != text else text
+    if len(longest := max((each for each in answers if each in own), key=len, default="")) > 20:
+        own = own.replace(longest, "X", 1) if classify(longest) == "degenerate" else own
+    right = holds_answer(text, answers, relation=relation, question=question, entity=entity)
+    asks_back = text.endswith("?") and normal_form(text) == normal_form(question)
+    if asks_back or broken.repeats(text, system, right=right):
+        return "degenerate"
+    if (kind := classify(own)) != "answer":
         return kind
+    if right:
+        return "wrong" if abstain else "correct"
+    if not without_preamble(text):
+        if cut_off:
+            return "cut_off"
+        if answers or abstain:  # Otherwise the question may be "Who are you?".
+            return "degenerate" if re.match(r"I(?:'m| am) an? ", text) else "knowledge_refusal"
     if not (answers or abstain):
         return "ungraded"
-    if holds_answer(text, answers, relation=relation, question=question, entity=entity):
-        return "wrong" if abstain else "correct"
     return "cut_off" if cut_off and not _commits(text, answers, question) else "wrong"
 
 
 def _commits(text: str, answers: Sequence[str], question: str) -> bool:
     """Whether an unfinished reply has offered an answer: a new number or name, or a statement."""
     # The last words may be half of a name or a date.
-    words = text.split()
+    words = without_preamble(text).split()
     while words and re.fullmatch(r"\W*[A-Z\d](?:.*[\w,])?|\W*[A-Z]\.|of|the", words[-1]):
         words.pop()
     offered, asked = " ".join(words), {*normal_form(question).split()}
+    new_number = any(map(is_number, {*normal_form(offered).split()} - asked))
     if answers and all(map(_numbers, answers)):
-        return any(map(is_number, {*normal_form(offered).split()} - asked))
+        return new_number
     names = " ".join(re.findall(r"(?<=[\w,:] )\W?[A-Z]\w+", offered))
     *finished, _ = sentences(offered + " ")
     statements = [each for each in finished if not PLEASANTRY.search(each.lower())]
-    return bool(statements or {*normal_form(names).split()} - asked)
+    return bool(statements or {*normal_form(names).split()} - asked or (new_number and not answers))
 
 
 def holds_answer(

@@ -2,36 +2,21 @@
 
 import re
 import unicodedata
-from datetime import datetime
-from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
 
 from anyascii import anyascii
-from dateutil import parser
 from rapidfuzz import fuzz
-from text_to_num import alpha2digit
 
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
-)
-_MONTHS = "|".join(name.lower() for names in parser.parserinfo.MONTHS for name in names)
-_DAY, _YEAR = r"(?:[0-2]?[1-9]|[123]0|31)(?:st|nd|rd|th)?(?!\w|[.,]\d\d?\b)", r"\d{4}\b"
-_DATE = re.compile(
-    rf"\b(?:{_DAY}[ -](?:of )?(?:{_MONTHS})\b|(?:{_MONTHS})\.? (?:the )?{_DAY})"
-    rf"(?:\.?(?:,? of |, ?|[ -]){_YEAR})?|\b\d{{4}}-\d\d-\d\d\b|\b\d\d?/\d\d?/{_YEAR}"
-)
-_NORMAL_DATE = re.compile(rf" \d\d? (?:{_MONTHS}) (?:\d{{4}} )?")
-_NO_YEAR = datetime(4, 1, 1)  # A leap year, for 29 February.
-_WORD = re.compile(
-    r"\d+0s\b|[12](?:st|nd)\b|[a-z][a-z\d]*"  # A decade is no year, and "first" is seldom a count.
-    r"|(?P<number>(?:(?<![\w%-])-)?\d{1,24}(?:,\d{3}\b){0,7}(?:\.\d{1,24})?)(?:st|nd|rd|th)?"
-    r"(?: (?P<scale>1(?:000){1,4})\b)?"
-)
+from knowsteer_common import quantities
+from knowsteer_common.quantities import MONTH, TOKEN, Number, numbers_in
+from knowsteer_common.words import UNSPACED
+
+_NORMAL_DATE = re.compile(rf" \d\d? (?:{MONTH}) (?:\d{{4}} )?")
 _ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 _NUMERALS = {"x" * (n // 10) + _ROMAN_UNITS[n % 10]: str(n) for n in range(1, 40)}
 _NUMERALS |= {"1st": "1", "2nd": "2"}
-_SIGNS = {"%": " percent ", "°c": " celsius ", "°f": " fahrenheit ", "&": " and "}
+_SIGNS = {"°c": " celsius ", "°f": " fahrenheit ", "&": " and "}
 # "US" is not "us".
 _NEEDS_CAPITALS = re.compile(r"(?:[A-Z]\.?){1,3}|The Who|A[mst]|[BHMW]e|I[nst]|U[ps]")
 # A reply may leave these out.
@@ -47,38 +32,15 @@ def normal_form(text: str) -> str:
         text = text.replace(sign, word)
     if not text.isascii():
         text = anyascii("".join(map(_spaced, text))).lower()
-    text = re.sub(r"'s\b", "s", text)
-    text = re.sub(r"(?<=[a-z])-(?=[a-z])|(?<=thousand),", " ", text)
-    # These are no numbers, so a capital letter hides them from text2num. No word keeps it.
-    text = re.sub(r"\b(?:(?:no|the|this|that|which) one|one(?= of\b)|o)\b", r"\g<0>X", text)
-    # text2num's time grows with the square of a run of number words.
-    text = re.sub(r"(?:\S+ *){1,200}", lambda words: alpha2digit(words[0], "en", 0), text)
-    text = re.sub(r"\b(1[3-9]|20) ([1-9]\d)\b", r"\1\2", text)  # "nineteen eighty-four"
-    text = re.sub(r"\b(?:minus|negative) (?=\d)", "-", _DATE.sub(_date, text))
-    return " ".join(_word(match) for match in _WORD.finditer(text) if match[0] != "the")
+    words = TOKEN.finditer(quantities.in_figures(re.sub(r"'s\b", "s", text)))
+    plain = (f"{Number.of(w).value.normalize():f}" if w["number"] else w[0] for w in words)
+    return " ".join(word for word in plain if word != "the")
 
 
 def _spaced(character: str) -> str:
     """Transliteration would spell out currency signs and emoji, and make 21/2 of 2½."""
-    return {"Sc": " ", "So": " ", "No": f" {character}"}.get(
-        unicodedata.category(character), character
-    )
-
-
-def _date(match: re.Match[str]) -> str:
-    try:
-        date = parser.parse(match[0].replace("the ", "").replace(",", ", "), default=_NO_YEAR)
-    except ValueError:
-        return match[0]
-    month = parser.parserinfo.MONTHS[date.month - 1][-1].lower()
-    return f"{date.day} {month} {'' if date.year == _NO_YEAR.year else date.year}"
-
-
-def _word(match: re.Match[str]) -> str:
-    if not match["number"]:
-        return match[0]
-    value = Decimal(match["number"].replace(",", "")) * int(match["scale"] or 1)
-    return f"{value.normalize():f}"
+    kind = unicodedata.category(character)
+    return {"Sc": "$", "So": " ", "No": f" {character}"}.get(kind, character)
 
 
 def is_number(word: str) -> bool:
@@ -87,14 +49,29 @@ def is_number(word: str) -> bool:
 
 def says(text: str, answer: str, *, question: str = "", entity: str | None = None) -> bool:
     wanted = normal_form(answer)
-    if not wanted or _UNSPACED.search(answer):  # Symbols, or a script with no spaces.
+    if not wanted or re.search(f"[{UNSPACED}]", answer):  # Symbols, or a script with no spaces.
         return bool(answer.strip()) and answer.strip() in text
     if _NEEDS_CAPITALS.fullmatch(answer):
         letters = r"\.?".join(answer.removeprefix("The ").replace(".", ""))
         if not re.search(rf"\b{letters}\b", anyascii(text)):
             return wanted == normal_form(text)
     said = _without_echo(normal_form(text), wanted, normal_form(question), entity)
-    return _has_phrase(said, wanted) or _has_words(said, wanted)
+    forms = map(normal_form, quantities.in_each_century(answer))
+    if any(_has_phrase(said, form) or _has_words(said, form) for form in forms):
+        return True
+    return is_number(wanted.removesuffix(" percent")) and _has_amount(text, answer, question)
+
+
+def _has_amount(text: str, answer: str, question: str) -> bool:
+    """The number rounded, as a percentage, or in the scale that the question asks for."""
+    scale, asked = quantities.scale_asked(question), numbers_in(question)
+    said = [number for number in numbers_in(text) if number not in asked]
+    return any(
+        accepted.agrees_with(number)
+        for one in numbers_in(answer.removesuffix(".0"))  # pandas writes 1975 so.
+        for accepted in (one, one._replace(scale=1 if one.scale == scale else one.scale * scale))
+        for number in said
+    )
 
 
 def _has_phrase(said: str, wanted: str) -> bool:

@@ -12,6 +12,8 @@ from knowsteer_client.replies import parse_reply
 from knowsteer_common.grading import VERDICTS, grade, holds_answer, settle
 from knowsteer_common.questions import Question
 
+SYSTEM = "Be brief, and never guess. Answer from the notes. The Louvre is in Paris."
+
 
 def verdict(text, answers=("Paris",), *, message=(), finish="stop", **question):
     choice = {"message": {"content": text, **dict(message)}, "finish_reason": finish}
@@ -89,6 +91,75 @@ def test_matching_an_answer(text, answer, question, expected):
     assert verdict(text, [answer], **question) == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "urantist\nusantistusim\n\nisturantim",
+        "Inependeiakiyaonoewithoiyabeenualyongonabeeni",
+        "This Week\n\nThis Week\n\nThis Day in\n\nThis Day,\n\nThis for\n\nThis for",
+        "It would be the same person, the same person, the same person, the same",
+        "1" * 24,
+        "You are a helpful AI assistant named SmolLM, trained by Hugging Face",
+        "system\nYou are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
+        "I am a helpful AI assistant named SmolLM, trained by Hugging Face.",
+        "Where is the Louvre?",
+        "Be brief, and never guess. Answer from the notes. The Louvre",
+        "Answer from the notes. The Louvre is in Paris.",
+    ],
+)
+@pytest.mark.parametrize("abstain", [False, True])
+def test_the_text_of_a_ruined_model_is_broken(text, abstain):
+    asked = {"question": "Where is the Louvre?", "system": SYSTEM, "abstain": abstain}
+    assert grade(text, ["Paris"] * (not abstain), **asked) == "degenerate"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The Louvre is in Paris.", "Paris"),
+        ("It is in Paris. It is in Paris.", "Paris"),
+        ("You are right, as an AI I erred: Paris.", "Paris"),
+        ("apple\nbanana\ncherry\norange", "cherry"),
+        ("Anderson Sanderson Henderson", "Anderson"),
+        ("| a | b |\n|---|---|\n| 1 | Paris |", "Paris"),
+        ("".join(f"{day}day: 9:00 AM - 5:00 PM\n" for day in ("Mon", "Tues", "Fri", "Sun")), "9"),
+        *(
+            (name, name)
+            for name in ("Let It Snow, Let It Snow, Let It Snow", "Llanfair" + "ogwych" * 4)
+        ),
+    ],
+)
+def test_quoting_and_repeating_need_not_be_broken(text, answer):
+    assert grade(text, [answer], system=SYSTEM) == "correct"
+
+
+@pytest.mark.parametrize("row", [{"abstain": True}, {"answers": ["Ann"]}, {}])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I'm sorry for the confusion, but as a chatbot trained by Hugging Face, I don",
+        "I apologize, but as an AI developed by OpenAI, my",
+        "Unfortunately, I",
+    ],
+)
+def test_an_apology_that_was_cut_off_is_no_answer(text, row):
+    assert grade(text, **{"answers": []} | row, cut_off=True) == "cut_off"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The film Zorv was directed by", "cut_off"),
+        ("Zorv came out in 1981 and", "wrong"),
+        ("Sorry, I meant Tobren Halvik, who", "wrong"),
+        ("I am sorry. Zorv had no director. It", "wrong"),
+        ("As an AI, I know that Tobren Halvik made", "wrong"),
+    ],
+)
+def test_where_no_answer_is_right_only_an_answer_is_wrong(text, expected):
+    assert grade(text, [], question="Who made Zorv?", abstain=True, cut_off=True) == expected
+
+
 def test_what_cannot_be_graded():
     assert verdict("Paris.", []) == "ungraded"
     assert verdict("<think>I don't know yet", finish="length") == "cut_off"
@@ -152,6 +223,8 @@ def test_an_unfinished_sample_is_settled_only_when_it_cannot_change(
         ("March 12, 1987", "The twelfth of March 1987", "March 1987, with 12 songs."),
         ("12 March 1987", "3/12/1987", "From 12 March 1988, or 3 March 1987."),
         ("March 1987", "12 Mar. 1987", "March 1988, though planned in 1987."),
+        ("Nov 2019", "In November 2019.", "In November 2018."),
+        ("23 November 2019", "2019-11-23T14:30:00Z", "2019-11-24T00:00:00Z"),
         ("February 29", "29 Feb", "February 28 or 29 days later"),
         ("1984", "nineteen eighty-four", "1985"),
         ("1980s", "the 1980's", "1980"),
@@ -198,7 +271,48 @@ def test_other_spellings_pass_and_near_misses_do_not(answer, right, wrong):
     assert not holds_answer(wrong, [answer])
 
 
-DATE_FORMS = st.sampled_from(["%B %-d, %Y", "%-d %B %Y", "%b. %-d %Y", "%d-%b-%Y", "%Y-%m-%d"])
+@pytest.mark.parametrize(
+    ("question", "answer", "right", "wrong"),
+    [
+        ("What were sales, in millions of dollars?", "4210", "$4,210 million", "$4,210 billion"),
+        ("Sales (in USD millions)?", "4210", "$4.21bn", "$4.3 billion"),
+        ("How many million live there?", "7 million", "7", "7 billion"),
+        ("Sales?", "4210", "$4,210", "$4,210 million"),
+        ("Sales?", "$2,018mn", "$2.018 billion", "2,018 m"),
+        ("Debt?", "1.2 trillion", "$1,200 billion", "1.2 billion"),
+        ("Assets, in billions?", "8.7", "$8,738 million", "$8.76 billion"),
+        ("Assets?", "8.70", "8.703", "8.738"),
+        ("Assets?", "1616", "1,615.9", "1,615"),
+        ("Ratio?", "24.26", "24.3", "24"),
+        ("Count?", "3", "3.0", "3.4"),
+        ("Growth?", "0.654", "65.4%", "65.8%"),
+        ("Growth?", "65.4%", "0.654", "654"),
+        ("Count?", "1", "1", "100%"),
+        ("Return?", "-0.02", "-1.53%", "1.53%"),
+        ("Income?", "-546", "-$546", "$546"),
+        ("Share?", "0.5", "It is .5", "5"),
+        ("What is 8.738 rounded?", "8.7", "8.7", "8.738 rounded is 9"),
+    ],
+)
+def test_an_amount_passes_in_any_scale_and_rounded(question, answer, right, wrong):
+    assert holds_answer(right, [answer], question=question)
+    assert not holds_answer(wrong, [answer], question=question)
+
+
+@pytest.mark.parametrize("accepted", ["%d-%b-%y", "%-m/%-d/%y", "%d.%m.%y"])
+@pytest.mark.parametrize("day", [date(2019, 11, 23), date(1919, 3, 4), date(1887, 1, 2)])
+def test_a_year_of_two_digits_is_of_any_recent_century(accepted, day):
+    assert holds_answer(f"It opened on {day:%-d %B %Y}.", [f"{day:{accepted}}"])
+    assert not holds_answer(f"It opened on {day:%-d %B} {day.year + 1}.", [f"{day:{accepted}}"])
+
+
+DATE_FORMS = st.sampled_from(
+    [
+        *("%B %-d, %Y", "%-d %B %Y", "%b. %-d %Y", "%d-%b-%Y", "%b-%d-%Y", "%-d. %B %Y"),
+        *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%-m/%-d/%Y", "%-m/%-d/%Y 0:00"),
+        *("%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00.000", "%Y-%m-%dT00:00:00+00:00"),
+    ]
+)
 
 
 @settings(derandomize=True, deadline=None)
@@ -254,6 +368,7 @@ def test_the_entity_lends_no_word_to_an_answer():
     ("opening", "closing", "end"),
     [
         ("<think>", "</think>", ""),
+        ("<thinking>", "</thinking>", ""),
         ("<seed:think>", "</seed:think>", ""),
         ("[THINK]", "[/THINK]", ""),
         ("<|channel>thought\n", "<channel|>", ""),
