@@ -1,12 +1,19 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from knowsteer.artifacts.profile import FORMAT_VERSION, find_profile, load_profile
+from knowsteer.artifacts.profile import BUNDLED, FORMAT_VERSION, Profile, find_profile, load_profile
 from knowsteer.models.shape import ModelShape
+from knowsteer.scoring.features import FEATURES, Context, Evidence
+from knowsteer.scoring.sources import Sources
+from knowsteer.scoring.spans import Span
 from knowsteer_common.errors import KnowsteerError
 
 # One profile for each format that was ever released. They must open for good, so never edit them.
@@ -62,14 +69,71 @@ def test_a_truncated_file_gives_its_cause(folder, name):
         load_profile(folder)
 
 
+@pytest.mark.parametrize("n_bytes", [64, 1000, 4096])
+@pytest.mark.parametrize("kind", ["saved", "stored", "bundled"])
+def test_a_zeroed_tail_is_refused(folder, tmp_path, kind, n_bytes):
+    if kind == "saved":
+        load_profile(folder).save(folder)
+    elif kind == "bundled":
+        folder = shutil.copytree(BUNDLED / "smollm2-360m-instruct", tmp_path / "bundled")
+    path = folder / "tensors.safetensors"
+    path.write_bytes(path.read_bytes()[:-n_bytes] + bytes(n_bytes))
+    with pytest.raises(KnowsteerError, match="Copy it again"):
+        load_profile(folder)
+
+
+def test_one_changed_bit_is_refused_and_a_sparse_vector_is_not(folder):
+    profile, path = load_profile(folder), folder / "tensors.safetensors"
+    tensors = profile.tensors | {"zz": np.eye(64, dtype=np.float32)[3]}
+    path.write_bytes(safetensors.numpy.save(tensors))
+    load_profile(folder).save(folder)
+    data = bytearray(path.read_bytes())
+    data[-2000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(KnowsteerError, match="checksum"):
+        load_profile(folder)
+
+
+def test_a_direction_of_zeros_is_refused(folder):
+    profile = load_profile(folder)
+    with pytest.raises(KnowsteerError, match=r"direction\.known.* all zeros"):
+        Profile(profile.manifest, profile.tensors | {"direction.known": np.zeros(64)})
+
+
+@pytest.mark.parametrize("feature", ["suprise", "answer_surprise"])
+def test_a_feature_that_its_head_never_gets_is_refused(folder, feature):
+    path = folder / "profile.json"
+    data = json.loads(path.read_text())
+    data["claims"]["claim"]["weights"][feature] = 1.0
+    path.write_text(json.dumps(data))
+    with pytest.raises(KnowsteerError, match=f"'claim' weighs {feature},"):
+        load_profile(folder)
+
+
+def test_the_listed_features_are_those_that_are_made():
+    read = Evidence(*[1.0] * len(Evidence._fields))
+    context = Context(Sources.of_text("It is made in Leeds. Where is it made?"), read)
+    assert context.of_prompt.keys() == FEATURES["answerable"]
+    assert context.of_claim("York", Span(0, 4, "name"), []).keys() == FEATURES["claim"]
+    assert context.of_answer("York", [], []).keys() == FEATURES["answer"]
+
+
+def test_a_full_disk_leaves_the_earlier_profile_whole(folder, monkeypatch):
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    full = [None, OSError(errno.ENOSPC, "No space left on device")]
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=full))
+    with pytest.raises(OSError, match="No space"):
+        load_profile(STORED / "format-1").save(folder)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
 def test_a_profile_is_checked_against_the_model(folder, tmp_path, caplog):
     shape = load_profile(folder).manifest.shape
     with pytest.raises(KnowsteerError, match="fitted on tiny"):
         find_profile("tiny", shape.model_copy(update={"n_layers": 4}), folder)
-    with pytest.raises(KnowsteerError, match="not on org/other"):
-        find_profile("org/other", shape, folder)
-    find_profile(str(tmp_path), shape, folder)
-    assert "same weights" in caplog.text
+    for copy in ("org/tiny-AWQ", str(tmp_path)):
+        assert find_profile(copy, shape, folder).manifest.model == "tiny"
+        assert f"only if {copy} has the same weights" in caplog.text
 
 
 def test_a_bundled_profile_is_picked_by_name():

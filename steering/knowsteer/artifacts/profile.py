@@ -2,16 +2,19 @@
 
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, ValidationError
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
 
+from knowsteer.artifacts.tensors import packed, unpacked
 from knowsteer.models.shape import ModelShape
+from knowsteer.scoring.features import FEATURES
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.spec import Closed, Item, Position
 
@@ -180,6 +183,14 @@ class Profile:
             if tensor is None or tensor.shape != sizes or not np.isfinite(tensor).all():
                 count = " by ".join(map(str, sizes))
                 raise KnowsteerError(f"tensor {name!r} must hold {count} finite numbers")
+            if name.startswith("direction.") and not tensor.any():
+                raise KnowsteerError(f"tensor {name!r} is all zeros, so it has no direction")
+        for head, features in FEATURES.items() if manifest.claims else ():
+            if unknown := getattr(manifest.claims, head).weights.keys() - features:
+                raise KnowsteerError(
+                    f"the head {head!r} weighs {listing(unknown)}, and its features are "
+                    f"{listing(features)}"
+                )
         layers = [(f"direction.{name}", d.layer) for name, d in manifest.directions.items()]
         layers += [(term.weight, term.layer) for term in self.terms()]
         for name, layer in [*layers, *((name, sae.layer) for name, sae in manifest.saes.items())]:
@@ -232,14 +243,17 @@ class Profile:
         return used + [each for r in self.manifest.readouts.values() for each in r.latents()]
 
     def save(self, folder: Path) -> None:
+        """No file is replaced until both are written."""
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {
-            name: np.ascontiguousarray(v, np.float16 if v.dtype == np.float16 else np.float32)
-            for name, v in self.tensors.items()
-        }
-        (folder / _TENSORS).write_bytes(save(tensors))
-        text = self.manifest.model_dump_json(indent=1, exclude_none=True)
-        (folder / _JSON).write_text(text + "\n", encoding="utf-8")
+        text = self.manifest.model_dump_json(indent=1, exclude_none=True) + "\n"
+        with TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+            for name, data in {_TENSORS: packed(self.tensors), _JSON: text.encode()}.items():
+                with Path(scratch, name).open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+            for name in (_TENSORS, _JSON):
+                Path(scratch, name).replace(folder / name)
 
 
 def load_profile(folder: Path) -> Profile:
@@ -253,7 +267,7 @@ def load_profile(folder: Path) -> Profile:
                 f"it has format {version}, and this knowsteer reads up to {FORMAT_VERSION}. "
                 "Upgrade knowsteer"
             )
-        return Profile(Manifest.model_validate(data), load_file(folder / _TENSORS))
+        return Profile(Manifest.model_validate(data), unpacked(folder / _TENSORS))
     except ValidationError as error:
         cause = ": ".join(filter(None, first_problem(error))).rstrip(".")
     except (OSError, ValueError, SafetensorError) as error:
@@ -291,15 +305,12 @@ def _bundled() -> dict[str, Path]:
 
 
 def _check_fit(manifest: Manifest, model: str, shape: ModelShape) -> None:
-    renamed = manifest.model.lower() != model.lower()
-    # Two hub names are two models, but a folder's name says nothing about its weights.
-    unnamed = not model or Path(model).is_dir() or Path(manifest.model).is_absolute()
-    if manifest.shape != shape or (renamed and not unnamed):
+    if manifest.shape != shape:
         raise KnowsteerError(
             f"The profile was fitted on {manifest.model} ({manifest.shape}), not on {model} "
-            f"({shape}). Make one with `knowsteer calibrate {model} --out DIR`."
+            f"({shape}). Make one with `knowsteer calibrate {model} --quick --out DIR`."
         )
-    if renamed:
+    if manifest.model.lower() != model.lower():  # It may be a mirror, or a quantized copy.
         log.warning(
             "The profile was fitted on %s. It holds only if %s has the same weights.",
             manifest.model,

@@ -11,6 +11,21 @@ from knowsteer.scoring.spans import Span
 
 Features = dict[str, float]
 
+_OF_PROMPT = {
+    *("question", "describes", "answerable", "overlap", "nearest_overlap"),
+    *("missing", "missing_number", "negation"),
+}
+_OF_TEXT = {
+    *("surprise", "top_surprise", "entropy", "mean_entropy", "first_entropy"),
+    *("in_documents", "all_in_documents", "beside_question"),
+}
+_OF_CLAIM = {*_OF_PROMPT, *_OF_TEXT, "emitted", "mean_emitted", "ahead", "claim_reply", "number"}
+_OF_ANSWER = {
+    *_OF_PROMPT,
+    *(f"answer_{name}" for name in _OF_TEXT),
+    *("reply", "last_reply", "no_claim", "first_claim", "safest_claim", "riskiest_claim"),
+}
+
 
 class Evidence(NamedTuple):
     """The probes' log-odds at one position, in the order of `ClaimProbes`, and the entropy."""
@@ -26,6 +41,15 @@ class Evidence(NamedTuple):
     emitted: float  # This token is.
     reply: float  # This token is in a wrong answer.
     entropy: float
+
+
+# By head of a profile: the features that it may weigh.
+FEATURES = {
+    "answerable": _OF_PROMPT,
+    "factual": set(Evidence._fields),
+    **dict.fromkeys(("claim", "claim_grounded"), _OF_CLAIM),
+    **dict.fromkeys(("answer", "answer_grounded"), _OF_ANSWER),
+}
 
 
 class Token(NamedTuple):
