@@ -42,7 +42,13 @@ def _request(rng: random.Random) -> tuple[str, Json]:
         {"steering": [push, {"direction": "unknown", "op": "orthogonalize"}], "scores": True},
         {"scores": ["known", "entropy"], "prompt_scores": True, "entities": ["w5"], "n": 2},
         {"entities": "auto", "steering": [{"direction": "unknown"}]},
-        {"guard": {"action": rng.choice(["abstain", "steer"]), "max_risk": rng.randrange(2)}},
+        {
+            "guard": {
+                "on": rng.choice(["prompt", "answer"]),
+                "action": rng.choice(["abstain", "steer"]),
+                "max_risk": rng.randrange(2),
+            }
+        },
         {"steering": [{"direction": f"missing-{rng.random()}"}]},
     ]
     if rng.random() < 1 / 8:

@@ -14,4 +14,4 @@ WORKDIR /home/knowsteer
 EXPOSE 8000
 HEALTHCHECK --start-period=15m \
     CMD ["python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
-ENTRYPOINT ["knowsteer", "serve", "--engine=transformers", "--host=0.0.0.0"]
+ENTRYPOINT ["knowsteer", "serve", "--engine=transformers", "--host=0.0.0.0", "--auth=required"]

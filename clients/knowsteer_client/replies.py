@@ -89,9 +89,10 @@ class FiredClaim(BaseModel):
 
 
 class GuardReport(BaseModel):
-    """Whether the guard fired, which it does when `score` has a `value` over `threshold`."""
+    """Whether the guard fired: if `score` has a `value` over `threshold`, or cannot be read."""
 
     triggered: bool
+    reason: str | None = None  # If it fired: "risk" or "unreadable".
     action: str
     score: str
     value: float | None
@@ -111,6 +112,7 @@ class AnswerCheck(BaseModel):
     knowledge: Knowledge | None = None
     token_scores: list[TokenScores] = []
     guard: GuardReport | None = None
+    system_fingerprint: str | None = None
 
 
 class ReceiptItem(BaseModel):
@@ -143,6 +145,7 @@ class Reply(BaseModel):
     claims: list[Claim] = []
     answer_risk: float | None = None
     steered: bool = False  # Whether the request's steering moved those risks.
+    system_fingerprint: str | None = None
 
 
 def check_status(response: httpx.Response) -> None:
@@ -188,6 +191,7 @@ def parse_reply(raw: bytes) -> Reply:
             logprobs=[t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or []],
             knowledge=body.get("knowledge"),
             guard=body.get("guard"),
+            system_fingerprint=body.get("system_fingerprint"),
             steering=body.get("steering") or [],
             completion_tokens=(body.get("usage") or {}).get("completion_tokens"),
             **{key: message[key] for key in _OF_CLAIMS if key in message},
@@ -223,13 +227,14 @@ def _check_opening(reply: Reply, request: Json) -> None:
         raise _missing("a steering receipt, so it did not steer")
     if reply.knowledge is None and (request.get("scores") or request.get("prompt_scores")):
         raise _missing("the scores that were asked for")
-    if reply.knowledge is None and reply.guard is None and request.get("guard"):
+    if reply.knowledge is None and reply.guard is None and request.get("guard") is not None:
         raise _missing(_GUARD)
 
 
 def _owed(request: Json) -> set[str]:
     """What a stream can bring as late as its last chunk."""
-    return {what for field, what in (("guard", _GUARD), ("claims", _CLAIMS)) if request.get(field)}
+    owed = {_GUARD: request.get("guard") is not None, _CLAIMS: request.get("claims")}
+    return {what for what, asked in owed.items() if asked}
 
 
 def _given(reply: Reply) -> set[str]:

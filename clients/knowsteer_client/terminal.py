@@ -118,6 +118,8 @@ def _of_guard(guard: GuardReport) -> str:
     outcome = f"fired ({guard.action})" if guard.triggered else "passed"
     score = "claim risk" if guard.score == "claims" else guard.score
     parts = [f"{score} {_number(guard.value)}", f"threshold {guard.threshold:.2f}"]
+    if guard.reason == "unreadable":
+        parts[0] = f"{score} could not be read"
     if guard.claim and guard.claim.text:
         parts.append(f'at "{guard.claim.text}"')
     if guard.retries:

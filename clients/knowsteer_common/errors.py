@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pydantic import ValidationError
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code, on which clients shorten a prompt.
+NOT_FINITE = "logits_not_finite"  # The model's numbers have overflowed, so it has no next token.
 
 
 class KnowsteerError(Exception):
@@ -17,11 +18,17 @@ class RequestError(KnowsteerError):
     def __init__(
         self, param: str | None, cause: str, *, status: int = 400, code: str | None = None
     ) -> None:
+        param, cause = param and shortened(param, 200), shortened(cause, 4000)
         super().__init__(f"{param}: {cause}" if param else cause)
         self.param = param
         self.cause = cause
         self.status = status
         self.code = code
+
+
+def shortened(text: str, length: int) -> str:
+    """A message can quote a request, which must not make it as large."""
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 + 3 :]}"
 
 
 def listing(names: Iterable[str]) -> str:

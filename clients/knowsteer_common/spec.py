@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from knowsteer_common.errors import RequestError, first_problem, listing
+from knowsteer_common.errors import RequestError, first_problem, listing, shortened
 
 MAX_ITEMS = 16
 MAX_READOUTS = 16
@@ -48,7 +48,8 @@ class Closed(BaseModel):
             for key in data:
                 if key not in cls.model_fields:
                     raise ValueError(
-                        f"unknown key {key!r}. Valid keys: {listing(cls.model_fields)}."
+                        f"unknown key {shortened(repr(key), 80)}. "
+                        f"Valid keys: {listing(cls.model_fields)}."
                     )
         return data
 
@@ -134,7 +135,7 @@ class Item(Closed):
 class Guard(Closed):
     """What to do about a prompt, or a sentence of the answer, whose score is over `max_risk`."""
 
-    action: Action
+    action: Action | None = None
     on: Literal["prompt", "answer"] | None = None
     score: Annotated[str, Field(min_length=1)] | None = None
     max_risk: float | None = None
@@ -144,8 +145,9 @@ class Guard(Closed):
     @field_validator("max_risk")
     @classmethod
     def _a_chance(cls, value: float | None, info: ValidationInfo) -> float | None:
-        """Only a named score can be something else, such as a latent's activation."""
-        if value is not None and not info.data.get("score") and not 0 <= value <= 1:
+        """Only another score can be something else, such as a latent's activation."""
+        is_chance = info.data.get("score") in (None, "risk", "claims")
+        if value is not None and is_chance and not 0 <= value <= 1:
             raise ValueError("must be at least 0, and less than or equal to 1.")
         return value
 

@@ -12,15 +12,18 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 from pydantic_core import from_json
 
+from knowsteer_common.errors import KnowsteerError, first_problem
 from knowsteer_common.spec import MAX_MESSAGE, MAX_RETRIES, Action, Guard
 
 DRAIN = 120  # Seconds for which SIGTERM waits for running requests, by default.
 MAX_BODY = 32 * 2**20
+MAX_BODIES = 8 * MAX_BODY  # Of all the requests that are being read or answered.
 MAX_BATCH = 256  # Prompts in one request that generates nothing.
 MAX_ACTIVATION_BYTES = 256 * 2**20  # In one response.
 MAX_DEFINED = 256  # Directions that callers have defined, and as many readouts.
@@ -85,19 +88,19 @@ class ServerConfig(SourceConfig):
         default_factory=lambda: os.environ.get("KNOWSTEER_API_KEY"), title="KEY"
     )
     """require this key (default: $KNOWSTEER_API_KEY)"""
+    auth: Literal["required", "optional"] = "optional"
+    """whether to refuse to start without an API key"""
     enable_research_api: bool = False
     """let callers read activations, and define directions and readouts"""
     guard: Action | None = None
     """guard every request that does not say how"""
     guard_on: Literal["prompt", "answer"] | None = None
-    """judge the prompt (the default), or each sentence of the answer"""
+    """judge the prompt, or each sentence of the answer (default: the answer, if the profile can)"""
     guard_score: str | None = Field(None, min_length=1, title="NAME")
     """the readout that the guard judges (default: risk, or the claims of an answer)"""
     guard_retries: Annotated[int, Field(ge=1, le=MAX_RETRIES)] | None = Field(None, title="N")
     """how often `retry` samples a sentence again (default: 3)"""
-    max_risk: Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)] | None = Field(
-        None, title="X"
-    )
+    max_risk: Annotated[float, BeforeValidator(_percent)] | None = Field(None, title="X")
     """the guard's threshold (default: the profile's)"""
     guard_message: str | None = Field(None, min_length=1, max_length=MAX_MESSAGE, title="TEXT")
     """what an abstention says"""
@@ -139,7 +142,10 @@ class ServerConfig(SourceConfig):
             "message": self.guard_message,
         }
         fields = {name: value for name, value in given.items() if value is not None}
-        return Guard.model_validate({"action": self.guard, **fields})
+        try:
+            return Guard.model_validate({"action": self.guard, **fields})
+        except ValidationError as error:
+            raise KnowsteerError(f"--max-risk {first_problem(error)[1]}") from None
 
 
 class EmbeddedConfig(Config):

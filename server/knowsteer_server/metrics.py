@@ -42,6 +42,9 @@ class Metrics:
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
         self._answers = make(Counter, "answer_guard", "Answers judged.", "action", "outcome")
+        self._unreadable = make(
+            Counter, "guard_unreadable", "Guards that fired for want of a reading.", "on"
+        )
         self._retries = make(Counter, "guard_retries", "Sentences that were sampled again.")
         self.discarded = make(Counter, "guard_discarded_tokens", "Tokens made and not sent.")
         self.hold_seconds = make(
@@ -55,6 +58,8 @@ class Metrics:
             self._guard.labels(*labels)
         for labels in product(get_args(Action), _OUTCOMES):
             self._answers.labels(*labels)
+        for on in ("prompt", "answer"):
+            self._unreadable.labels(on)
         for labels in product(get_args(Op), ("sae", "vector", "random")):
             self._steering.labels(*labels)
 
@@ -80,10 +85,12 @@ class Metrics:
             outcome = "passed" if not fired else "flagged" if action == "flag" else "mended"
             self._answers.labels(action, "abstained" if verdict["abstained"] else outcome).inc()
             self._retries.inc(verdict["retries"])
+            self._unreadable.labels("answer").inc(verdict["reason"] == "unreadable")
 
     def count_claims(self, claims: Sequence[Json], answer_risk: float | None) -> None:
         for claim in claims:
-            self.scores["claim"].observe(claim["risk"])
+            if claim["risk"] is not None:
+                self.scores["claim"].observe(claim["risk"])
         if answer_risk is not None:
             self.scores["answer_risk"].observe(answer_risk)
 
@@ -100,3 +107,4 @@ class Metrics:
                     self.scores[name].observe(value)
         if guard := start.guard:
             self._guard.labels(guard["action"], str(guard["triggered"]).lower()).inc()
+            self._unreadable.labels("prompt").inc(guard["reason"] == "unreadable")

@@ -1,5 +1,6 @@
 """What the server offers: the model's names, its catalog, and the edits made at load."""
 
+import json
 import logging
 from typing import Any, NamedTuple
 
@@ -17,8 +18,16 @@ from knowsteer_server.config import (
     MAX_DEFINED,
     ServerConfig,
 )
-from knowsteer_server.guard.defaults import with_defaults
+from knowsteer_server.fingerprint import fingerprint_of
+from knowsteer_server.generation.guard_settings import with_defaults
 from knowsteer_server.metrics import Metrics
+
+_RESEARCH_LIMITS = {
+    "batch": MAX_BATCH,
+    "activation_bytes": MAX_ACTIVATION_BYTES,
+    "directions": MAX_DEFINED,
+    "readouts": MAX_DEFINED,
+}
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +45,7 @@ class Loaded(NamedTuple):
 
 class Service:
     loaded: Loaded  # The engine gives this to `note`, once it has settled.
+    fingerprint: str
 
     def __init__(
         self, model: str, config: ServerConfig, names: list[str], model_config: Any, tokenizer: Any
@@ -50,6 +60,11 @@ class Service:
                 resolve(items, catalog, Layout(1, 0, (("", 0),)))
             except RequestError as error:
                 raise KnowsteerError(f"The preset {name!r} cannot be used. {error}") from None
+        if not (catalog.profile.manifest.readouts or catalog.profile.manifest.directions):
+            log.warning(
+                "This model has no profile, so it has no scores, directions or guard. %s",
+                catalog.how_to_calibrate(),
+            )
         self.edits = resolve_edits(config.orthogonalize, catalog)
         guard = config.default_guard()
         try:
@@ -57,6 +72,13 @@ class Service:
         except RequestError as error:
             raise KnowsteerError(f"--guard cannot be used. {error}") from None
         self.metrics = Metrics(catalog.directions)
+        self._template_flag: dict[str, Any] = {}
+
+    def template_defaults(self, flag: dict[str, Any]) -> dict[str, Any]:
+        """The chat template's variables: the operator's, over those of the profile's fitting."""
+        self._template_flag = flag
+        fitted = self.catalog.profile.manifest.provenance.get("chat_template_kwargs")
+        return {**(fitted or {}), **flag}
 
     @property
     def float16(self) -> bool:
@@ -65,6 +87,8 @@ class Service:
     def note(self, loaded: Loaded) -> None:
         """Say how the served weights differ from those that the scores were fitted on."""
         self.loaded, revision, quantization = loaded, loaded.revision, loaded.quantization
+        settings = loaded.dtype, quantization, revision, self.edit_receipts()
+        self.fingerprint = fingerprint_of(self._model, self.catalog, *settings)
         manifest = self.catalog.profile.manifest
         fitted = manifest.provenance.get("quantization")
         differences = {
@@ -147,17 +171,24 @@ class Service:
                 "no_vectors": config.no_vectors,
                 "presets_only": config.presets_only,
             },
-            **self._for_research(),
+            "served": {
+                "model": self._model,
+                "profile": config.profile,
+                "fingerprint": self.fingerprint,
+                "flags": self._flags(),
+                "shape": self.catalog.shape,
+                **self.loaded._asdict(),
+            },
+            "research": _RESEARCH_LIMITS if config.enable_research_api else None,
         }
 
-    def _for_research(self) -> dict[str, Any]:
-        if not self.config.enable_research_api:
-            return {"research": None}
-        limits = {
-            "batch": MAX_BATCH,
-            "activation_bytes": MAX_ACTIVATION_BYTES,
-            "directions": MAX_DEFINED,
-            "readouts": MAX_DEFINED,
-        }
-        served = {"model": self._model, "shape": self.catalog.shape, **self.loaded._asdict()}
-        return {"research": limits, "served": served}
+    def _flags(self) -> list[str]:
+        """Those others that change a reply or its scores."""
+        config = self.config
+        flags = [f"--orthogonalize={edit}" for edit in config.orthogonalize]
+        flags += ["--as-published"] if config.as_published else []
+        flags += [f"--sae={name}={source}" for name, source in config.sae]
+        flags += [f"--directions={config.directions}"] if config.directions else []
+        if self._template_flag:
+            flags.append(f"--default-chat-template-kwargs={json.dumps(self._template_flag)}")
+        return flags

@@ -36,7 +36,8 @@ def test_json_is_the_reply_and_the_text_says_the_same(ask, real):
 @pytest.mark.parametrize("words", [[QUESTION, "--guard"], ["--guard", QUESTION]])
 def test_the_guard_alone_abstains(ask, words):
     text = ask(*words, "--max-risk=0")
-    assert text.startswith("I don't know.\n")
+    assert "I don't know.\n\n" in text
+    assert "claim risk" in text
     assert "guard    fired (abstain)" in text
 
 

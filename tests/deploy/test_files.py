@@ -59,6 +59,18 @@ def test_an_image_is_not_root_and_takes_a_model_and_flags(kind):
     )
 
 
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_an_image_needs_a_key_unless_it_is_told_otherwise(kind, monkeypatch):
+    monkeypatch.delenv("KNOWSTEER_API_KEY", raising=False)
+    text = (DEPLOY / f"{kind}.Dockerfile").read_text()
+    _, *entry = json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.MULTILINE)[1])
+    with pytest.raises(SystemExit, match="Set KNOWSTEER_API_KEY"):
+        cli.main(entry)
+    for flag in ("--auth=optional", "--api-key=a"):
+        with pytest.raises(SystemExit, match="Cannot listen"):  # The next step of a start.
+            cli.main([*entry, flag, "--port=-1"])
+
+
 @needs("promtool")
 def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path):
     checked = run("promtool", "check", "config", DEPLOY / "prometheus.yaml")

@@ -149,7 +149,7 @@ def test_the_guard_stops_a_guess_and_passes_what_needs_none(url):
         f"Ilse Varn wrote The Tollhouse at Verrenmoor.\n\n{guess}",
     ]
     questions = [{"question": text} for text in (guess, *fine)]
-    replies = ask(url, questions, lambda *_: {"guard": {"action": "steer"}}, 20)
+    replies = ask(url, questions, lambda *_: {"guard": {"on": "prompt", "action": "steer"}}, 20)
     assert [reply.guard["triggered"] for reply in replies] == [True, False, False, False]
     assert verdicts(replies)[:2] == ["knowledge_refusal", "answer"]
 

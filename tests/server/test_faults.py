@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from knowsteer.models.attention import KvPool
 from knowsteer.models.sampling import Sampler
 from knowsteer_server.engines.transformers.engine import StepLoop
-from knowsteer_server.http.body import MAX_BODY, MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH
+from knowsteer_server.http.body import MAX_BODIES, MAX_BODY, MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH
 from knowsteer_server.http.responses import STREAM_ERROR
 from support import servers
 from support.served import MODEL, QUESTION, Served, push
@@ -57,6 +58,38 @@ def test_a_large_body_is_refused_before_it_is_sent(served):
     assert httpx.post(served.url + CHAT, content=unsized, timeout=60).status_code == 413
     assert served.post(CHAT, messages=[[]] * MAX_BRACKETS).status_code == 413
     assert served.post(CHAT, messages="," * (MAX_COMMAS + 1)).status_code == 413
+
+
+@both
+def test_bodies_in_flight_have_a_total_limit_that_spares_small_ones(served):
+    large = {"messages": QUESTION, "max_tokens": 1, "user": "a" * 2**17}
+    with ExitStack() as stalled:
+        for _ in range(MAX_BODIES // MAX_BODY):
+            stalled.enter_context(served.connect(CHAT, bytes(MAX_BODY - 1), length=MAX_BODY))
+        eventually(lambda: served.post(CHAT, **large).status_code == 429)
+        assert served.chat().choices
+    eventually(lambda: served.post(CHAT, **large).status_code == 200)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda text: {text: 1},
+        lambda text: {"guard": {text: 1}},
+        lambda text: {"model": text},
+        lambda text: {"scores": [text]},
+        lambda text: {"entities": [text]},
+        lambda text: {"temperature": text},
+        lambda text: {"messages": [{"role": "user", "content": [{"type": text}]}]},
+        lambda text: {"tools": [{"type": "function", "function": {"name": text}}]},
+    ],
+    ids=lambda fields: str(fields("")),
+)
+@both
+def test_no_response_repeats_a_huge_field(served, fields):
+    response = served.post(CHAT, **{"messages": QUESTION, "max_tokens": 1} | fields("x" * 2**22))
+    assert response.status_code < 500
+    assert len(response.content) < 20_000
 
 
 @pytest.mark.parametrize("stream", [False, True])

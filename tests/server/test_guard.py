@@ -1,4 +1,4 @@
-"""The guard of one request. A server's default is in test_operator.py."""
+"""The guard on the prompt. A server's default is in test_operator.py."""
 
 import openai
 import pytest
@@ -12,7 +12,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "
 
 
 def guard(action, max_risk=0, **more):
-    return {"guard": {"action": action, "max_risk": max_risk, **more}}
+    return {"guard": {"on": "prompt", "action": action, "max_risk": max_risk, **more}}
 
 
 def ask(server, stream, extra, **options):
@@ -34,6 +34,7 @@ def test_a_flag_or_a_guard_that_passes_changes_nothing(server, stream):
         reply = ask(server, stream, guard(action, max_risk), logprobs=True)
         assert close(reply.choices[0].model_dump(), plain.choices[0].model_dump())
         report = {"triggered": max_risk < risk, "action": action, "score": "risk", "value": risk}
+        report |= {"on": "prompt", "reason": "risk" if max_risk < risk else None}
         assert close(reply.guard, report | {"threshold": max_risk, "entity": None})
         assert (reply.knowledge["risk"], reply.steering) == (reply.guard["value"], [])
 
@@ -107,6 +108,12 @@ def test_completions_are_guarded_too(server):
         server.complete(["a song", "a city"], extra=guard("abstain"))
 
 
-def test_a_risk_that_cannot_be_read_does_not_fire_an_unlocked_guard(server):
-    report = server.complete([5], extra=guard("abstain")).choices[0].guard
-    assert (report["triggered"], report["value"]) == (False, None)
+@pytest.mark.parametrize("on", ["prompt", "answer"])
+@pytest.mark.parametrize("action", ["abstain", "steer"])
+def test_a_risk_that_cannot_be_read_fires_the_guard(server, action, on):
+    series = f'knowsteer_guard_unreadable_total{{on="{on}"}}'
+    before = server.metric(series)
+    (choice,) = server.complete([5], extra=guard(action, 1, on=on)).choices
+    assert choice.text.strip() == "I don't know."
+    assert (choice.guard["reason"], choice.guard["value"]) == ("unreadable", None)
+    assert server.metric(series) == before + 1

@@ -37,8 +37,12 @@ def test_each_thing_is_counted_once(served):
     eventually(lambda: not served.metric("knowsteer_in_flight"))
     before = {name: served.metric(name) for name in wanted}
     served.chat(model="tiny:cautious", extra={"steering": push(1)})
-    served.chat(extra={"guard": {"action": "steer", "max_risk": 0}})
-    flagged = {"guard": {"action": "flag", "max_risk": 1}, "scores": True, "ignore_eos": True}
+    served.chat(extra={"guard": {"on": "prompt", "action": "steer", "max_risk": 0}})
+    flagged = {
+        "guard": {"on": "prompt", "action": "flag", "max_risk": 1},
+        "scores": True,
+        "ignore_eos": True,
+    }
     list(served.chat(stream=True, extra=flagged))
     served.post("/v1/knowledge", messages=QUESTION, entities=["movie", "Jaws"])
     served.post(CHAT, messages=QUESTION, steering=[{"direction": "xyzzy"}])

@@ -94,7 +94,7 @@ def test_echo_gives_the_prompts_logprobs(server, steering, max_tokens):
 
 
 def test_echo_begins_the_text_and_its_offsets_with_the_prompt(embedded):
-    options = {"echo": True, "logprobs": 0, "extra": {"guard": {"action": "flag"}}}
+    options = {"echo": True, "logprobs": 0, "extra": {"guard": {"on": "prompt", "action": "flag"}}}
     (choice,) = embedded.complete("Who directed", **options).choices
     assert choice.text == "Who directed" + embedded.complete("Who directed").choices[0].text
     spelled = zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)

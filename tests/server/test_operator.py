@@ -126,6 +126,7 @@ class TestCaps:
         for fields in ({}, {"entities": [SECRET * 2]}, {"max_tokens": 999}, {"n": SECRET}):
             capped.post(CHAT, **{"messages": said, "max_tokens": 1} | fields)
         capped.post("/v1/completions", prompt=f"{SECRET} " * 200)
+        assert capped.send("GET", f"/v1/latents?q={SECRET}").status_code == 200
         extra = {"steering": [{"direction": "mine"}], "scores": True, "ignore_eos": True}
         with capped.complete(
             [5], max_tokens=300, n=4, temperature=1, stream=True, extra=extra
@@ -135,6 +136,7 @@ class TestCaps:
             chunks += stream
         assert sum(len(choice.token_scores) for c in chunks for choice in c.choices) == 1200
         assert capped.process.wait(120) in (0, -signal.SIGTERM)
+        assert "GET /v1/latents HTTP" in capped.log.read_text()
         assert not any(word in capped.log.read_text() for word in (SECRET, KEY))
 
 
@@ -143,7 +145,7 @@ class TestLock:
     @classmethod
     def locked(cls, request, folder_of, tmp_path_factory):
         flags = ["--guard=abstain", "--max-risk=1", "--guard-message=Pass.", "--lock-guard"]
-        flags.append("--orthogonalize=mine")
+        flags += ["--orthogonalize=mine", "--guard-on=prompt"]
         if request.param != "transformers":
             flags.append("--sse-keep-alive-interval=1")
         scratch = tmp_path_factory.mktemp("locked")
@@ -153,7 +155,7 @@ class TestLock:
     def test_it_judges_every_request_and_fires_when_it_cannot_read(self, locked):
         assert locked.chat().guard["triggered"] is False
         (unread,) = locked.complete([5]).choices
-        assert (unread.text, unread.guard["value"]) == ("Pass.", None)
+        assert (unread.text, unread.guard["reason"]) == ("Pass.", "unreadable")
 
     @pytest.mark.parametrize(
         "fields",

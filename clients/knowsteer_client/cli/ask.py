@@ -48,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--guard-on",
         choices=("prompt", "answer"),
-        help="judge the prompt, or each sentence of the answer (default: the prompt; for retry, "
-        "the answer)",
+        help="judge the prompt, or each sentence of the answer (default: the answer)",
     )
     add("--document", type=Path, metavar="FILE", help="a text to put before the question")
     add("--entity", action="append", metavar="NAME", help="repeatable (default: find the names)")
@@ -106,7 +105,6 @@ def _options(args: argparse.Namespace, profile: Json) -> Options:
     if profile.get("claims"):
         options["claims"] = True
     if args.guard:
-        on = args.guard_on or ("answer" if args.guard == "retry" else None)
-        guard = {"action": args.guard, "on": on, "max_risk": args.max_risk}
+        guard = {"action": args.guard, "on": args.guard_on, "max_risk": args.max_risk}
         options["guard"] = {key: value for key, value in guard.items() if value is not None}
     return options

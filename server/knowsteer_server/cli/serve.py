@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.cli.flags import add_flags, config_of, flag_of
@@ -19,6 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = config_of(ServerConfig, args)
+    config.default_guard()
+    has_key = config.api_key or (config.engine == "vllm" and os.environ.get("VLLM_API_KEY"))
+    if config.auth == "required" and not has_key:
+        raise KnowsteerError(
+            "This server needs an API key. Set KNOWSTEER_API_KEY, or give `--auth optional` to "
+            "let in anyone who can reach it."
+        )
     if not any(flag.startswith("--uds") for flag in args.engine_flags):
         bound(config.host, config.port).close()  # A busy port fails before any slow import.
     import torch

@@ -18,7 +18,9 @@ from knowsteer_server.generation.events import Delta, Events, Json
 from knowsteer_server.generation.request import GenerationRequest
 
 RETRY_TEMPERATURE, RETRY_TOP_P = 0.7, 0.95
-_SEEDS_APART = 2**32  # Between two runs of a choice, so that no other choice has their seeds.
+# Between two runs of a choice, so that no other choice has their seeds. Torch's generator on a CPU
+# reads only a seed's low 32 bits, so they must differ there.
+_SEEDS_APART = 2**20
 
 
 @dataclass(frozen=True)

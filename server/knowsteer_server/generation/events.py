@@ -23,6 +23,7 @@ class Start:
     n_tokens: int
     items: Sequence[Item]  # What steers the answer.
     receipt: list[Json] | None  # None for a request that uses nothing of knowsteer's.
+    fingerprint: str = ""
     knowledge: Json | None = None
     names: Sequence[Name] = ()  # Those that "auto" found.
     last_row: Row | None = None

@@ -2,7 +2,7 @@
 
 from asyncio import to_thread
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -18,11 +18,12 @@ from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text,
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import EntitySpan, Item, Span
 from knowsteer_server.generation import thinking
-from knowsteer_server.generation.answer import Answer
+from knowsteer_server.generation.answer import Answer, Step
 from knowsteer_server.generation.engine import Branch, Prompt
 from knowsteer_server.generation.events import Json, Start
+from knowsteer_server.generation.guard_settings import CLAIMS
+from knowsteer_server.generation.opening import Thinking
 from knowsteer_server.generation.request import GenerationRequest, as_batch
-from knowsteer_server.guard.defaults import CLAIMS
 from knowsteer_server.service import Service
 
 # float16 ends at 65,504, and the stream itself can reach 30,000.
@@ -43,8 +44,12 @@ class PromptPlan:
     names: Sequence[Name] | None  # Those that an earlier pass found.
     index: int = 0
     sources: Sources | None = None  # If the profile has claims.
-    thinking: bool = False  # Whether the prompt ends inside a <think> block.
+    thinking: Thinking = field(default_factory=Thinking)
     warnings: Sequence[str] = ()
+    fingerprint: str = ""
+    # The start of the answer, if the caller wrote one, and the judge from where it starts.
+    begun: Sequence[Step] = ()
+    judge: Judge | None = None
 
     @property
     def steers_prompt(self) -> bool:
@@ -52,7 +57,7 @@ class PromptPlan:
         return self.programs is not None and any(s["start"] < self.layout.n_tokens for s in own)
 
     def answer(self, judge: Judge | None) -> Answer:
-        return Answer(judge, self.prompt.parser(), thinking=self.thinking)
+        return Answer(judge, self.prompt.parser(), self.thinking, self.begun)
 
     def on(self, branch: Branch) -> "PromptPlan":
         """For one run of one choice. A later run reads nothing that an earlier one has."""
@@ -66,7 +71,8 @@ class PromptPlan:
     ) -> "PromptPlan":
         """The same prompt under a changed request, with the names that were found in it."""
         names = start.names if request.spec.entities == "auto" else None
-        return await plan_prompt(service, request, self.prompt, index=self.index, names=names)
+        plan = await plan_prompt(service, request, self.prompt, index=self.index, names=names)
+        return replace(plan, thinking=self.thinking, begun=self.begun, judge=self.judge)
 
 
 async def plan_prompt(
@@ -108,15 +114,14 @@ async def plan_prompt(
     steer = partial(_steering, service, request, layout, prompt.max_tokens)
     programs, receipt = await to_thread(steer) if layout.entities or index else steer()
 
-    plan = PromptPlan(
-        request, prompt, programs, receipt, None, None, layout, pieces, region, names, index
-    )
+    parts = request, prompt, programs, receipt, None, None, layout, pieces, region, names, index
+    plan = PromptPlan(*parts, fingerprint=service.fingerprint)
     return await _with_reading(service, plan, finds) if request.reads else plan
 
 
 async def _with_reading(service: Service, plan: PromptPlan, finds: bool) -> PromptPlan:
     request, tokens, tokenizer = plan.request, plan.prompt.tokens, service.tokenizer
-    if request.judges and len(tokens) < 2:
+    if request.spec.claims and len(tokens) < 2:
         raise RequestError("prompt", "needs two tokens or more, since the first cannot be read.")
     wanted, judges = _wanted(request), request.judges
     needed = [plan.region.first if plan.region else len(tokens) - 1]
@@ -129,7 +134,7 @@ async def _with_reading(service: Service, plan: PromptPlan, finds: bool) -> Prom
         scorer=scorer,
         reading=scorer.reading(min(first_scored, *needed), first_scored),
         sources=await to_thread(_sources, service, plan) if has_claims else None,
-        thinking=request.follows_answer and thinking.opens_thinking(tokenizer, tokens),
+        thinking=Thinking.after(tokenizer, tokens) if request.follows_answer else Thinking(),
         warnings=thinking.warnings_of(tokenizer, request, tokens),
     )
 
@@ -146,8 +151,8 @@ def _wanted(request: GenerationRequest) -> Wanted:
 def _sources(service: Service, plan: PromptPlan) -> Sources:
     body = plan.request.body
     if plan.request.chat:
-        begun = body.get("continue_final_message")  # Then the last message is the answer's start.
-        return Sources.of_chat(body["messages"][:-1] if begun else body["messages"])
+        messages = body["messages"]
+        return Sources.of_chat(messages[:-1] if plan.request.continues else messages)
     written = as_batch(body.get("prompt"))[plan.index]
     if not isinstance(written, str):
         written = service.tokenizer.decode(plan.prompt.tokens, skip_special_tokens=True)

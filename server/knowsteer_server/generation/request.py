@@ -9,7 +9,7 @@ from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import FIELDS, Guard, Item, Spec, parse_spec
 from knowsteer_server.generation import policy
 from knowsteer_server.generation.events import Json
-from knowsteer_server.guard.defaults import CLAIMS, check_claims, score_of, with_defaults
+from knowsteer_server.generation.guard_settings import CLAIMS, check_claims, score_of, with_defaults
 from knowsteer_server.service import Service
 
 MAX_MESSAGES = 10_000  # With their content parts, in one chat.
@@ -79,6 +79,13 @@ class GenerationRequest:
         return self.guards_answer and self.guard_acts
 
     @property
+    def continues(self) -> bool:
+        """Whether the last message is the answer's start."""
+        variables = self.body.get("chat_template_kwargs")
+        places = self.body, variables if isinstance(variables, dict) else {}
+        return self.chat and any(each.get("continue_final_message") for each in places)
+
+    @property
     def structured(self) -> bool:
         return _is_structured(self.body)
 
@@ -103,7 +110,8 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
         check_claims("claims", catalog)
     spec = with_some_score(catalog, spec)
     guard = spec.guard or service.guard
-    if guard and guard.action == "steer" and _is_structured(body):
+    action = guard and (guard.action or (service.guard and service.guard.action))
+    if guard and action == "steer" and _is_structured(body):
         # A model that must fill in a schema has no way to decline.
         guard = guard.model_copy(update={"action": "abstain"})
     request = GenerationRequest(

@@ -1,18 +1,25 @@
 """Running a request's prompts on the engine, as streams of events."""
 
+from asyncio import to_thread
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import accumulate
 
+from knowsteer.models.text import pieces_of
 from knowsteer.scoring.claims import Judge
-from knowsteer.scoring.finder import find_names
+from knowsteer.scoring.finder import Name, find_names
 from knowsteer.scoring.scores import Rows
+from knowsteer.steering.prompt import Layout, message_text
+from knowsteer_common.errors import NOT_FINITE, RequestError
 from knowsteer_server.generation.answer import Answer
-from knowsteer_server.generation.engine import Prompt
+from knowsteer_server.generation.engine import Branch, Prompt
 from knowsteer_server.generation.events import Delta, Events, Start, merged
+from knowsteer_server.generation.opening import Thinking
 from knowsteer_server.generation.planning import PromptPlan, plan_prompt
 from knowsteer_server.generation.request import GenerationRequest
-from knowsteer_server.generation.transcript import Transcript
+from knowsteer_server.generation.transcript import Transcript, add_readings
 from knowsteer_server.service import Service
 
 
@@ -20,17 +27,48 @@ async def plan_request(
     service: Service, request: GenerationRequest, prompts: Sequence[Prompt]
 ) -> list[PromptPlan]:
     """All prompts are planned before any answer begins, so that a bad one is an HTTP error."""
-    if not (request.spec.entities == "auto" and request.items):
-        return [await plan_prompt(service, request, p, index=i) for i, p in enumerate(prompts)]
-    # Steering may depend on the names, so an unsteered pass finds them first.
-    unsteered = replace(
-        request, items=[], spec=request.spec.model_copy(update={"prompt_scores": False})
-    )
-    starts = await read_prompts(await plan_request(service, unsteered, prompts))
-    return [
-        await plan_prompt(service, request, prompt, index=index, names=starts[index].names)
+    names: list[Sequence[Name] | None] = [None] * len(prompts)
+    if request.spec.entities == "auto" and request.items:
+        # Steering may depend on the names, so an unsteered pass finds them first.
+        spec = request.spec.model_copy(update={"prompt_scores": False})
+        unsteered = replace(request, items=[], spec=spec)
+        plans = [await plan_prompt(service, unsteered, p, index=i) for i, p in enumerate(prompts)]
+        names = [start.names for start in await read_prompts(plans)]
+    plans = [
+        await plan_prompt(service, request, prompt, index=index, names=names[index])
         for index, prompt in enumerate(prompts)
     ]
+    if request.follows_answer and request.continues:
+        return [await _with_begun(service, plan) for plan in plans]
+    return plans
+
+
+async def _with_begun(service: Service, plan: PromptPlan) -> PromptPlan:
+    """The caller's start is read as an answer, so that its last sentence is judged whole."""
+    request, tokens = plan.request, plan.prompt.tokens
+    pieces = await to_thread(pieces_of, service.tokenizer, tokens)
+    ends, begun = [*accumulate(map(len, pieces))], message_text(request.body["messages"][-1])
+    first = bisect_right(ends, len("".join(pieces).rstrip()) - len(begun.strip()))
+    if not (begun.strip() and first and plan.scorer):
+        return plan
+    before = plan.prompt.branch(Branch(0))
+    before.tokens, reading = tokens[:first], plan.scorer.reading(first - 1, first - 1)
+    layout = Layout(first, first - 1)
+    unbegun = replace(plan, prompt=before, reading=reading, layout=layout, region=None, names=None)
+    start, read = await read_answer(unbegun, tokens[first:], pieces[first:])
+    thinking = Thinking.after(service.tokenizer, before.tokens)
+    return replace(plan, begun=read.steps, judge=start.judge, thinking=thinking)
+
+
+async def read_answer(
+    plan: PromptPlan, tokens: Sequence[int], pieces: Sequence[str]
+) -> tuple[Start, Delta]:
+    """The events that this answer would have had, from one unsteered prefill."""
+    assert plan.reading
+    read = await plan.prompt.read(tokens, plan.reading)
+    assert read.rows
+    await to_thread(add_readings, plan, read, read.rows, 0, 0, pieces)
+    return start_of(plan, read.rows), read
 
 
 async def generate(
@@ -45,20 +83,36 @@ async def generate(
     if (request.scores_tokens or request.follows_answer) and not prompt_only:
         transcripts = [Transcript(plan, resumes.steps if resumes else ()) for _ in range(prompt.n)]
     deltas = prompt.generate(plan.programs, plan.reading, prompt_only=prompt_only)
-    async with aclosing(deltas):
-        async for delta in deltas:
-            if not started:
-                started, start = True, start_of(plan, delta.rows)
-                if request.follows_answer and transcripts:
-                    answers = [plan.answer(start.judge) for _ in transcripts]
-                yield start
-            if transcripts and not transcripts[delta.choice].release(delta):
-                continue
-            if answers:
-                _follow(request, answers[delta.choice], delta)
-            if transcripts and delta.finish_reason and plan.programs:
-                delta.closing["steered"] = True
-            yield delta
+    last = Delta(0, "")
+    try:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                if not started:
+                    started, start = True, start_of(plan, delta.rows)
+                    if request.follows_answer and transcripts:
+                        answers = [plan.answer(start.judge) for _ in transcripts]
+                    yield start
+                if transcripts and not transcripts[delta.choice].release(delta):
+                    continue
+                if answers:
+                    _follow(request, answers[delta.choice], delta)
+                if transcripts and delta.finish_reason and plan.programs:
+                    delta.closing["steered"] = True
+                yield (last := delta)
+    except RequestError as error:
+        # A guard that is still to act takes this for a reading that it could not make.
+        if error.code != NOT_FINITE or not (request.holds or (request.guard_acts and not started)):
+            raise
+        if not started:
+            yield start_of(plan, Rows(plan.layout.n_tokens))
+        if request.holds and transcripts:
+            yield _unreadable_end(answers[0] if answers else plan.answer(None), last)
+
+
+def _unreadable_end(answer: Answer, last: Delta) -> Delta:
+    if answer.unread is None:  # Its unfinished sentence is not sent, whatever its risk.
+        answer.unread = max(len(answer.text) - 1, 0)
+    return replace(last.split(0)[0], finish_reason="stop", answer=answer)
 
 
 def _follow(request: GenerationRequest, answer: Answer, delta: Delta) -> None:
@@ -82,7 +136,9 @@ async def read_prompts(plans: Sequence[PromptPlan]) -> list[Start]:
 
 def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
     request, scorer, n_tokens = plan.request, plan.scorer, plan.layout.n_tokens
-    start = Start(n_tokens, request.items, None if request.plain else plan.receipt)
+    start = Start(
+        n_tokens, request.items, None if request.plain else plan.receipt, plan.fingerprint
+    )
     if scorer is None:
         return start
     if rows is None or rows.end < n_tokens:
@@ -100,11 +156,9 @@ def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
             {"text": name.text, **name.span.model_dump(), **scorer.entity(rows, name.last_token)}
             for name in names
         ]
-    judge, fitted = None, request.catalog.profile.manifest.claims
-    if fitted and plan.sources and (at_end := scorer.evidence(rows, n_tokens - 1)):
+    judge, fitted = plan.judge, request.catalog.profile.manifest.claims
+    if fitted and plan.sources and not judge and (at_end := scorer.evidence(rows, n_tokens - 1)):
         judge = Judge(fitted, plan.sources, at_end)
-    elif request.judges:
-        raise RuntimeError("The prompt's readings are not finite, so no claim can be judged.")
 
     knowledge = {
         "risk": scorer.risk(rows, n_tokens),

@@ -7,15 +7,9 @@ from functools import cache
 from typing import Any
 
 from knowsteer.models.chat import closing_of
-from knowsteer_server.generation.answer import THINK
 from knowsteer_server.generation.request import GenerationRequest
 
 log = logging.getLogger(__name__)
-
-
-def opens_thinking(tokenizer: Any, prompt: Sequence[int]) -> bool:
-    """Some templates write the <think> tag themselves."""
-    return str(tokenizer.decode(prompt[-8:])).rstrip().endswith(THINK)
 
 
 def warnings_of(tokenizer: Any, request: GenerationRequest, prompt: Sequence[int]) -> list[str]:
@@ -43,5 +37,5 @@ def _warn_once(fitted: str) -> str:
         "This chat is not in the thinking mode that the profile was fitted in, so its scores and "
         f"the guard's threshold may not hold. The profile's chat_template_kwargs are {fitted}."
     )
-    log.warning("%s Send those, or serve with them as --default-chat-template-kwargs.", warning)
+    log.warning(warning)
     return warning

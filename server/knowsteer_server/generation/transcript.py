@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from math import isfinite
 from typing import Any
 
 from knowsteer.scoring.scores import Rows
 from knowsteer_server.generation.answer import Step
 from knowsteer_server.generation.events import Delta, Json
 from knowsteer_server.generation.planning import PromptPlan
+from knowsteer_server.generation.request import GenerationRequest
 
 
 def n_shown(starts: Sequence[int], length: int, finish_reason: str) -> int:
@@ -35,10 +37,21 @@ def add_readings(
         offset += len(text)
     if plan.request.scores_tokens:
         delta.scores = scores
-    if plan.request.follows_answer:
-        read = [scorer.evidence(rows, position + at) for at in range(-1, len(texts))]
-        surprises = delta.surprises or [0.0] * len(texts)
-        delta.steps = list(map(Step, delta.tokens, texts, surprises, read, read[1:], scores))
+    if not plan.request.follows_answer:
+        return
+    evidence = [scorer.evidence(rows, position + at) for at in range(-1, len(texts))]
+    surprises = delta.surprises or [0.0] * len(texts)
+    delta.steps = list(map(Step, delta.tokens, texts, surprises, evidence, evidence[1:], scores))
+    for index, step in enumerate(delta.steps):
+        if not _is_read(plan.request, step, fed=position + index < rows.end):
+            delta.steps[index] = step._replace(read=False, surprise=0.0)
+
+
+def _is_read(request: GenerationRequest, step: Step, *, fed: bool) -> bool:
+    """A choice's last token may never be `fed` back, and then it has no readings of its own."""
+    if request.judges and not (step.before and isfinite(step.surprise) and (step.own or not fed)):
+        return False
+    return not fed or step.scores.get(request.guard_score or "", 0.0) is not None
 
 
 class Transcript:

@@ -7,20 +7,18 @@ from dataclasses import replace
 from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.engine import Branch
 from knowsteer_server.generation.events import Delta, Events, Start, joined, merged
+from knowsteer_server.generation.guard_settings import DECLINE, RETRIES
 from knowsteer_server.generation.planning import PromptPlan
 from knowsteer_server.generation.stream import generate
-from knowsteer_server.guard.defaults import DECLINE, RETRIES
 from knowsteer_server.guard.sentences import Review
 from knowsteer_server.service import Service
 
 _FENCE = "```"
 
 
-async def flagged(plan: PromptPlan, service: Service) -> Events:
+async def flagged(plan: PromptPlan) -> Events:
     """The prompt's events as they come, with a verdict at the end of each choice."""
-    guard = plan.request.guard
-    assert guard
-    reviews = [Review(guard, locked=service.config.lock_guard) for _ in range(plan.prompt.n)]
+    reviews = [Review(plan.request) for _ in range(plan.prompt.n)]
     async with aclosing(generate(plan)) as events:
         async for event in events:
             if isinstance(event, Delta):
@@ -54,7 +52,7 @@ class _HeldChoice:
         assert plan.request.guard
         self._plan, self._service, self._index = plan, service, index
         self._request, self._guard = plan.request, plan.request.guard
-        self._review = Review(self._guard, locked=service.config.lock_guard)
+        self._review = Review(plan.request)
         self._held: list[Delta] = []
         self._held_since = 0.0
         self._n_sent = 0  # Steps that have left.
@@ -132,6 +130,8 @@ class _HeldChoice:
         """What may leave now. Nothing of a retry may, until it has passed."""
         if self._request.constrained:  # A grammar cannot be taken up halfway.
             return None
+        if not self._answer.text and self._answer.ends[-1:] == [None]:  # As in long reasoning.
+            return None
         cut = self._cut(trailing=not retrying)
         if cut == self._n_sent or (retrying and self._review.passed <= self._failed_at):
             return None
@@ -154,6 +154,7 @@ class _HeldChoice:
         self._service.metrics.discarded.inc(len(whole.steps) - self._n_sent)
         self._answer = whole.go_back(self._n_sent, self._plan.answer(whole.judge))
         empty, _ = self._held[-1].split(0)
+        empty.answer = self._answer
         if not self._request.constrained:
             empty.words = whole.text[len(self._answer.text) : review.passed]
         self._held, review.passed = [], min(review.passed, len(self._answer.text))

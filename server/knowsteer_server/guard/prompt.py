@@ -4,10 +4,11 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from knowsteer_server.generation.events import Delta, Events, Json, Start
+from knowsteer_server.generation.guard_settings import DECLINE, score_of
 from knowsteer_server.generation.planning import PromptPlan
 from knowsteer_server.generation.request import GenerationRequest
 from knowsteer_server.generation.stream import generate, read_prompts
-from knowsteer_server.guard.defaults import DECLINE, score_of
+from knowsteer_server.guard.verdict import verdict_of
 from knowsteer_server.service import Service
 
 
@@ -21,7 +22,7 @@ async def guarded(plan: PromptPlan, service: Service) -> Events:
         start = await anext(events)
         assert isinstance(start, Start)
         judged = unsteered[0] if unsteered else start
-        verdict = _verdict(plan, judged, locked=service.config.lock_guard)
+        verdict = _verdict(plan, judged)
         start = replace(start, guard=verdict)
         if not (verdict["triggered"] and request.guard_acts):
             yield start
@@ -29,7 +30,7 @@ async def guarded(plan: PromptPlan, service: Service) -> Events:
                 yield event
             return
 
-    if guard.action == "abstain":
+    if verdict["action"] == "abstain":
         yield replace(start, items=[], abstains=True)
         for choice in range(plan.prompt.n):
             yield _abstention(request, choice, str(guard.message))
@@ -56,25 +57,20 @@ def _abstention(request: GenerationRequest, choice: int, message: str) -> Delta:
     return delta
 
 
-def _verdict(plan: PromptPlan, start: Start, *, locked: bool) -> Json:
+def _verdict(plan: PromptPlan, start: Start) -> Json:
     """The response's `guard`."""
     guard, scorer = plan.request.guard, plan.scorer
     assert guard
     assert scorer
     assert start.knowledge
     score, entities = score_of(guard), start.knowledge["entities"]
-    values = [each.get(score) for each in entities]
+    values = [each[score] for each in entities if score in each]
     if scorer.read_at(score) != "entity":
         values.append(scorer.value(score, start.last_row))
-    value = max((each for each in values if each is not None), default=None)
-    triggered = locked if value is None else value > guard.max_risk
+    value = None if None in values else max(values, default=None)
+    if value is None and guard.action == "steer":  # Steering mends no model that cannot be read.
+        guard = guard.model_copy(update={"action": "abstain"})
+    triggered = value is None or value > guard.max_risk
     scored = [each for each in entities if each["known"] is not None]
     weakest = min(scored, key=lambda each: each["known"])["text"] if triggered and scored else None
-    return {
-        "triggered": triggered,
-        **guard.model_dump(include={"action", "on"}, exclude_none=True),
-        "score": score,
-        "value": value,
-        "threshold": guard.max_risk,
-        "entity": weakest,
-    }
+    return verdict_of(guard, value, triggered=triggered) | {"entity": weakest}

@@ -3,36 +3,62 @@
 import asyncio
 import json
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import Request
 
 from knowsteer_common.errors import RequestError
-from knowsteer_server.config import MAX_BODY
+from knowsteer_server.config import MAX_BODIES, MAX_BODY
 
 MAX_DEPTH = 200  # It is pydantic's.
 # No other request moves while a body's values are made. These two bound their number.
 MAX_BRACKETS, MAX_COMMAS = 250_000, 4_000_000
+_SMALL = 2**16  # The queue bounds such bodies, so large ones cannot shut them out.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def read_body(request: Request, seconds: float) -> bytes:
-    too_large = RequestError(None, f"The body is over {MAX_BODY // 2**20} MB.", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
-    raw = bytearray()
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in request.stream():
-                raw += chunk
-                if len(raw) > MAX_BODY:
-                    raise too_large
-    except TimeoutError:
-        cause = f"The body did not arrive in {seconds:g} seconds."
-        raise RequestError(None, cause, status=408) from None
-    return bytes(raw)
+class Bodies:
+    """Reads bodies, and bounds the size of all that are in flight."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._n_bytes = seconds, 0
+
+    @asynccontextmanager
+    async def reading(self, request: Request) -> AsyncIterator[bytes]:
+        """The body, which counts until the block ends."""
+        if int(request.headers.get("content-length", 0)) > MAX_BODY:
+            raise _too_large()
+        chunks, size = [], 0
+        try:
+            async with self._in_time():
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    size, self._n_bytes = size + len(chunk), self._n_bytes + len(chunk)
+                    if size > MAX_BODY:
+                        raise _too_large()
+                    if size > _SMALL and self._n_bytes > MAX_BODIES:
+                        cause = f"The bodies in flight are over {MAX_BODIES // 2**20} MB together."
+                        raise RequestError(None, f"{cause} Try again soon.", status=429)
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        finally:
+            self._n_bytes -= size
+
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._seconds):
+                yield
+        except TimeoutError:
+            cause = f"The body did not arrive in {self._seconds:g} seconds."
+            raise RequestError(None, cause, status=408) from None
+
+
+def _too_large() -> RequestError:
+    return RequestError(None, f"The body is over {MAX_BODY // 2**20} MB.", status=413)
 
 
 async def decode(raw: bytes) -> Any:

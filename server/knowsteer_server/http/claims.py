@@ -11,14 +11,13 @@ from starlette.responses import Response
 from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.errors import RequestError, first_problem
 from knowsteer_common.spec import Closed, Entities, Guard, Scores, parse_spec
-from knowsteer_server.generation.answer import END_THINK, Answer
+from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json
+from knowsteer_server.generation.guard_settings import check_claims, with_defaults
 from knowsteer_server.generation.planning import plan_prompt
 from knowsteer_server.generation.request import GenerationRequest, with_some_score
-from knowsteer_server.generation.stream import start_of
-from knowsteer_server.generation.transcript import add_readings
-from knowsteer_server.guard.defaults import check_claims, with_defaults
+from knowsteer_server.generation.stream import read_answer
 from knowsteer_server.guard.sentences import Review
 from knowsteer_server.http.responses import json_response
 from knowsteer_server.service import Service
@@ -48,19 +47,16 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
         plan = await plan_prompt(service, request, *rendered.prompts)
         await plan.prompt.tokens_of(given.messages)  # It refuses a long answer without tokenizing.
     tokens, pieces = await to_thread(_tokenized, service.tokenizer, text)
-    assert plan.reading
-    read = await plan.prompt.read(tokens, plan.reading)
-    start = start_of(plan, read.rows)
+    start, read = await read_answer(plan, tokens, pieces)
 
     def judged() -> Json:
-        assert read.rows
-        add_readings(plan, read, read.rows, 0, 0, pieces)
-        answer = Answer(start.judge, None, thinking=plan.thinking and END_THINK in text)
+        answer = Answer(start.judge, None, plan.thinking)
         answer.extend(read.steps)
+        answer.finish()
         found = {"claims": answer.take_claims(len(answer.text)), "answer_risk": answer.risk()}
         if not request.guard:
             return found
-        review = Review(request.guard, locked=False)
+        review = Review(request)
         review.judge_all(answer, finished=True)
         return found | {"guard": review.verdict(answer)}
 
@@ -72,7 +68,9 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
     if given.logprobs:
         for entry, surprise in zip(found["token_scores"], read.surprises, strict=True):
             entry["logprob"] = -surprise
-    return json_response(found | {"knowledge": start.knowledge})
+    return json_response(
+        found | {"knowledge": start.knowledge, "system_fingerprint": service.fingerprint}
+    )
 
 
 def _request_for(service: Service, given: Answered) -> GenerationRequest:
@@ -89,9 +87,11 @@ def _request_for(service: Service, given: Answered) -> GenerationRequest:
     scores = given.scores or ([] if given.logprobs else None)
     spec = parse_spec({"claims": True, "entities": given.entities, "scores": scores})
     body |= {"messages": messages[:-1], "max_tokens": 1}
-    if given.guard and (given.guard.on, given.guard.action) != ("answer", "flag"):
-        raise RequestError("guard", 'must have "on": "answer" and "action": "flag" here.')
-    guard = given.guard and with_defaults(given.guard, service.guard, catalog)
+    if guard := given.guard:
+        if guard.on == "prompt" or guard.action not in (None, "flag"):
+            raise RequestError("guard", 'can only have "on": "answer" and "action": "flag" here.')
+        flagging = guard.model_copy(update={"on": "answer", "action": "flag"})
+        guard = with_defaults(flagging, service.guard, catalog)
     return GenerationRequest(True, body, with_some_score(catalog, spec), catalog, guard=guard)
 
 

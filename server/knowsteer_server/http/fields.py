@@ -5,6 +5,7 @@ from pydantic_core import to_json
 from knowsteer_server.generation.events import Delta, Json, Start
 
 _PLACE = ("index", "token", "offset")
+_OUTCOME = ("triggered", "action", "abstained")
 
 
 def holder_of(choice: Json) -> Json:
@@ -20,6 +21,7 @@ class Fields:
         self._chat = chat
         self.opened: set[int] = set()
         self._worst: Json | None = None  # Of the verdicts so far.
+        self._fingerprint = ""
 
     def open(self, body: Json, choice: Json, start: Start) -> None:
         """Add the prompt's fields, if this is the first that is sent of the choice."""
@@ -27,6 +29,7 @@ class Fields:
             (body if self._chat else choice).update(start.fields())
             self._worst = start.guard
         self.opened.add(choice["index"])
+        self._fingerprint = start.fingerprint
 
     def add(self, body: Json, choice: Json, delta: Delta) -> None:
         """Add what `delta` has beside the model's own text."""
@@ -43,6 +46,7 @@ class Fields:
         if delta.finish_reason:
             holder |= delta.closing
             self._close(body if self._chat else choice, delta)
+            self._stamp(body)
 
     def _close(self, top: Json, last: Delta) -> None:
         """Of a chat's choices, the top has the verdict that is worst."""
@@ -52,10 +56,17 @@ class Fields:
             top |= {} if last.receipt is None else {"steering": last.receipt}
         if verdict:
             top["guard"] = self._worst
+
+    def _stamp(self, body: Json) -> None:
+        """LangChain keeps this field, and drops those that it does not know.
+
+        Tracers label their metrics with it, so it must take only a few values.
+        """
+        own = (body.get("system_fingerprint") or self._fingerprint).partition(" guard=")[0]
         if self._chat and self._worst:
-            # LangChain keeps this field, streamed or not, and drops those that it does not know.
-            own = (top.get("system_fingerprint") or "").partition("guard=")[0].strip()
-            top["system_fingerprint"] = f"{own} guard={to_json(self._worst).decode()}".lstrip()
+            outcome = {key: self._worst[key] for key in _OUTCOME if key in self._worst}
+            own += f" guard={to_json(outcome).decode()}"
+        body["system_fingerprint"] = own
 
 
 def _rank(verdict: Json) -> tuple[bool, bool, float]:

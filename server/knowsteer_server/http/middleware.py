@@ -14,10 +14,11 @@ from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import FIELDS
 from knowsteer_server import playground
 from knowsteer_server.generation.request import as_batch
-from knowsteer_server.http.body import decode, read_body
+from knowsteer_server.http.body import Bodies, decode
 from knowsteer_server.http.connection import Connection
 from knowsteer_server.http.paths import CHAT, COMPLETIONS, GENERATING
 from knowsteer_server.http.responses import error_response
+from knowsteer_server.http.spelling import check_spelling
 from knowsteer_server.service import Service
 
 BODY = "knowsteer.body"  # The decoded body's key in the scope.
@@ -28,6 +29,7 @@ _NEVER_GENERATE = ("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unl
 class Gateway:
     def __init__(self, app: ASGIApp, *, service: Service) -> None:
         self._app, self._service, self._config = app, service, service.config
+        self._bodies = Bodies(self._config.client_timeout)
         self._in_flight = 0  # Choices, running or waiting.
         service.metrics.in_flight.set_function(lambda: self._in_flight)
         service.metrics.max_queue.set(self._config.max_queue)
@@ -54,22 +56,11 @@ class Gateway:
             raise RequestError(None, "Send the API key as `Authorization: Bearer KEY`.", status=401)
 
     async def _post(self, path: str, scope: Scope, connection: Connection) -> None:
-        seconds, ours = self._config.client_timeout, path in GENERATING or scope["method"] == "PUT"
         try:
             self._check_key(scope)
             with self._queued(1):
-                raw = await read_body(Request(scope, connection.receive), seconds)
-                kind = Headers(scope=scope).get("content-type", "json").lower()
-                body = scope[BODY] = await decode(raw) if ours or "json" in kind else None
-                if ours:
-                    _check_object(body)
-                    scope["path"] = scope["path"].rstrip("/")
-                else:
-                    self._check_engines_own(path, body)
-                    connection.unread = raw
-                with self._queued(self._n_choices(body) - 1):
-                    async with connection.patience(seconds):
-                        await self._app(scope, connection.receive, connection.send)
+                async with self._bodies.reading(Request(scope, connection.receive)) as raw:
+                    await self._answer(path, scope, connection, raw)
         except RequestError as error:
             await connection.fail(error)
         except ClientDisconnect:
@@ -81,6 +72,22 @@ class Gateway:
             raise
         finally:
             connection.count(self._service.metrics, path if path in GENERATING else "other")
+
+    async def _answer(self, path: str, scope: Scope, connection: Connection, raw: bytes) -> None:
+        ours = path in GENERATING or scope["method"] == "PUT"
+        kind = Headers(scope=scope).get("content-type", "json").lower()
+        body = scope[BODY] = await decode(raw) if ours or "json" in kind else None
+        if isinstance(body, dict):
+            check_spelling(body)
+        if ours:
+            _check_object(body)
+            scope["path"] = scope["path"].rstrip("/")
+        else:
+            self._check_engines_own(path, body)
+            connection.unread = raw
+        with self._queued(self._n_choices(body) - 1):
+            async with connection.patience(self._config.client_timeout):
+                await self._app(scope, connection.receive, connection.send)
 
     def _check_engines_own(self, path: str, body: Any) -> None:
         """vLLM's other routes would ignore our fields, and the guard, in silence."""

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from pydantic_core import to_json
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -24,7 +25,8 @@ class RelayedError(RequestError):
 
     def __init__(self, error: Json, code: str | None) -> None:
         super().__init__(error.get("param"), error["message"], status=error["code"], code=code)
-        self.body = {"error": error | {"code": code or error["code"]}}
+        said = {"message": self.cause, "param": self.param, "code": code or error["code"]}
+        self.body = {"error": error | said}
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -48,6 +50,10 @@ def error_body(error: RequestError) -> Json:
 def error_response(error: RequestError) -> Response:
     headers = {"Retry-After": "1"} if error.status == 429 else {}
     return json_response(error_body(error), error.status, headers)
+
+
+async def as_server_error(_http: Request, error: Exception) -> Response:
+    return error_response(RequestError(None, f"The server failed: {error}", status=500))
 
 
 class EventStream(StreamingResponse):

@@ -1,6 +1,7 @@
 """The routes that both engines share. Start here to follow a request."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ from knowsteer_server.http import claims, knowledge, research
 from knowsteer_server.http.latents import LatentSearch
 from knowsteer_server.http.middleware import BODY, Gateway
 from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
-from knowsteer_server.http.responses import json_response
+from knowsteer_server.http.responses import as_server_error, json_response
 from knowsteer_server.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -47,7 +48,7 @@ class _Routes:
             return generate(plan)
         if not request.guards_answer:
             return guarded(plan, self.service)
-        return held(plan, self.service) if request.holds else flagged(plan, self.service)
+        return held(plan, self.service) if request.holds else flagged(plan)
 
     async def claims(self, http: Request) -> Response:
         return await claims.judge(self.service, self.engine, http, http.scope[BODY])
@@ -94,9 +95,18 @@ def install(app: Starlette, service: Service, engine: Engine) -> None:
         Route("/v1/models/{model:path}", routes.model),
         *(Route(path, partial(playground.serve, name)) for path, name in playground.FILES.items()),
     ]
+    app.exception_handlers.setdefault(Exception, as_server_error)
+    logging.getLogger("uvicorn.access").addFilter(_without_query)
     # Innermost, so that CORS and vLLM's other middleware also cover its responses.
     app.user_middleware.append(Middleware(Gateway, service=service))
     app.middleware_stack = app.build_middleware_stack()
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """A query string can hold a caller's text."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+    return True
 
 
 def _cancellable(endpoint: Endpoint) -> Endpoint:

@@ -24,7 +24,7 @@ from knowsteer.artifacts.profile import (
 )
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.artifacts.vectors import Arrow, Named, load_vectors
+from knowsteer.artifacts.vectors import LayerVector, NamedDirection, load_vectors
 from knowsteer.models.architecture import shape_of
 from knowsteer.models.shape import ModelShape
 from knowsteer_common.errors import KnowsteerError, RequestError, listing
@@ -52,10 +52,12 @@ class Catalog:
 
     profile: Profile
     saes: dict[str, Sae] = field(default_factory=dict)
-    own: dict[str, Named] = field(default_factory=dict)  # The user's directions, and presets.
+    own: dict[str, NamedDirection] = field(
+        default_factory=dict
+    )  # The user's directions, and presets.
     own_presets: dict[str, list[Item]] = field(default_factory=dict)
     # The directions and readouts that callers have defined since the start.
-    defined: dict[str, Named] = field(default_factory=dict)
+    defined: dict[str, NamedDirection] = field(default_factory=dict)
     probes: dict[str, LinearProbe] = field(default_factory=dict)
 
     @property
@@ -67,9 +69,9 @@ class Catalog:
         return self.profile.terms()
 
     @cached_property
-    def directions(self) -> dict[str, Named]:
+    def directions(self) -> dict[str, NamedDirection]:
         fitted = {
-            name: Named((Arrow(self.vector(name), each.layer, each.dose),), each.at)
+            name: NamedDirection((LayerVector(self.vector(name), each.layer, each.dose),), each.at)
             for name, each in self.profile.manifest.directions.items()
         }
         return self.own | self.defined | fitted
@@ -112,9 +114,9 @@ class Catalog:
         manifest, tensors = self.profile.manifest, dict(self.profile.tensors)
         directions, readouts = dict(manifest.directions), dict(manifest.readouts)
         for name, named in self.defined.items():
-            (arrow,) = named.arrows
+            (only,) = named.vectors
             directions[name] = Direction(**named.describe())
-            tensors[f"direction.{name}"] = arrow.vector / np.linalg.norm(arrow.vector)
+            tensors[f"direction.{name}"] = only.vector / np.linalg.norm(only.vector)
         for name, each in self.probes.items():
             key = f"probe.{name}"
             while key in tensors:  # A fitted readout may have named its tensors so.
@@ -127,7 +129,7 @@ class Catalog:
 
     def how_to_calibrate(self) -> str:
         return (
-            f"Run `knowsteer calibrate {self.profile.manifest.model} --out DIR`, "
+            f"Run `knowsteer calibrate {self.profile.manifest.model} --quick --out DIR`, "
             "then serve with `--profile DIR`."
         )
 

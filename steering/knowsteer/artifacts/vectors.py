@@ -30,22 +30,22 @@ _GLP = {
 
 
 @dataclass(frozen=True)
-class Arrow:
+class LayerVector:
     vector: np.ndarray
     layer: int | None
     dose: float | None
 
 
 @dataclass(frozen=True)
-class Named:
-    """A direction: one arrow, which can go to any layer, or one for each of several layers."""
+class NamedDirection:
+    """A direction: one vector, which can go to any layer, or one for each of several layers."""
 
-    arrows: tuple[Arrow, ...]
+    vectors: tuple[LayerVector, ...]
     at: Position = "all"
     can_add: bool = True  # False if its file says that it is to be projected out.
 
     def describe(self) -> dict[str, Any]:
-        layers, doses = [a.layer for a in self.arrows], [a.dose for a in self.arrows]
+        layers, doses = [a.layer for a in self.vectors], [a.dose for a in self.vectors]
         if len(layers) > 1:
             return {"layers": layers, "doses": doses, "at": self.at}
         fields = {"layer": layers[0], "dose": doses[0], "at": self.at}
@@ -103,11 +103,13 @@ def _gguf(path: Path) -> _Contents:
 _READERS = {".json": _json, ".safetensors": _safetensors, ".gguf": _gguf}
 
 
-def load_vectors(folder: Path, shape: ModelShape) -> tuple[dict[str, Named], dict[str, list[Item]]]:
+def load_vectors(
+    folder: Path, shape: ModelShape
+) -> tuple[dict[str, NamedDirection], dict[str, list[Item]]]:
     """Each file is a direction, under the file's name."""
     if not folder.is_dir():
         raise KnowsteerError(f"The directions' folder {folder} is not a folder.")
-    directions, presets = dict[str, Named](), dict[str, list[Item]]()
+    directions, presets = dict[str, NamedDirection](), dict[str, list[Item]]()
     for path in sorted(folder.iterdir()):
         suffix = path.suffix.lower()
         try:
@@ -137,7 +139,7 @@ def _check_names(*names: str) -> None:
             raise ValueError(f"a name takes letters, digits, _, . and -; got {name!r}")
 
 
-def _named(contents: _Contents, shape: ModelShape) -> Named:
+def _named(contents: _Contents, shape: ModelShape) -> NamedDirection:
     arrays, settings, can_add = contents
     layers: list[int | None] = [int(m[1]) for key in arrays if (m := _LAYER.fullmatch(key))]
     if not layers and len(arrays) == 1:
@@ -147,7 +149,7 @@ def _named(contents: _Contents, shape: ModelShape) -> Named:
             "it must hold one vector, or one named direction.N for each of its layers N; "
             f"got {listing(list(arrays)[:5])}"
         )
-    arrows = []
+    vectors = []
     for layer, array in zip(layers, arrays.values(), strict=True):
         if layer is not None and not 0 <= layer < shape.n_layers:
             raise ValueError(f"it names layer {layer}. Valid layers: 0 to {shape.n_layers - 1}")
@@ -160,7 +162,9 @@ def _named(contents: _Contents, shape: ModelShape) -> Named:
         if not np.abs(vector).max() <= MAX_SIZE:
             raise ValueError(f"its numbers must be finite, and at most {MAX_SIZE:g}")
         if length := float(np.linalg.norm(vector)):  # A control vector can idle at some layers.
-            arrows.append(Arrow(vector, layer, settings.dose or length))
-    if not arrows:
+            vectors.append(LayerVector(vector, layer, settings.dose or length))
+    if not vectors:
         raise ValueError("it is all zeros, so it has no direction")
-    return Named(tuple(sorted(arrows, key=lambda arrow: arrow.layer or 0)), settings.at, can_add)
+    return NamedDirection(
+        tuple(sorted(vectors, key=lambda each: each.layer or 0)), settings.at, can_add
+    )

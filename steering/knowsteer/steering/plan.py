@@ -95,7 +95,7 @@ def strength_of(items: Sequence[Item], catalog: Catalog) -> float:
 
     A source with no dose is measured by the catalog's smallest. A removal adds nothing.
     """
-    doses = [abs(a.dose) for each in catalog.directions.values() for a in each.arrows if a.dose]
+    doses = [abs(a.dose) for each in catalog.directions.values() for a in each.vectors if a.dose]
     total = 0.0
     for index, item in enumerate(items):
         param, pushes = f"steering[{index}]", [0.0]
@@ -116,7 +116,7 @@ def _placed(
     if item.direction is None:
         sources = [_source(item, catalog, param)]
     else:
-        sources = _arrows(item.direction, catalog, f"{param}.direction")
+        sources = _vectors(item.direction, catalog, f"{param}.direction")
         if item.op == "add" and not catalog.directions[item.direction].can_add:
             why = f"the file of {item.direction!r} says to project it out, and not to add it"
             raise RequestError(f"{param}.op", f'{why}. Give "op": "ablate".')
@@ -134,7 +134,7 @@ def _placed(
     return [(by_layer[at], _size(item, by_layer[at], param), (at,)) for at in sorted(layers)]
 
 
-def _arrows(name: str, catalog: Catalog, param: str) -> list[_Source]:
+def _vectors(name: str, catalog: Catalog, param: str) -> list[_Source]:
     if not (found := catalog.directions.get(name)):
         hint = "" if catalog.profile.manifest.directions else f" {catalog.how_to_calibrate()}"
         valid = listing(catalog.directions)
@@ -142,8 +142,8 @@ def _arrows(name: str, catalog: Catalog, param: str) -> list[_Source]:
             param, f"no direction is named {name!r}. Valid directions: {valid}.{hint}"
         )
     return [
-        _Source({"direction": name}, _unit(arrow.vector, param), arrow.layer, found.at, arrow.dose)
-        for arrow in found.arrows
+        _Source({"direction": name}, _unit(each.vector, param), each.layer, found.at, each.dose)
+        for each in found.vectors
     ]
 
 

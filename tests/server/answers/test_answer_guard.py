@@ -1,13 +1,15 @@
 """The guard on the answer, and what both guards share: any score, and clients that drop fields."""
 
 import json
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 
 import pytest
+import torch
 
 from knowsteer.scoring.spans import sentences
 from knowsteer_server.engines.transformers import adapter
+from knowsteer_server.generation.engine import Branch
 from knowsteer_server.guard.sentences import LONGEST_SENTENCE
 from support import scripted, servers, setups, tiny
 from support.answers import CHAT, Judged, Talker, ask, judged, said, saying, vllm_talker
@@ -67,7 +69,7 @@ def test_a_flag_names_its_claim(server):
     (claim,) = reply["choices"][0]["message"]["claims"]
     assert reply["guard"] == {
         **{"triggered": True, "action": "flag", "on": "answer", "score": "claims"},
-        **{"value": claim["risk"], "threshold": 0, "entity": None},
+        **{"value": claim["risk"], "threshold": 0, "entity": None, "reason": "risk"},
         "claim": {"text": "France", "start": 1, "end": 7, "risk": claim["risk"]},
         **{"retries": 0, "abstained": False},
     }
@@ -258,16 +260,17 @@ def test_any_readout_can_judge_the_prompt(server, name):
     position = {"keen": at, "entropy": len(tokens)}.get(name, len(tokens) - 1)
     value = server.reference.score(name, server.reference.run(tokens), position)
     for max_risk in (value - 0.01, value + 0.01):
-        asked = {"action": "abstain", "score": name, "max_risk": max_risk}
+        asked = {"on": "prompt", "action": "abstain", "score": name, "max_risk": max_risk}
         verdict = ask(server, max_tokens=2, guard=asked, entities=entities)["guard"]
         assert (verdict["score"], verdict["triggered"]) == (name, max_risk < value)
         assert close(verdict["value"], value)
 
 
 def test_the_prompt_is_judged_without_its_steering(server):
-    plain = ask(server, max_tokens=2, guard={"action": "flag"})
+    flag = {"on": "prompt", "action": "flag"}
+    plain = ask(server, max_tokens=2, guard=flag)
     steering = [{"direction": "known", "strength": 3, "at": "prompt"}]
-    steered = ask(server, max_tokens=2, guard={"action": "flag"}, steering=steering)
+    steered = ask(server, max_tokens=2, guard=flag, steering=steering)
     assert close(steered["guard"], plain["guard"])
     assert not close(steered["knowledge"]["risk"], plain["knowledge"]["risk"])
     assert steered["knowledge"]["steered"]
@@ -276,7 +279,8 @@ def test_the_prompt_is_judged_without_its_steering(server):
 @pytest.mark.parametrize(
     ("asked", "param", "words"),
     [
-        ({"action": "retry"}, "guard.action", '"on": "answer"'),
+        ({"action": "retry", "on": "prompt"}, "guard.action", '"on": "answer"'),
+        (guard("flag", 60, score="claims"), "guard.max_risk", "equal to 1"),
         (guard("retry", 0.5, retries=17), "guard.retries", "16"),
         (guard("flag", 0.5, score="risk"), "guard.score", "read in the prompt"),
         (guard("flag", 0.5, score="nothing"), "guard.score", "Valid readouts"),
@@ -292,11 +296,17 @@ def test_a_guard_that_cannot_work_is_refused(embedded, asked, param, words):
 
 def test_a_servers_guard_on_the_answer(talker_folder):
     settings = {"flags": setups.FLAGS, "profile": talker_folder / "profile", "max_risk": 0}
-    settings |= {"guard": "retry", "guard_on": "answer", "guard_retries": 1}
+    settings |= {"guard": "retry", "guard_retries": 1}
     with servers.in_thread(talker_folder, **settings) as url:
         talker = Talker(Served(url, "transformers", "llama", []), {})
         verdict = talker.chat()["guard"]
         assert (verdict["on"], verdict["threshold"]) == ("answer", 0)
+        assert (verdict["claim"]["text"], verdict["action"]) == (None, "retry")
+        for stream in (False, True):
+            reply = talker.chat(claims=True, scores=True, logprobs=True, stream=stream)
+            assert not any(word in json.dumps(reply) for word in ("Jaws", "France"))
+        verdict = talker.chat(guard={})["guard"]
+        assert (verdict["action"], verdict["retries"]) == ("retry", 1)
         assert verdict["claim"]["text"]
         assert talker.chat(guard={"action": "flag"})["guard"]["threshold"] == 0
         verdict = talker.chat(guard={"action": "flag", "on": "prompt"})["guard"]
@@ -318,8 +328,8 @@ def verdict_in(fingerprint):
 @pytest.mark.parametrize(
     "asked",
     [
-        {"action": "flag", "max_risk": 1},
-        {"action": "abstain", "max_risk": 0},
+        {"on": "prompt", "action": "flag", "max_risk": 1},
+        {"on": "prompt", "action": "abstain", "max_risk": 0},
         guard("abstain", 0),
     ],
     ids=str,
@@ -331,26 +341,27 @@ def test_langchain_and_litellm_keep_the_verdict(talker, asked, monkeypatch):
 
     url, extra = f"{talker.served.url}/v1", talker.fields | {"guard": asked}
     expected = talker.chat(guard=asked)["guard"]
+    short = {key: expected[key] for key in ("triggered", "action", "abstained") if key in expected}
     chat = ChatOpenAI(base_url=url, api_key="none", model=MODEL, extra_body=extra)
     first, *rest = chat.stream(QUESTION)
     for reply in (chat.invoke(QUESTION), sum(rest, first)):
-        assert close(verdict_in(reply.response_metadata["system_fingerprint"]), expected)
+        assert verdict_in(reply.response_metadata["system_fingerprint"]) == short
 
     call = {"api_base": url, "api_key": "none", "model": f"openai/{MODEL}", "extra_body": extra}
     whole = litellm.completion(messages=QUESTION, **call)
     *_, last = litellm.completion(messages=QUESTION, stream=True, **call)
     assert close(whole.guard, expected)
     for reply in (whole, last):
-        assert close(verdict_in(reply.system_fingerprint), expected)
+        assert verdict_in(reply.system_fingerprint) == short
 
 
 def test_a_greedy_request_samples_its_retries_and_gets_the_same_each_time(talker):
-    for word in ("city", "song", "book", "river", "year", "player", "movie", "country"):
+    for word, score in product(("city", "song", "book", "river"), ("unknown", "known", "gated")):
         messages = [{"role": "user", "content": f"Tell me about the {word}."}]
         greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": 2}
-        plain = talker.chat(**greedy, guard=guard("flag", 1, score="unknown"))
+        plain = talker.chat(**greedy, guard=guard("flag", 1, score=score))
         most = (plain["guard"]["value"] or 0) - TOLERANCE
-        retrying = greedy | {"guard": guard("retry", most, score="unknown", retries=8)}
+        retrying = greedy | {"guard": guard("retry", most, score=score, retries=8)}
         (reply,) = said(talker.chat(**retrying))
         if reply["guard"]["retries"] and not reply["guard"]["abstained"]:
             break
@@ -358,6 +369,14 @@ def test_a_greedy_request_samples_its_retries_and_gets_the_same_each_time(talker
         pytest.fail("No retry passed.")
     assert reply["content"] != said(plain)[0]["content"]
     assert close(said(talker.chat(**retrying)), [reply])
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_each_retry_of_each_choice_draws_other_numbers(seed):
+    branches = [Branch(choice, run=run) for choice in range(128) for run in range(17)]
+    seeds = [branch.sampling(seed, 0)["seed"] for branch in branches]
+    draws = {(*torch.rand(2, generator=torch.Generator().manual_seed(s)).tolist(),) for s in seeds}
+    assert len(draws) == len(branches)
 
 
 def test_only_the_sentence_that_failed_is_sampled_as_a_retry(embedded_talker, monkeypatch):

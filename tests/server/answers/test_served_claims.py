@@ -6,7 +6,9 @@ import pytest
 
 from knowsteer.scoring.claims import Evidence, Judge
 from knowsteer.scoring.sources import Sources
+from knowsteer_common.reasoning import MARKS
 from knowsteer_server.generation.answer import Answer, Step
+from knowsteer_server.generation.opening import Thinking
 from support import servers, setups, tiny
 from support.answers import CHAT, Judged, ask, judged, said, saying
 from support.served import MODEL, QUESTION, Served, close
@@ -107,15 +109,24 @@ def test_a_given_answer_is_judged_as_if_the_model_had_said_it(server):
     ("text", "claims"),
     [
         ("\U0001f600 \u00c9mile Zola, 1840.", ["\u00c9mile Zola", "1840"]),
-        ("<think>Paris, in 1975.</think>\n\nIt is France.", ["France"]),
-        ("<think>Paris, in 1975.", []),
+        ("<think>Paris.</think>\n\nIt is France.", ["Paris", "France"]),  # It has no reasoning.
         ("", []),
     ],
 )
-def test_a_given_answer_has_exact_offsets_and_no_claim_in_its_reasoning(server, text, claims):
+def test_a_given_answer_has_exact_offsets(server, text, claims):
     reply = ask(server, "/v1/claims", messages=answered(text))
     assert [text[claim["start"] : claim["end"]] for claim in reply["claims"]] == claims
     assert (reply["answer_risk"] is None) == (not claims)
+
+
+@pytest.mark.parametrize(
+    ("text", "claims"),
+    [("<think>In 1975.</think>\n\nIt is France.", ["France"]), ("<think>in 1975.", ["1975"])],
+)
+@served_by("qwen3", engines=["transformers", "vllm", "gpu"])
+def test_a_given_answer_has_no_claim_in_reasoning_that_closes(served, text, claims):
+    reply = ask(served, "/v1/claims", messages=answered(text))
+    assert [text[claim["start"] : claim["end"]] for claim in reply["claims"]] == claims
 
 
 @pytest.mark.parametrize(
@@ -207,14 +218,18 @@ def test_claims_do_not_depend_on_how_the_text_arrives(seed):
     pieces = (text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
     steps = [Step(0, piece, rng.random(), read, read, {}) for piece in pieces]
     whole, growing = (
-        Answer(Judge(fitted, Sources.of_text("Who?"), read), None, thinking=False) for _ in range(2)
+        Answer(Judge(fitted, Sources.of_text("Who?"), read), None, Thinking(MARKS))
+        for _ in range(2)
     )
     whole.extend(steps)
+    whole.finish()
     found = []
     for step in steps:
         growing.extend([step])
         found += growing.take_claims(growing.settled())
+    growing.finish()
     assert found + growing.take_claims(len(growing.text)) == whole.take_claims(len(whole.text))
     assert all(text[claim["start"] : claim["end"]] == claim["text"] for claim in found)
-    thinks = text.lstrip().startswith("<think>")
+    assert "".join(whole.text[token.start : token.end] for token in whole.tokens) == whole.text
+    thinks = text.lstrip().startswith("<think>") and "</think>" in text
     assert whole.text == (text.partition("</think>")[2] if thinks else text).lstrip()

@@ -131,7 +131,7 @@ def test_a_running_request_keeps_what_it_began_with(server):
 def test_a_guard_can_judge_a_defined_readout(embedded):
     put(embedded, "readouts/mine", weight=numbers(1, 0.05), layer=1)
     value = probed(embedded, embedded.chat_tokens(), numbers(1, 0.05), 1)[-1]
-    guard = {"action": "flag", "score": "mine"}
+    guard = {"on": "prompt", "action": "flag", "score": "mine"}
     for margin in (-2 * TOLERANCE, 2 * TOLERANCE):
         reply = embedded.chat(extra={"guard": guard | {"max_risk": value + margin}})
         assert reply.guard["triggered"] == (margin < 0)

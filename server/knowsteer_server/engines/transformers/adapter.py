@@ -199,7 +199,14 @@ class _Prompt:
                     continue  # The loop ran on past a stop string.
                 match event:
                     case Exception():
-                        raise RequestError(None, f"The engine failed: {event}", status=500)
+                        raise RequestError(
+                            None,
+                            f"The engine failed: {event}",
+                            status=500,
+                            code="logits_not_finite"
+                            if isinstance(event, FloatingPointError)
+                            else None,
+                        )
                     case steps.ScoreRows() if choice.rows:
                         choice.rows.extend(event.start, event.rows)
                     case steps.PromptTokens():

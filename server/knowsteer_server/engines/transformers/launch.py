@@ -65,7 +65,9 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     service.metrics.slots.set_function(loop.slots_in_use)
     loop.on_step = service.metrics.steps.inc
     app = _own_routes(service, loop)
-    engine = EmbeddedEngine(service, model, loop, context, own.default_chat_template_kwargs)
+    engine = EmbeddedEngine(
+        service, model, loop, context, service.template_defaults(own.default_chat_template_kwargs)
+    )
     routes.install(app, service, engine)
     return app
 

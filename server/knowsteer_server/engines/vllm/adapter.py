@@ -40,6 +40,9 @@ class VllmEngine:
         """`state` is that of vLLM's app, which holds its handlers."""
         self.service, self.state = service, state
         self.frontend = Frontend(state.engine_client)
+        for handler in (state.openai_serving_chat, state.openai_serving_completion):
+            own = handler.system_fingerprint or ""
+            handler.system_fingerprint = f"{own} {service.fingerprint}".lstrip()
 
     async def models(self) -> list[Json]:
         models = await self.state.openai_serving_models.show_available_models()

@@ -11,7 +11,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMClientError
 
-from knowsteer_common.errors import TOO_LONG, RequestError
+from knowsteer_common.errors import TOO_LONG, RequestError, shortened
 from knowsteer_server.generation.events import Json
 from knowsteer_server.generation.request import GenerationRequest
 from knowsteer_server.http.responses import RelayedError
@@ -19,6 +19,7 @@ from knowsteer_server.http.responses import RelayedError
 # vLLM has no code or class for this error, and words it in three ways.
 _PAST_THE_CONTEXT = re.compile("maximum (context|model) length|greater than max_model_len")
 _NO_ROOM = "max_tokens must be at least 1, got 0"  # It first cuts max_tokens to what fits.
+_MOST_PROBLEMS = 20
 
 
 def validated(kind: Any, body: Json) -> Any:
@@ -26,8 +27,15 @@ def validated(kind: Any, body: Json) -> Any:
     try:
         return kind.model_validate(body)
     except ValidationError as error:
-        problems = [p | {"loc": ("body", *p["loc"])} for p in error.errors(include_url=False)]
+        found = error.errors(include_url=False, include_input=False)[:_MOST_PROBLEMS]
+        problems = [
+            p | {"loc": ("body", *map(_short, p["loc"])), "msg": _short(p["msg"])} for p in found
+        ]
         raise RequestValidationError(problems) from None
+
+
+def _short(part: str | int) -> str | int:
+    return shortened(part, 500) if isinstance(part, str) else part
 
 
 def relayed(error: Json) -> RelayedError:

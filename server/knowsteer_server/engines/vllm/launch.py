@@ -50,6 +50,8 @@ def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
     model_config = load_config(name, args.revision)
     tokenizer = load_tokenizer(args.tokenizer or name, args.tokenizer_revision or args.revision)
     service = Service(name, config, args.served_model_name or [name], model_config, tokenizer)
+    given = args.default_chat_template_kwargs or {}
+    args.default_chat_template_kwargs = service.template_defaults(given)
     removals = removals_of(service.edits)
     bundle = Bundle(service.catalog, removals, config.as_published, config.enable_research_api)
     args.worker_cls = f"{_PACKAGE}.worker.Worker"
@@ -102,7 +104,7 @@ async def _run(args: Namespace, service: Service) -> None:
     class CheckedArgs(AsyncEngineArgs):
         def create_engine_config(self, *given: Any, **named: Any) -> Any:
             config = super().create_engine_config(*given, **named)
-            limits.check_config(config, edits_weights=bool(service.edits))
+            limits.check_config(config, service)
             model, commit = config.model_config, commit_of(args.model, args.revision)
             dtype, adapters = str(model.dtype).removeprefix("torch."), bool(config.lora_config)
             service.note(

@@ -4,6 +4,8 @@ from typing import Any
 
 from knowsteer.models.families import FAMILIES
 from knowsteer_common.errors import KnowsteerError, RequestError
+from knowsteer_server.generation.guard_settings import CLAIMS, score_of
+from knowsteer_server.service import Service
 
 _LOAD_WEIGHTS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights")
 
@@ -22,9 +24,10 @@ def check_flags(args: Any) -> None:
     )
 
 
-def check_config(config: Any, *, edits_weights: bool) -> None:
+def check_config(config: Any, service: Service) -> None:
     model, parallel = config.model_config, config.parallel_config
-    drafts = config.speculative_config
+    drafts, edits_weights = config.speculative_config, bool(service.edits)
+    judges = service.guard and score_of(service.guard) in (CLAIMS, "entropy")
     method = drafts and drafts.method
     _refuse(
         {
@@ -44,6 +47,8 @@ def check_config(config: Any, *, edits_weights: bool) -> None:
             "--enable-prompt-embeds": model.enable_prompt_embeds,
             "LoRA on this family of models": config.lora_config
             and model.hf_text_config.model_type not in FAMILIES,
+            "LoRA with a guard that needs the entropy (give --guard-on prompt)": judges
+            and config.lora_config,
             "a pooling runner": model.runner_type != "generate",
             "--orthogonalize on quantized weights": edits_weights and model.quantization,
             "--orthogonalize with LoRA, whose adapters would still write along the direction "

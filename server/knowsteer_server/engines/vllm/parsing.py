@@ -1,6 +1,7 @@
 """Telling an answer from reasoning and tool calls, as vLLM's handler will when it gets them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from knowsteer_server.generation.events import Json
@@ -12,14 +13,29 @@ class ContentParser:
     def __init__(self, handler: Any, fields: Any, prompt: list[int]) -> None:
         self._fields, self._prompt = fields.model_copy(update={"include_reasoning": True}), prompt
         variables = handler._effective_chat_template_kwargs(fields)
-        self._parser = handler._make_parser(fields, handler.renderer.tokenizer, variables)
+        self._make = partial(handler._make_parser, fields, handler.renderer.tokenizer, variables)
+        self._parser, self._auto_tools = self._make(), handler.enable_auto_tools
         self.takes_reasoning = self._parser.reasoning_parser is not None
+        self._text, self._tokens, self._content = "", list[int](), ""
 
     def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
         parsed = self._parser.parse_delta(
             text, tokens, self._fields, self._prompt, finished=finished
         )
-        return None if parsed is None else parsed.content or ""
+        content = None if parsed is None else parsed.content or ""
+        if self._fields.stream:
+            return content
+        self._text, self._content = self._text + text, self._content + (content or "")
+        self._tokens += tokens
+        return (content or "") + self._fallen_back() if finished else content
+
+    def _fallen_back(self) -> str:
+        """A whole reply is parsed anew, and there a broken tool call, for one, becomes content."""
+        parse = self._make().parse
+        _, whole, _ = parse(self._text, self._fields, self._auto_tools, self._tokens)
+        if (whole or "").strip() in self._content:
+            return ""
+        return str(whole.lstrip().removeprefix(self._content.lstrip()))
 
 
 def placed(claims: Sequence[Json], content: str) -> list[Json]:

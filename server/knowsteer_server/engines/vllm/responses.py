@@ -48,6 +48,7 @@ class Responder:
         self._given: defaultdict[int, deque[Delta]] = defaultdict(deque)
         self._contents: defaultdict[int, str] = defaultdict(str)  # As sent, if there are claims.
         self._ours = Fields(chat=request.chat)
+        self._unplanned = Start(0, (), service.edit_receipts(), service.fingerprint)
         self._each_chunk = request.scores_tokens or request.follows_answer
 
     async def outputs(self, prompt: int, awaited: asyncio.Future[None]) -> AsyncGenerator[Any]:
@@ -153,7 +154,7 @@ class Responder:
         for choice in body["choices"]:
             opens = choice["index"] not in self._ours.opened
             start = self._starts.get(choice["index"] // self._n)
-            self._ours.open(body, choice, start or Start(0, (), self._service.edit_receipts()))
+            self._ours.open(body, choice, start or self._unplanned)
             self._ours.add(body, choice, self._fitted(self._take(choice, opens), choice))
         return body
 
@@ -175,6 +176,8 @@ class Responder:
             if self._fields.stream:
                 nothing: Json = {"delta": {}} if self._request.chat else {"text": ""}
                 choice |= nothing
+            elif delta.answer and self._request.chat:  # Nothing but what has passed.
+                choice["message"]["content"] = delta.answer.content or None
         if not (self._request.spec.claims and self._request.chat):
             return delta
         self._contents[choice["index"]] += holder_of(choice).get("content") or ""

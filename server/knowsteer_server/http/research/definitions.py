@@ -19,7 +19,7 @@ from starlette.responses import Response
 
 from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import ReadAt
-from knowsteer.artifacts.vectors import Arrow, Named
+from knowsteer.artifacts.vectors import LayerVector, NamedDirection
 from knowsteer.scoring.scores import PER_ENTITY, STANDARD
 from knowsteer_common.errors import RequestError, listing
 from knowsteer_common.spec import MAX_SIZE, Closed, Position, Size
@@ -84,7 +84,9 @@ class Definitions:
             self._free_name("direction", http)  # Others may have taken the last place since.
         if not 0 < (length := float(np.linalg.norm(vector))) < np.inf:
             raise RequestError(param, f"gives a vector of length {length:g}, with no direction.")
-        named = Named((Arrow(vector, new.layer, new.dose or length),), new.at or "all")
+        named = NamedDirection(
+            (LayerVector(vector, new.layer, new.dose or length),), new.at or "all"
+        )
         self._set("direction", name, named)
         return json_response({"name": name, **named.describe()})
 
@@ -110,7 +112,7 @@ class Definitions:
         catalog = self._service.catalog
         return catalog.defined if kind == "direction" else catalog.probes
 
-    def _set(self, kind: _Kind, name: str, value: Named | LinearProbe | None) -> None:
+    def _set(self, kind: _Kind, name: str, value: NamedDirection | LinearProbe | None) -> None:
         defined: Any = {k: v for k, v in (self._defined(kind) | {name: value}).items() if v}
         change = {"defined" if kind == "direction" else "probes": defined}
         self._service.catalog = replace(self._service.catalog, **change)

@@ -8,6 +8,7 @@ from knowsteer_common.spec import Guard, Item
 MESSAGE, RETRIES = "I don't know.", 3
 CLAIMS = "claims"  # The score of a sentence that is judged by its claims.
 DECLINE = Item(direction="unknown")  # What the action `steer` adds.
+_IN_THE_PROMPT = ("prompt", "entity")
 
 
 def score_of(guard: Guard) -> str:
@@ -16,6 +17,9 @@ def score_of(guard: Guard) -> str:
 
 def with_defaults(asked: Guard, default: Guard | None, catalog: Catalog) -> Guard:
     """What the caller left out comes from the server's default, then from the profile."""
+    action = asked.action or (default.action if default else "abstain")
+    asked = asked.model_copy(update={"action": action})
+    asked = asked.model_copy(update={"on": asked.on or _on(asked, default, catalog)})
     if default:
         asked = _inheriting(asked, default)
     score = score_of(asked)
@@ -40,10 +44,21 @@ def check_claims(param: str, catalog: Catalog) -> None:
         raise RequestError(param, f"needs a profile with claims. {catalog.how_to_calibrate()}")
 
 
+def _on(asked: Guard, default: Guard | None, catalog: Catalog) -> str:
+    """The answer, unless only the prompt can be judged."""
+    if asked.score == CLAIMS or asked.action == "retry":
+        return "answer"
+    if asked.score and _read_at(asked.score, catalog) in _IN_THE_PROMPT:
+        return "prompt"
+    if default and default.on:
+        return default.on
+    return "answer" if catalog.profile.manifest.claims else "prompt"
+
+
 def _inheriting(asked: Guard, default: Guard) -> Guard:
     """A score goes with what is judged, and a threshold with its score."""
     values = default.model_dump(exclude_none=True)
-    if asked.on and (asked.on == "answer") != (default.on == "answer"):
+    if asked.on != default.on:
         values = default.model_dump(include={"message", "retries"}, exclude_none=True)
     elif asked.score not in (None, score_of(default)):
         values.pop("max_risk", None)
@@ -53,23 +68,26 @@ def _inheriting(asked: Guard, default: Guard) -> Guard:
 def _check_score(score: str, guard: Guard, catalog: Catalog) -> None:
     if guard.on == "answer" and score == CLAIMS:
         return check_claims("guard.on", catalog)
+    if _read_at(score, catalog) in _IN_THE_PROMPT and guard.on == "answer":
+        raise RequestError("guard.score", f"{score!r} is read in the prompt, not in the answer.")
+
+
+def _read_at(score: str, catalog: Catalog) -> str:
     if score == "risk" and score not in catalog.profile.manifest.readouts:
         raise RequestError("guard", f"needs a profile with `risk`. {catalog.how_to_calibrate()}")
     if "/top:" in score:
         raise RequestError("guard.score", "must be one number, and this is a list of latents.")
     try:
-        read_at = scorer_for((score,), catalog, False).read_at(score)
+        return scorer_for((score,), catalog, False).read_at(score)
     except RequestError as error:
         raise RequestError("guard.score", error.cause) from None
-    if guard.on == "answer" and read_at in ("prompt", "entity"):
-        raise RequestError("guard.score", f"{score!r} is read in the prompt, not in the answer.")
 
 
 def _check_action(guard: Guard, catalog: Catalog) -> None:
     if guard.action == "retry" and guard.on != "answer":
-        raise RequestError("guard.action", """'retry' samples a sentence, so add "on": "answer".""")
+        raise RequestError("guard.action", """'retry' samples a sentence, so use "on": "answer".""")
     direction = catalog.directions.get("unknown")
-    if guard.action == "steer" and not (direction and direction.arrows[0].dose):
+    if guard.action == "steer" and not (direction and direction.vectors[0].dose):
         raise RequestError(
             "guard.action",
             "'steer' needs a direction named unknown, with a dose. Valid here: abstain, flag.",
