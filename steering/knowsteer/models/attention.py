@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -17,28 +18,41 @@ NAME = "knowsteer_packed"
 class KvPool:
     """Keys and values by slot, one slot a token. Slot 0 stays zero, for padding."""
 
-    def __init__(self) -> None:
-        self._size = 1
+    def __init__(self, capacity: int) -> None:
+        """It grows as it is needed, and leaves no room to spare beyond `capacity` tokens."""
+        self.size, self._capacity = 0, capacity
         self._free: list[int] = []
         self._layers: dict[int, Tensor] = {}
         self.windows: dict[int, int | None] = {}  # Of each layer that has attended.
 
     def take(self, count: int) -> list[int]:
-        if count > len(self._free):
-            grown = self._size + max(count, self._size // 4, 256)
-            self._free[:0] = range(grown - 1, self._size - 1, -1)
-            self._size = grown
+        if (lacking := count - len(self._free)) > 0:
+            roomy = min(self.size + max(self.size // 4, 256), self._capacity)
+            grown = max(self.size + lacking, roomy)
+            self._free[:0] = range(grown, self.size, -1)
+            self.size = grown
         return [self._free.pop() for _ in range(count)]
 
     def give_back(self, slots: Sequence[int]) -> None:
-        self._free += slots
+        self._free += reversed(slots)  # They are next taken in order, which memory reads faster.
+
+    def keep_only(self, slots: Sequence[int]) -> None:
+        """Free all other memory. These become slots 1, 2, 3 and so on."""
+        for layer, pool in self._layers.items():
+            self._layers[layer] = pool[[0, *slots]]
+        self.size, self._free = len(slots), []
+
+    def bytes_per_token(self) -> int:
+        return sum(pool[0].nbytes for pool in self._layers.values())
 
     def store(self, layer: int, slots: Tensor, pairs: Tensor) -> Tensor:
-        """Write `pairs` [tokens, 2, kv_heads, d_head], and return the layer's whole pool."""
-        pool = self._layers.get(layer, pairs[:0])
-        if len(pool) < self._size:
-            extra = pairs.new_zeros(self._size - len(pool), *pairs.shape[1:])
-            pool = self._layers[layer] = torch.cat([pool, extra])
+        """Write `pairs` [tokens, 2 * kv_heads, d_head], and return the layer's whole pool."""
+        pool = self._layers.get(layer)
+        if pool is None or pool.shape[0] <= self.size:
+            old, pool = pool, pairs.new_zeros(self.size + 1, *pairs.shape[1:])
+            if old is not None:
+                pool[: len(old)] = old
+            self._layers[layer] = pool
         return pool.index_copy_(0, slots, pairs)
 
 
@@ -52,17 +66,25 @@ class _Group:
         for padded, (*_, own) in zip(slots, members, strict=True):
             padded[: len(own)] = own
         steps = np.minimum(np.arange(count.max()), count - 1)  # Padding repeats the last query.
+        self.n_keys = slots.shape[1]
+        self.writing = bool(count.max() == 1)
         self.queries = torch.tensor(first + steps, device=device)  # [sequences, queries]
-        self.slots = torch.tensor(slots.flatten(), device=device)  # [sequences * keys]
-        positions = torch.tensor(length - count + steps, device=device)
-        self._back = positions[:, None, :, None] - torch.arange(slots.shape[1], device=device)
-        self._masks: dict[int | None, Tensor] = {}
+        self._slots = torch.tensor(slots.flatten(), device=device)  # [sequences * keys]
+        self._positions = length - count + steps
+        self._masks: dict[int | None, Tensor | None] = {}
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[sequences, 1, queries, keys] 0 where a query may look, and minus infinity elsewhere."""
+    def pairs(self, pool: Tensor) -> Sequence[Tensor]:
+        """The keys and the values, each [sequences, kv_heads, keys, d_head]."""
+        found = pool.index_select(0, self._slots)
+        return found.view(-1, self.n_keys, *pool.shape[1:]).transpose(1, 2).chunk(2, 1)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor | None:
+        """[sequences, 1, queries, keys] Minus infinity where a query may not look, if anywhere."""
         if window not in self._masks:
-            hidden = (self._back < 0) | (self._back >= (window or self._back.shape[-1]))
-            self._masks[window] = torch.where(hidden, -torch.inf, 0).to(dtype)
+            positions, keys = self._positions[:, None, :, None], np.arange(self.n_keys)
+            hidden = (keys > positions) | (keys <= positions - (window or self.n_keys))
+            mask = torch.from_numpy(hidden).to(like.device) if hidden.any() else None
+            self._masks[window] = mask if mask is None else like.new_zeros(()).where(~mask, -inf)
         return self._masks[window]
 
 
@@ -106,43 +128,47 @@ class PackedBatch:
         """query [tokens, heads, d_head] -> the same shape."""
         self._pool.windows[layer] = window
         pool = self._pool.store(layer, self._new_slots, pairs)
-        output, watch = torch.empty_like(query), self._watch
+        watch, plain = self._watch, softcap is None and not self._watch
+        if plain and len(self._groups) == 1 and (only := self._groups[0]).writing:
+            return _one_each(query, *only.pairs(pool), only.mask(window, query), scale=scale)
+        output = query.new_empty(query.shape)
         if watch:
             watch.paid.append(query.new_empty(query.shape[:2], dtype=torch.float32))
         for group in self._groups:
-            found = pool.index_select(0, group.slots).view(len(group.queries), -1, *pool.shape[1:])
-            keys, values = found.permute(2, 0, 3, 1, 4)
-            queries, mask = query[group.queries].transpose(1, 2), group.mask(window, query.dtype)
-            if softcap is None and not watch:
-                mixed = _fused(queries, keys, values, mask, scale)
-            else:
+            (keys, values), mask = group.pairs(pool), group.mask(window, query)
+            queries = query[group.queries].transpose(1, 2)
+            if not plain:
                 weights = _weights(queries, keys, mask, scale, softcap)
                 mixed = (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
                 if watch:
                     watch.paid[-1][group.queries] = weights[..., watch.position].flatten(1, 2).mT
+            elif group.writing:
+                mixed = _one_each(queries, keys, values, mask, scale=scale)
+            else:
+                mixed = scaled_dot_product_attention(
+                    queries, keys, values, mask, scale=scale, enable_gqa=True
+                )
             output[group.queries] = mixed.transpose(1, 2)
         return output
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if queries.shape[2] > 1:
-        return scaled_dot_product_attention(
-            queries, keys, values, mask, scale=scale, enable_gqa=True
-        )
-    # The heads that share keys go in as rows of one head. In bfloat16 a CPU is three times as fast.
-    rows = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
-    mixed = scaled_dot_product_attention(rows, keys, values, mask, scale=scale)
-    return mixed.reshape(*queries.shape[:3], -1)
+def _one_each(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, scale: float
+) -> Tensor:
+    """For one query a sequence. The heads that share keys go in as rows, which is far faster."""
+    n_sequences, n_shared, _, d_head = keys.shape
+    rows = queries.reshape(n_sequences, n_shared, -1, d_head)
+    return scaled_dot_product_attention(rows, keys, values, mask, scale=scale).reshape_as(queries)
 
 
 def _weights(
-    queries: Tensor, keys: Tensor, mask: Tensor, scale: float, cap: float | None
+    queries: Tensor, keys: Tensor, mask: Tensor | None, scale: float, cap: float | None
 ) -> Tensor:
     """No fused kernel in torch shows these, or squashes their logits as Gemma 2 does."""
     logits: Tensor = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * scale
     if cap:
         logits = cap * torch.tanh(logits / cap)
-    return (logits + mask[:, None]).softmax(-1, dtype=torch.float32)
+    return (logits if mask is None else logits + mask[:, None]).softmax(-1, dtype=torch.float32)
 
 
 def _attention(
@@ -162,11 +188,9 @@ def _attention(
     """Transformers' attention interface. Its inputs are [1, heads, tokens, d_head]."""
     if s_aux is not None:
         raise NotImplementedError("attention sinks")
-    queries = query[0].transpose(0, 1).contiguous()
-    pairs = torch.cat([key, value]).permute(2, 0, 1, 3)
-    return packed.attend(module.layer_idx, queries, pairs, scaling, sliding_window, softcap)[
-        None
-    ], None
+    queries, pairs = query[0].transpose(0, 1), torch.cat([key, value], 1)[0].transpose(0, 1)
+    mixed = packed.attend(module.layer_idx, queries, pairs, scaling, sliding_window, softcap)
+    return mixed[None].contiguous(), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -1,17 +1,18 @@
 """A Transformers model that advances many sequences by one packed forward pass."""
 
-import os
+import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from knowsteer.models import attention
 from knowsteer.models.families import FAMILIES
+from knowsteer.models.fused import FUSABLE, fuse
+from knowsteer.models.linear import pack_linears
 from knowsteer_common.errors import KnowsteerError
 
 
@@ -55,15 +56,19 @@ class PackedModel:
             fault = f"it has what the packed pass lacks ({error})"
         if fault:
             raise NotPackable(f"This {self._config.model_type} cannot be batched, since {fault}.")
-        self.reset()
         # Another family might read a linear layer's weights itself.
-        listed = self._config.model_type in FAMILIES
-        if listed and self.device.type == "cpu" and _packs(model.dtype):
-            _prepack(model)
+        if self._config.model_type in FAMILIES and self.device.type == "cpu":
+            if model.config.model_type in FUSABLE and model.dtype == torch.float32:
+                fuse(model.base_model, self.pool.windows)
+            pack_linears(model)
+            if fault := self._fault(tokens, own):
+                raise KnowsteerError(f"This CPU's kernels are at fault, since {fault}.")
+        self.bytes_per_token = self.pool.bytes_per_token()
+        self.reset()
 
-    def reset(self) -> None:
-        """Free the key-value pool. No context may be in use."""
-        self._pool = attention.KvPool()
+    def reset(self, capacity: int = sys.maxsize) -> None:
+        """Start a new key-value pool, for at most so many tokens. No context may be in use."""
+        self.pool = attention.KvPool(capacity)
 
     def _fault(self, tokens: list[int], own: Tensor) -> str | None:
         """`own` is the model's logits for them. Here they come in two parts, behind another."""
@@ -75,7 +80,7 @@ class PackedModel:
         usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
         windows = {"full_attention": None, "sliding_attention": window}
         kinds = getattr(config, "layer_types", None) or usual
-        if self._pool.windows != {layer: windows.get(kind, 0) for layer, kind in enumerate(kinds)}:
+        if self.pool.windows != {layer: windows.get(kind, 0) for layer, kind in enumerate(kinds)}:
             return "not all of its layers are plain or sliding attention"
         if not agree(self.logits(torch.cat([first, rest])), own, self.model.dtype):
             return "the packed pass does not give its own logits"
@@ -95,13 +100,13 @@ class PackedModel:
         for context, new in feeds:
             tokens += new
             positions += range(len(context.slots), len(context.slots) + len(new))
-            context.slots.extend(self._pool.take(len(new)))
+            context.slots.extend(self.pool.take(len(new)))
             sequences.append((len(new), context.slots))
         hidden: Tensor = self.model.base_model(
             input_ids=torch.tensor([tokens], device=self.device),
             position_ids=torch.tensor([positions], device=self.device),
             use_cache=False,
-            packed=attention.PackedBatch(self._pool, sequences, self.device, watch),
+            packed=attention.PackedBatch(self.pool, sequences, self.device, watch),
         ).last_hidden_state
         return hidden[0]
 
@@ -116,7 +121,7 @@ class PackedModel:
         return logits
 
     def release(self, context: Context) -> None:
-        self._pool.give_back(context.slots[context.borrowed :])
+        self.pool.give_back(context.slots[context.borrowed :])
         del context.slots[context.borrowed :]
 
 
@@ -124,36 +129,3 @@ def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Within rounding, which in 16 bits can send a token to another expert."""
     errors = (logits.float() - expected.float()).std(-1) / expected.float().std(-1)
     return bool(errors.max() < 1e-3 if dtype == torch.float32 else errors.median() < 0.1)
-
-
-class _PackedLinear(nn.Module):
-    """Weights laid out once for oneDNN, instead of on each call. It pays most on small batches."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 64)
-        self._bias = None if bias is None else bias.detach()
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-        return y
-
-
-def _packs(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    in_16_bits = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bool(dtype == torch.float32 or in_16_bits)
-
-
-def _prepack(parent: nn.Module) -> None:
-    # Each count of tokens makes new kernels, and the default 1,024 of them hold 500 MB.
-    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
-    for name, child in list(parent.named_children()):
-        if isinstance(child, nn.Linear):
-            setattr(parent, name, _PackedLinear(child.weight, child.bias))
-        elif isinstance(child, Conv1D):
-            setattr(parent, name, _PackedLinear(child.weight.T, child.bias))
-        else:
-            _prepack(child)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knowsteer.models.architecture import shape_of
 from knowsteer.models.packed import Context, agree, trial_tokens
 from knowsteer_common.errors import KnowsteerError
 
@@ -16,6 +17,9 @@ class UnpackedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         model.set_attn_implementation("eager")  # The others can skip a cap on attention's logits.
+        # An estimate, since some of its layers may share keys or keep a state of fixed size.
+        shape = shape_of(model.config)
+        self.bytes_per_token: int = 2 * shape.n_layers * shape.d_model * model.dtype.itemsize
         self._trial = tokens = trial_tokens(model.config)
         with torch.inference_mode():
             whole = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
@@ -37,7 +41,7 @@ class UnpackedModel:
     def release(self, context: Context) -> None:
         context.cache = {}
 
-    def reset(self) -> None:
+    def reset(self, _capacity: int = 0) -> None:
         """Each context holds its own cache, so there is nothing else to free."""
 
     @torch.inference_mode()

@@ -1,0 +1,41 @@
+"""The CPU's fast kernels, held to Transformers' own forward pass."""
+
+import pytest
+import torch
+from torch import nn
+
+from knowsteer.models import linear
+from knowsteer.models.fused import FUSABLE
+from knowsteer.models.packed import Context, PackedModel
+from support import tiny
+from support.served import prompt_of
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", [*FUSABLE, "gpt2"])
+def test_a_prompt_and_then_single_tokens_give_the_models_own_logits(family, saved_as):
+    model, tokens = tiny.model(family), prompt_of(30, 0)
+    for parameter in model.parameters():
+        parameter.copy_(parameter.to(saved_as))
+    expected = model(torch.tensor([tokens])).logits[0]
+    packed, context = PackedModel(model), Context()
+    assert hasattr(model.base_model, "h") or hasattr(model.model.layers[0].mlp, "gate_up_proj")
+    parts = [tokens[:12], tokens[12:20], *([token] for token in tokens[20:])]
+    logits = packed.logits(torch.cat([packed.forward([(context, part)]) for part in parts]))
+    assert torch.allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1.0, 1e6])
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
+def test_weights_are_kept_in_16_bits_only_if_that_loses_nothing(saved_as, scale):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 48, bias=False).requires_grad_(False), torch.randn(3, 64)
+    layer.weight.copy_((layer.weight * scale).to(saved_as))
+    assert torch.allclose(linear.PackedLinear(layer)(x), layer(x), atol=1e-5 * scale, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_layer_in_16_bits_stays_in_them(dtype):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 48, dtype=dtype), torch.randn(2, 3, 64, dtype=dtype)
+    torch.testing.assert_close(linear.PackedLinear(layer)(x), layer(x), atol=0.02, rtol=0)
