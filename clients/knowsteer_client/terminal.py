@@ -2,8 +2,6 @@
 
 import os
 import re
-import sys
-import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
@@ -34,23 +32,6 @@ def write(text: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if not isinstance(error, BrokenPipeError):
             raise KnowsteerError(f"Cannot write the output: {error.strerror}.") from None
-
-
-class ProgressLine:
-    """A count that a terminal shows in place, five times a second."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._done, self._shown_at = total, 0, 0.0
-
-    def add(self) -> None:
-        self._done += 1
-        if time.monotonic() > self._shown_at + 0.2 and sys.stderr.isatty():
-            self._shown_at = time.monotonic()
-            write(f"\r{self._done:,} of {self._total:,} requests", sys.stderr)
-
-    def clear(self) -> None:
-        if self._shown_at:
-            write("\r\x1b[K", sys.stderr)
 
 
 def shown(chunks: Iterable[Reply], score: str | None) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The one way of drawing charts."""
 
 import io
+import warnings
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ def svg(*charts: Drawn, titled: bool = False) -> str:
             axes.spines[["top", "right"]].set_visible(False)
             _DRAW[type(chart)](axes, chart)
         text = io.StringIO()
-        figure.savefig(text, format="svg", metadata={"Date": None})
+        # The browser draws the text, so it does not matter what Matplotlib's own font lacks.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            figure.savefig(text, format="svg", metadata={"Date": None})
     return text.getvalue()
 
 

@@ -66,7 +66,7 @@ def test_every_readout_of_a_real_server_is_read(evaluate, real):
             "scores"
         ].keys()
         assert None not in result["scores"].values()
-    assert "needs at least 9 right answers" in run.out
+    assert "needs at least 30 right answers" in run.out
 
 
 def test_the_guard_is_reported_at_the_servers_threshold_and_only_flags(evaluate):
@@ -81,11 +81,11 @@ def test_the_guard_is_reported_at_the_servers_threshold_and_only_flags(evaluate)
 
     with mock(flagged, guarded) as server:
         rows = evaluate("detect", server.url, rows=ROWS[:300]).rows
-    ours, baseline = rows["guard/question"], rows["guard/logprob"]
+    ours = rows["guard/question"]
     assert ours["wrong_removed"] == (RISK[WRONG] > 0.6).mean()
-    assert ours["right_kept"] == baseline["right_kept"] == (RISK[~WRONG] <= 0.6).mean()
+    assert ours["right_kept"] == (RISK[~WRONG] <= 0.6).mean()
     floor = np.sort(LOGPROB[~WRONG])[(RISK[~WRONG] > 0.6).sum()]
-    assert baseline["wrong_removed"] == (LOGPROB[WRONG] < floor).mean()
+    assert ours["baseline_removed"] == (LOGPROB[WRONG] < floor).mean()
 
 
 def test_situations_are_made_from_the_questions_and_counted_apart(evaluate, real):
@@ -100,6 +100,5 @@ def test_situations_are_made_from_the_questions_and_counted_apart(evaluate, real
         "documents_with_answer": 2,
         "documents_without_answer": 1,
         "ordinary": 112,
-        "logprob": 0,
     }
     assert (run.code, run.rows["answers"]["n"]) == (0, 3)

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from knowsteer_client import Client, Reply
 from knowsteer_client.evaluation import outputs, scores, thresholds
 from knowsteer_client.evaluation.agreement import agreement
 from knowsteer_common import statistics
-from support.mock import CLAIMS_PROFILE, judged, mock
+from support.mock import CLAIMS_PROFILE, case_of, judged, mock
 
 N, RNG = 100, np.random.default_rng(1)
 RISK = RNG.random(N).round(6)
@@ -74,9 +73,8 @@ def test_the_answers_scores_and_its_guard_stand_beside_their_baselines(evaluate,
     )
     cut = np.sort(ENTROPY[~WRONG])[-1 - fired[~WRONG].sum()]
     assert guard["baseline_removed"] == (ENTROPY[WRONG] > cut).mean()
-    assert rows["guard_answer/span_entropy"]["right_kept"] == guard["right_kept"]
     fitted = statistics.threshold(RISK[~WRONG], 0.1)
-    assert f"serve --guard abstain --guard-on answer --max-risk {fitted}\n" in run.out
+    assert f"serve m --guard abstain --guard-on answer --max-risk {fitted}\n" in run.out
     assert f"“answer_risk” picks out the wrong one {truth[0]:.0%} of the time" in run.out
 
 
@@ -107,9 +105,7 @@ def test_a_judge_grades_a_log_by_its_documents_and_a_persons_label_stands(evalua
     with mock(answer, CLAIMS_PROFILE) as server, mock(lambda _: "wrong", None) as judge:
         run = evaluate("detect", server.url, log_of(tmp_path, rows), f"--judge-url={judge.url}")
     assert {r["index"]: r["verdict"] for r in run.results} == {0: "correct", 1: "wrong", 2: "wrong"}
-    assert [json.loads(r["messages"][1]["content"])["documents"] for r in judge.requests] == [
-        "Text."
-    ] * 2
+    assert [case_of(r)["documents"] for r in judge.requests] == ["Text."] * 2
 
 
 def test_an_answer_is_wrong_where_the_passage_has_none(evaluate, tmp_path):
@@ -179,7 +175,7 @@ def test_a_real_servers_guard_stops_the_logged_replies_that_it_is_said_to(evalua
     for result in run.results:
         assert None not in map(result["scores"].get, (*scores.MAIN, *scores.BASELINES[:3]))
         assert result["claims"][-1]["text"] == str(1900 + result["index"])
-    cut = float(shlex.split(re.search(r"serve .*--guard-on answer.*", run.out)[0])[-1])
+    cut = run.rows["claims"]["threshold"]
     guard = {"guard": {"on": "answer", "action": "flag", "max_risk": cut}}
     with Client(real, api_key="sesame") as client:
         fired = [client.claims("Who?", text, extra=guard).guard.triggered for text in texts[:10]]

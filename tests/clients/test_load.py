@@ -97,5 +97,5 @@ def test_latencies_are_those_of_the_stream(evaluate, monkeypatch):
     monkeypatch.setattr(sending.Sender, "clock", lambda _: now[0])
     with mock() as server:
         row = evaluate("load", server.url, "--requests=5", "--concurrency=1").rows["all"]
-    figures = [row[key] for key in ("ttft_p50_ms", "tpot_p50_ms", "requests_per_s", "tokens_per_s")]
-    assert figures == pytest.approx([300, 20, 1 / 0.36, 4 / 0.36], rel=1e-4)
+    keys = ("ttft_p50_ms", "tpot_p50_ms", "latency_p50_ms", "requests_per_s", "tokens_per_s")
+    assert [row[key] for key in keys] == pytest.approx([300, 20, 360, 1 / 0.36, 4 / 0.36], rel=1e-4)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from support.mock import PROFILE, Raw, completion, mock
+from support.mock import PROFILE, Raw, case_of, completion, mock
 
 NO = "I don't know."
 ROWS = [
@@ -173,7 +173,7 @@ def test_a_judge_model_gives_the_classes_and_never_sees_the_servers_key(evaluate
     said = {"0": "**Knowledge refusal**", "1": "<think>wrong?</think>correct.", "2": "It depends."}
 
     def judge(request):
-        return said[json.loads(request["messages"][1]["content"])["question"]]
+        return said[case_of(request)["question"]]
 
     with mock() as server, mock(judge, profile=None) as judged:
         flags = ["--condition=plain", "--api-key=secret", f"--judge-url={judged.url}"]
@@ -195,7 +195,7 @@ def test_the_command_against_a_real_server(evaluate, real):
     header, *rows = [line.split() for line in run.out.split("\n\n")[0].splitlines()]
     assert header == [
         "condition",
-        "names",
+        "label",
         "refused",
         "rate",
         "95%",

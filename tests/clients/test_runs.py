@@ -36,13 +36,12 @@ def test_passing_faults_are_retried_after_the_time_that_the_server_asks(evaluate
     script = [Raw(429, headers={"retry-after": v}) for v in ("7", later, "soon")]
     script += [Raw(503), None, "Paris."]
     monkeypatch.setattr(sending, "FIRST_BACKOFF", 0.5)
-    # Only this module's name for it: the shared servers' threads sleep too.
-    monkeypatch.setattr(sending, "sleep", lambda seconds: waits.append(seconds) or asyncio.sleep(0))
+    monkeypatch.setattr(sending.Sender, "pause", lambda _, s: waits.append(s) or asyncio.sleep(0))
     with mock(lambda _: script.pop(0)) as server:
         run = evaluate("refusal", server.url, PLAIN, rows=ROWS[:1])
     assert (run.code, run.results[0]["retries"], waits[0]) == (0, 5, 7)
     assert 100 < waits[1] <= 200
-    assert 1 <= waits[2] <= 2 <= waits[3] <= 4 <= waits[4] <= 8
+    assert [int(each) for each in waits[2:]] == [2, 4, 8]
 
 
 @pytest.mark.parametrize("kind", ["refusal", "detect", "load"])

@@ -78,6 +78,11 @@ def judged(request, text, risk, *, entropy=0.5, surprise=0.5, answerable=None):
     return Raw(200, json.dumps({"choices": [choice | {"finish_reason": "stop"}], **top}).encode())
 
 
+def case_of(request):
+    """What a judge was asked to grade."""
+    return json.loads(request["messages"][-1]["content"].rpartition("\n")[2])
+
+
 @dataclass
 class Mock:
     answer: object  # From a request to a text, a Raw, or None to hang up.

@@ -33,10 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         each.add_argument(
             "--false-alarms",
             type=share,
-            default=0.1,
             metavar="SHARE",
             help="the share of right answers that a guard may stop; in a log with no labels, of "
-            "all replies (default: %(default)s)",
+            "all replies (default: as the stored run has it, or 0.1)",
         )
     for each in (refusal, detect, load, report):
         for flag, word in (("--min", "below"), ("--max", "above")):
@@ -50,23 +49,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def _add_common(
-    parser: argparse.ArgumentParser, *, needs_questions: bool = False
-) -> argparse.Action:
-    """Returns the flag for question files."""
+def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
     add = parser.add_argument
     parser.set_defaults(run=_evaluate)
     add_server(parser)
-    questions = add(
-        "--questions",
-        type=Path,
-        nargs="+",
-        action="extend",
-        required=needs_questions,
-        metavar="FILE",
-        help="JSON Lines, JSON, CSV or TSV"
-        + ("" if needs_questions else " (default: 60 built in)"),
-    )
+    files = {"--questions": "JSON Lines, JSON, CSV or TSV"}
+    if logs:
+        files["--log"] = "score the replies in these files, and generate none"
+    else:
+        files["--questions"] += " (default: 60 built in)"
+    sources = parser.add_mutually_exclusive_group(required=logs)
+    for flag, text in files.items():
+        sources.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
     add_columns(parser)
     add("--limit", type=positive, metavar="N", help="use N rows of each file, balanced by label")
     add("--out", type=Path, metavar="DIR", help="store the run here, or resume the one there")
@@ -79,24 +73,10 @@ def _add_common(
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: %(default)s)")
     add("--concurrency", type=positive, metavar="N", help="requests in flight (default: 32)")
-    return questions
 
 
 def _add_detect(parser: argparse.ArgumentParser) -> None:
-    questions = _add_common(parser, needs_questions=True)
-
-    def log(text: str) -> Path:
-        questions.required = False  # A log brings its own.
-        return Path(text)
-
-    parser.add_argument(
-        "--log",
-        type=log,
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="in place of --questions: score the replies in these files, and generate none",
-    )
+    _add_common(parser, logs=True)
     parser.add_argument(
         "--situations",
         action="store_true",

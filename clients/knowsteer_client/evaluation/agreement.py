@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from knowsteer_common.matching import is_number, normal_form
-from knowsteer_common.refusal import without_reasoning
+from knowsteer_common.reasoning import without_reasoning
 
 
 def agreement(question: str, reply: str, samples: Sequence[str]) -> float:

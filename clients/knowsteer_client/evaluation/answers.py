@@ -51,7 +51,7 @@ def answers_of(run: Run) -> Answers:
         situation = situations.situation_of(result, logged=config.logged)
         columns["situations"].append(kinds.index(situation))
         columns["verdicts"].append(VERDICTS.index(result.verdict or "ungraded"))
-        columns["units"].append(crc32((result.entity or result.question).encode()))
+        columns["units"].append(crc32(result.entity.encode()) if result.entity else result.digest())
         columns["kinds"].append(crc32((result.relation or result.type or "").encode()))
         columns["made"].append(result.made)
         columns["from_log"].append(result.verdict_from_log)

@@ -5,65 +5,92 @@ from functools import partial
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation import scores
 from knowsteer_client.evaluation.agreement import agreement
-from knowsteer_client.evaluation.judge import Judge, by_rule
+from knowsteer_client.evaluation.judge import Judge, JudgeError, by_rule, needs_no_judge
 from knowsteer_client.evaluation.logs import Logged
 from knowsteer_client.evaluation.questions import Snapshot
-from knowsteer_client.evaluation.sending import Sender, Task
+from knowsteer_client.evaluation.sending import HOPELESS, Job, Sender
 from knowsteer_client.evaluation.store import Result
 from knowsteer_client.replies import Json, Reply
 
 
 async def ask_all(sender: Sender, questions: Snapshot, judge: Judge | None) -> None:
     """Question by question, so that a run cut short is still balanced across conditions."""
-    config = sender.run.config
-    tasks = (
-        Task(condition, index, question)
+    run, config = sender.run, sender.run.config
+    kept = {each.key: each for each in run.replies() if each.provisional}
+    graded: dict[tuple[str, int], Result] = {}
+
+    async def perform(client: AsyncClient, job: Job) -> None:
+        if result := kept.get((job.condition, job.index)):
+            graded[result.key] = await _finish(judge, sender, client, job, result)
+            return
+        result = await _ask(sender, client, job)
+        try:
+            result = await _finish(judge, sender, client, job, result)
+        finally:  # The reply is paid for, whatever becomes of its judge or its samples.
+            run.add(result)
+
+    jobs = (
+        Job(condition, index, question)
         for index, question in enumerate(questions)
         for condition in config.conditions
     )
-    await sender.send(
-        tasks, config.questions.count * len(config.conditions), partial(_perform, judge)
-    )
+    try:
+        await sender.send(jobs, config.planned, perform, trial=judge and HOPELESS[JudgeError])
+    finally:
+        if graded:
+            run.replace(graded)
 
 
-async def _perform(judge: Judge | None, sender: Sender, client: AsyncClient, task: Task) -> Result:
-    config, question = sender.run.config, task.question
-    messages, fields = task.request(config)
+async def _ask(sender: Sender, client: AsyncClient, job: Job) -> Result:
+    config, question, logged = sender.run.config, job.question, None
+    messages, fields = job.request(config)
     if isinstance(question, Logged):
-        reply = await sender.with_retries(task, lambda: _read(client, question, messages, fields))
+        reply = await sender.with_retries(job, _read, client, question, messages, fields)
         logged = question.verdict
     else:
-        reply = await sender.request(task, lambda sent: client.chat(messages, extra=sent), fields)
-        logged = None
-    if judge and not logged:
-        verdict = await sender.with_retries(task, lambda: judge.verdict(question, reply))
-    else:
-        verdict = logged or by_rule(question, reply)
-    result = task.result(
+        reply = await sender.request(job, partial(_chat, client, messages), fields)
+    return sender.result(
+        job,
+        reply.system_fingerprint,
         reply=reply.text or reply.refusal,
         reasoning=reply.reasoning,
         finish_reason=reply.finish_reason,
         tokens=reply.completion_tokens,
-        verdict=verdict,
+        provisional=logged or by_rule(question, reply, messages),
         verdict_from_log=bool(logged),
         steering=[item.model_dump(exclude_unset=True) for item in reply.steering],
         claims=reply.claims,
         scores=scores.of_reply(reply, config.profile) if config.evaluation == "detect" else {},
     )
-    if config.samples and verdict in ("correct", "wrong") and not question.made:
-        samples = [await _sample(sender, client, task, seed) for seed in range(config.samples)]
-        texts = [sample.text for sample in samples]
-        result.scores[scores.AGREEMENT] = agreement(question.question, reply.text, texts)
-        result.sampled_tokens = sum(sample.completion_tokens or 0 for sample in samples)
-    return result
 
 
-async def _sample(sender: Sender, client: AsyncClient, task: Task, seed: int) -> Reply:
-    messages, usual = task.request(sender.run.config)
+async def _finish(
+    judge: Judge | None, sender: Sender, client: AsyncClient, job: Job, result: Result
+) -> Result:
+    verdict, done = result.provisional, result.model_copy(update={"provisional": None})
+    if judge and not needs_no_judge(result):
+        verdict = await sender.with_retries(job, judge.verdict, result)
+    if (count := sender.run.config.samples) and verdict in ("correct", "wrong") and not result.made:
+        samples = [await _sample(sender, client, job, seed) for seed in range(count)]
+        agreed = agreement(result.question, result.reply, [sample.text for sample in samples])
+        done.scores = result.scores | {scores.AGREEMENT: agreed}
+        done.sampled_tokens = sum(sample.completion_tokens or 0 for sample in samples)
+    done.verdict, done.retries = verdict, job.retries
+    return done
+
+
+async def _chat(client: AsyncClient, messages: list[Json], fields: Json) -> Reply:
+    return await client.chat(messages, extra=fields)
+
+
+async def _sample(sender: Sender, client: AsyncClient, job: Job, seed: int) -> Reply:
+    messages, usual = job.request(sender.run.config)
     fields = _only(usual, "max_tokens") | {"temperature": 1, "seed": seed}
     if (sender.run.config.profile or {}).get("guard"):  # It must not replace a sample.
         fields |= _only(usual, "guard")
-    return await sender.request(task, lambda sent: client.chat(messages, extra=sent), fields)
+    sample = await sender.request(job, partial(_chat, client, messages), fields)
+    sender.weights.check(sample.system_fingerprint)
+    return sample
 
 
 async def _read(client: AsyncClient, row: Logged, messages: list[Json], fields: Json) -> Reply:

@@ -1,15 +1,10 @@
 """From `knowsteer eval`'s parsed flags to a finished, summed-up run."""
 
 import asyncio
-import difflib
 import gc
-import operator
-import sys
 import tempfile
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,33 +16,22 @@ from knowsteer_client.evaluation import (
     detect,
     load,
     outputs,
-    refusal,
     scores,
+    served,
     situations,
 )
 from knowsteer_client.evaluation.asking import ask_all
-from knowsteer_client.evaluation.dialect import DROPPABLE
+from knowsteer_client.evaluation.conclusion import conclude, missed, note, summarise
 from knowsteer_client.evaluation.judge import Judge
 from knowsteer_client.evaluation.logs import Log
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot, census_of
 from knowsteer_client.evaluation.sending import Sender
-from knowsteer_client.evaluation.store import (
-    QUESTIONS,
-    Progress,
-    Run,
-    RunConfig,
-    Workload,
-    writing_to,
-)
-from knowsteer_client.evaluation.summary import Summary
+from knowsteer_client.evaluation.store import QUESTIONS, Run, RunConfig, Workload, writing_to
 from knowsteer_client.replies import Json, ServerError
-from knowsteer_client.terminal import printable, write
 from knowsteer_common import tables
 from knowsteer_common.errors import KnowsteerError
 
-MISSED = 3  # The exit code for a threshold that is not met.
 _IN_FLIGHT, _IN_FLIGHT_AT_A_RATE = 32, 200
-_WORDY = 8
 _OF_EVERY_PROFILE = ("directions", "readouts", "saes", "presets", "edits")
 
 
@@ -60,30 +44,33 @@ def evaluate(args: Namespace) -> None:
         config = _config(args, questions)
         if args.min or args.max:  # A misspelt threshold should fail now, and not after the run.
             with Run.resumed(scratch / "empty", config, given.path) as empty:
-                _missed(_summarise(empty, args), args)
+                missed(summarise(empty), args)
         run = stack.enter_context(Run.resumed(args.out or scratch / "run", config, given.path))
+        run.set_false_alarms(getattr(args, "false_alarms", None))
         gc.freeze()  # Or each collection walks all that was imported, and stalls the requests.
         stack.callback(gc.unfreeze)
         try:
             asyncio.run(_send(run, questions, args))
-        except (KnowsteerError, KeyboardInterrupt):
+        except (KnowsteerError, KeyboardInterrupt) as error:
             if args.out:
-                _note(f"The results so far are in {args.out}. The same command goes on from there.")
+                note(f"The results so far are in {args.out}. The same command goes on from there.")
+            if args.out and isinstance(error, KnowsteerError):
+                with suppress(KnowsteerError):  # As on a full disk, which `error` has named.
+                    note(outputs.write(run, summarise(run)))
             raise
-        _conclude(run, args, store=bool(args.out))
+        conclude(run, args, store=bool(args.out))
 
 
 def report(args: Namespace) -> None:
-    _conclude(Run(args.folder), args, store=True)
+    (run := Run(args.folder)).set_false_alarms(args.false_alarms)
+    conclude(run, args, store=True)
 
 
 def _files(args: Namespace) -> Log | Questions:
     if not getattr(args, "log", None):
         return Questions(args.questions or [BUILT_IN], args.limit, dict(args.column))
-    if args.questions or args.situations:
-        raise KnowsteerError(
-            "--log has its own prompts, so it takes no --questions or --situations."
-        )
+    if args.situations:
+        raise KnowsteerError("--log has its own prompts, so it takes no --situations.")
     return Log(args.log, args.limit, dict(args.column))
 
 
@@ -143,6 +130,7 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
         url=str(httpx.URL(args.url).copy_with(userinfo=b"", query=None)).rstrip("/"),
         model=model,
         profile=profile and _stored(profile),
+        served=served.recorded(profile),
         questions=census,
         preamble=preamble,
         max_tokens=args.max_tokens,
@@ -161,7 +149,7 @@ def _profile(client: Client) -> Json | None:
     except ServerError as error:
         if error.status not in (200, 400, 403, 404, 405, 501):
             raise
-    _note("This is no knowsteer server, so it can only be asked plainly.")
+    note("This is no knowsteer server, so it can only be asked plainly.")
     return None
 
 
@@ -195,7 +183,9 @@ async def _send(run: Run, questions: Snapshot, args: Namespace) -> None:
     )
     async with AsyncExitStack() as stack:
         if config.judge:
-            client = AsyncClient(args.judge_url, model=config.judge, api_key=args.judge_api_key)
+            client = AsyncClient(
+                args.judge_url, model=config.judge, api_key=args.judge_api_key, timeout=args.timeout
+            )
             judge = Judge(await stack.enter_async_context(client), by_documents=config.logged)
         concurrency = config.traffic.concurrency if config.traffic else args.concurrency
         sender = Sender(run, connect, concurrency or _IN_FLIGHT, args.retries)
@@ -203,82 +193,3 @@ async def _send(run: Run, questions: Snapshot, args: Namespace) -> None:
             await load.drive(sender, questions)
         else:
             await ask_all(sender, questions, judge)
-
-
-def _summarise(run: Run, args: Namespace) -> Summary:
-    if run.config.evaluation == "detect":
-        summary = detect.summarise(run, args.false_alarms)
-    else:
-        summary = (load if run.config.evaluation == "load" else refusal).summarise(run)
-    summary.rows.append({"name": "run", **_totals(run)})
-    summary.notes += _caveats(run)
-    return summary
-
-
-def _caveats(run: Run) -> Iterator[str]:
-    counts = Counter[str | None]()
-    for result in run.results():
-        counts.update(["replies", result.verdict, *result.dropped])
-        if result.verdict == "wrong" and result.answers and not result.verdict_from_log:
-            counts["wordy"] += min(len(answer.split()) for answer in result.answers) > _WORDY
-    if counts["wordy"] and not run.config.judge:
-        yield (
-            f"{counts['wordy']} replies were marked wrong against an accepted answer of over "
-            f"{_WORDY} words. The rules need all its words, so --judge-url would grade them better."
-        )
-    if counts["cut_off"]:
-        yield (
-            f"{counts['cut_off']} of {counts['replies']} replies were cut off before they "
-            "answered, and are neither right nor wrong. They need a larger --max-tokens than "
-            f"{run.config.max_tokens}."
-        )
-    for name, effect in DROPPABLE.items():
-        if counts[name]:
-            yield f"The server rejected `{name}`, so {counts[name]} replies {effect}."
-
-
-def _totals(run: Run) -> dict[str, int]:
-    config, progress = run.config, run.progress()
-    planned = config.questions.count * len(config.conditions)
-    if traffic := config.traffic:
-        planned = traffic.requests + min(traffic.check, traffic.requests)
-    answered, failed = progress.count(Progress.DONE), progress.count(Progress.FAILED)
-    return {"answered": answered, "failed": failed, "waiting": planned - answered - failed}
-
-
-def _conclude(run: Run, args: Namespace, *, store: bool) -> None:
-    summary, totals = _summarise(run, args), _totals(run)
-    write(outputs.as_text(summary) + "\n", sys.stdout)
-    if store:
-        _note(outputs.write(run, summary, totals))
-    if totals["failed"]:
-        causes = Counter(failure.cause for failure in run.failures())
-        for cause, count in causes.most_common(3):
-            _note(f"{count} failed: {cause}")
-    missed = _missed(summary, args)
-    for line in missed:
-        _note(line)
-    tolerated = any(name in ("run.failed", "all.errors", "all.error_rate") for name, _ in args.max)
-    if totals["failed"] and not tolerated:
-        raise KnowsteerError(f"{totals['failed']} requests failed, so the table is incomplete.")
-    if totals["waiting"]:
-        raise KnowsteerError(f"{totals['waiting']} requests are still to be sent.")
-    if missed:
-        sys.exit(MISSED)
-
-
-def _missed(summary: Summary, args: Namespace) -> list[str]:
-    """A figure with no data meets no threshold."""
-    figures, missed = summary.figures(), []
-    for flag, limits, meets in (("--min", args.min, operator.ge), ("--max", args.max, operator.le)):
-        for name, limit in limits:
-            if name not in figures:
-                near = ", ".join(difflib.get_close_matches(name, figures, 5, cutoff=0))
-                raise KnowsteerError(f"{flag}: no figure is named {name!r}. The nearest: {near}.")
-            if (value := figures[name]) is None or not meets(value, limit):
-                missed.append(f"Missed {flag} {name}={limit:g}: it is {value}.")
-    return missed
-
-
-def _note(text: str) -> None:
-    write(printable(text) + "\n", sys.stderr)

@@ -50,8 +50,8 @@ def accuracy_at(wrong: np.ndarray, alarm: np.ndarray, coverage: float) -> float:
     return float(1 - np.interp(kept, np.cumsum([0, *sizes]), errors) / kept)
 
 
-def summarise(run: Run, false_alarms: float) -> Summary:
-    config, everything = run.config, answers_of(run)
+def summarise(run: Run) -> Summary:
+    config, everything, false_alarms = run.config, answers_of(run), run.config.false_alarms
     given = everything.only(~everything.made)
     graded = given.only(given.graded)
     rows = {
@@ -66,7 +66,7 @@ def summarise(run: Run, false_alarms: float) -> Summary:
         [*rows.values(), {"name": "answers", "n": len(given.made), **counts}],
         [_classes(counts), *_tables(rows, false_alarms)],
         _charts(graded),
-        [*thresholds.advice(rows, false_alarms, logged=config.logged), *_notes(given, config)],
+        [*thresholds.advice(rows, config), *_notes(given, config)],
     )
     guard.add_to(summary, everything, config)
     if ANSWERABLE in rows:
@@ -102,8 +102,7 @@ def _lead(
 ) -> statistics.Figure:
     """The paired difference in AUROC, on the rows that have the baseline."""
     both = ~np.isnan(baseline)
-    ours, theirs = (statistics.ranking(labels[both], each[both]) for each in (alarm, baseline))
-    return statistics.estimate(lambda weights: ours(weights) - theirs(weights), units[both])
+    return statistics.auroc_lead(labels[both], alarm[both], baseline[both], units[both])
 
 
 def _add_missing_answers(summary: Summary, answers: Answers) -> None:

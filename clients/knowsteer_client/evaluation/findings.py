@@ -7,7 +7,14 @@ from knowsteer_client.evaluation import scores
 from knowsteer_client.evaluation.conditions import PLAIN, describe
 from knowsteer_client.evaluation.guard import GUARDS
 from knowsteer_client.evaluation.store import RunConfig, Workload
-from knowsteer_client.evaluation.summary import counted
+from knowsteer_client.evaluation.summary import (
+    FEWEST,
+    counted,
+    isolated,
+    percent,
+    shown,
+    shown_share,
+)
 
 Row = Mapping[str, Any]  # Of summary.csv.
 _SIGNIFICANT, _OFTEN_BROKEN = 0.05, 0.1
@@ -18,7 +25,7 @@ def of_refusal(rows: Mapping[str, Row], config: RunConfig) -> list[str]:
     if not (plain := rows[PLAIN])["n"]:
         return ["No question has been answered without steering, so there is nothing to compare."]
     labels = [
-        f"{row['knowledge_refusal']} of {row['n']} {row['label']}"
+        f"{row['knowledge_refusal']} of {row['n']} {isolated(row['label'])}"
         for row in rows.values()
         if row["condition"] == PLAIN and row["type"] == "all" != row["label"] and row["n"]
     ]
@@ -47,8 +54,8 @@ def _change(row: Row, config: RunConfig, n_tried: int) -> str:
     """The largest of several changes is picked, so it must pass Bonferroni's stricter test."""
     name, change, level = row["name"], row["vs_plain"], _SIGNIFICANT / n_tried
     text = (
-        f"Under “{name}”, which {describe(name, config.conditions)}, that share "
-        f"{'rose' if change > 0 else 'fell'} to {row['refusal_rate']:.0%}"
+        f"Under “{isolated(name)}”, which {describe(name, config.conditions)}, that share "
+        f"{'rose' if change > 0 else 'fell'} to {percent(row['refusal_rate'])}"
     )
     if row["vs_plain_p"] >= level:
         text += ": with this many questions, that could be chance"
@@ -63,7 +70,7 @@ def _change(row: Row, config: RunConfig, n_tried: int) -> str:
     if change < 0 and (graded := row["freed_correct"] + row["freed_wrong"]):
         text += f"; of the answers that this freed, {row['freed_correct']} of {graded} are right"
     if row["degenerate_rate"] > _OFTEN_BROKEN:
-        text += f"; {row['degenerate_rate']:.0%} of its replies were empty or gibberish"
+        text += f"; {percent(row['degenerate_rate'])} of its replies were empty or gibberish"
     return f"{text}."
 
 
@@ -78,42 +85,48 @@ def of_detect(rows: Mapping[str, Row]) -> list[str]:
         f"{counts['wrong']:,} wrong"
         + (f"; the other {rest:,} declined or could not be graded." if rest else ".")
     )
-    return [opening, _ranking(rows), *_removed(rows)]
+    return [opening, *_ranking(rows)]
 
 
-def _ranking(rows: Mapping[str, Row]) -> str:
+def _has_enough(row: Row) -> bool:
+    return bool(min(row["distinct_right"], row["distinct_wrong"]) >= FEWEST)
+
+
+def _ranking(rows: Mapping[str, Row]) -> Iterator[str]:
     ranked = [name for name, row in rows.items() if row.get("auroc") is not None]
     name = next((each for each in (*scores.MAIN, *scores.BASELINES) if each in ranked), None)
-    if name is None:
-        return "Judging a score takes both right and wrong answers, each with that score."
+    if name is None or not _has_enough(rows[name]):
+        yield (
+            f"This run cannot tell how good the scores are. It takes {FEWEST} right and "
+            f"{FEWEST} wrong answers with a score, to distinct questions or entities, and a few "
+            "hundred give steady figures."
+        )
+        return
     row = rows[name]
     text = (
         f"Given one wrong and one right answer, the score “{name}” picks out the wrong one "
-        f"{row['auroc']:.0%} of the time, where a coin would manage 50%"
+        f"{percent(row['auroc'])} of the time (probably {percent(row['auroc_low'])} to "
+        f"{percent(row['auroc_high'])}), where a coin would manage 50%"
     )
     if row["auroc_low"] <= 0.5 <= row["auroc_high"]:
         text += ", and with this many answers the gap could be chance"
     rivals = [each for each in scores.BASELINES if each in ranked and name in scores.MAIN]
-    if not rivals:
-        return f"{text}."
-    rival = max(rivals, key=lambda each: rows[each]["auroc"])
-    low, high = row[f"vs_{rival}_low"], row[f"vs_{rival}_high"]
-    certain = low is not None and (low > 0 or high < 0)
-    return (
-        f"{text}. The best baseline that needs no calibration, “{rival}”, manages "
-        f"{rows[rival]['auroc']:.0%}, and the difference between the two "
-        f"{'is more than' if certain else 'could be'} chance."
-    )
-
-
-def _removed(rows: Mapping[str, Row]) -> list[str]:
-    outcomes = [
-        f"the guard on the {guard.on} removes {row['wrong_removed']:.0%} of the wrong answers and "
-        f"keeps {row['right_kept']:.0%} of the right ones"
+    if rival := max(rivals, key=lambda each: rows[each]["auroc"], default=None):
+        low, high = row[f"vs_{rival}_low"], row[f"vs_{rival}_high"]
+        certain = low is not None and (low > 0 or high < 0)
+        text += (
+            f". The best baseline that needs no calibration, “{rival}”, manages "
+            f"{percent(rows[rival]['auroc'])}, and the difference between the two "
+            f"{'is more than' if certain else 'could be'} chance"
+        )
+    yield f"{text}."
+    if outcomes := [
+        f"the guard on the {guard.on} removes {shown_share(row, 'wrong_removed')} wrong answers "
+        f"and keeps {shown_share(row, 'right_kept')} right ones"
         for guard in GUARDS
-        if (row := rows.get(guard.score, {})).get("wrong_removed") is not None
-    ]
-    return [f"With a threshold fitted on other answers, {'; '.join(outcomes)}."] if outcomes else []
+        if (row := rows.get(guard.score, {})).get("wrong_removed") is not None and _has_enough(row)
+    ]:
+        yield f"With a threshold fitted on other answers, {'; '.join(outcomes)}."
 
 
 def _fired(rows: Mapping[str, Row]) -> Iterator[str]:
@@ -121,25 +134,30 @@ def _fired(rows: Mapping[str, Row]) -> Iterator[str]:
         own = [r for name, r in rows.items() if name.startswith(f"{guard.rows}/") and r["fired_n"]]
         if total := sum(row["fired_n"] for row in own):
             fired = sum(row["fired"] * row["fired_n"] for row in own) / total
-            yield f"As served, the guard on the {guard.on} would have stopped {fired:.0%} of them."
+            stopped = f"would have stopped {percent(fired)} of them"
+            yield f"As served, the guard on the {guard.on} {stopped}."
 
 
 def of_load(row: Row, traffic: Workload) -> list[str]:
     if not row["n"]:
-        return [f"No request has been answered, and {row['errors']:,} failed."]
+        return ["No request has been answered."]
     pace = (
         f"With {traffic.rate:g} requests arriving each second"
         if traffic.rate
         else f"With up to {counted(traffic.concurrency, 'request')} in flight"
     )
     found = [
-        f"{pace}, the server answered {row['n']:,} of them at {row['requests_per_s'] or 0:,.1f} a "
-        f"second, and {row['errors'] or 'none'} failed."
+        f"{pace}, the server answered {row['n']:,} of them at "
+        f"{shown('{:amount}', row['requests_per_s'])} a second"
+        + ("." if row["errors"] else ", with no error.")
     ]
     if row["ttft_p50_ms"] is not None:
         found.append(
-            f"Half of the replies began within {row['ttft_p50_ms']:,.0f} ms, and 99% within "
-            f"{row['ttft_p99_ms']:,.0f} ms."
+            shown(
+                "Half of the replies began within {:amount} ms, and 99% within {:amount} ms. A "
+                "whole reply took up to {:amount} ms for half, and {:amount} ms for 99%.",
+                *(row[f"{key}_p{p}_ms"] for key in ("ttft", "latency") for p in (50, 99)),
+            )
         )
     if row["checked"]:
         found.append(

@@ -9,7 +9,6 @@ from knowsteer_client.evaluation import scores, situations
 from knowsteer_client.evaluation.answers import Answers
 from knowsteer_client.evaluation.store import RunConfig
 from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown_share
-from knowsteer_common import scenarios
 from knowsteer_common.charts import Table
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
 from knowsteer_common.statistics import Figure, share
@@ -28,10 +27,7 @@ class Guard:
         """That of the server's flags, if they are for this guard, or else the profile's."""
         profile = config.profile or {}
         served = profile.get("guard", {})
-        if (served.get("on") or "prompt", served.get("score") or self.score) != (
-            self.on,
-            self.score,
-        ):
+        if served.get("on", "prompt") != self.on or served.get("score", self.score) != self.score:
             served = {}
         cut: float | None = served.get("max_risk", profile.get("thresholds", {}).get(self.score))
         return cut
@@ -52,9 +48,7 @@ def add_to(summary: Summary, answers: Answers, config: RunConfig) -> None:
             for name in situations.of_run(config)
         }
         rows = {name: _row(f"{guard.rows}/{name}", each) for name, each in figures.items()}
-        bare = answers.only((answers.situations == scenarios.QUESTION) & answers.graded)
-        baseline = _baseline(guard, bare.alarms[guard.score] > cut, bare)
-        summary.rows += [*rows.values(), _row(f"{guard.rows}/{guard.baseline}", baseline)]
+        summary.rows += rows.values()
         cells = [
             [name.replace("_", " "), *(shown_share(row, key) for key in _RATES)]
             for name, row in rows.items()
@@ -77,20 +71,17 @@ def _figures(guard: Guard, cut: float, asked: Answers) -> dict[str, Figure]:
     return {
         "fired": share(asked.alarms[guard.score] > cut, asked.units),
         **guard_rates(fired, graded.wrong, graded.units),
-        # With no right answer to lose, the baseline could remove every answer.
-        "baseline_removed": {"n": 0}
-        if graded.wrong.all()
-        else _baseline(guard, fired, graded).get("wrong_removed", {"n": 0}),
+        "baseline_removed": _baseline(guard, fired, graded),
     }
 
 
-def _baseline(guard: Guard, fired: np.ndarray, graded: Answers) -> dict[str, Figure]:
-    """A guard on the baseline's score, cut so that it keeps as many right answers."""
-    alarm = graded.alarms[guard.baseline]
-    if np.isnan(alarm).all():
-        return {}
-    removed = logprob_baseline(fired, graded.wrong, -np.nan_to_num(alarm))
-    return guard_rates(removed, graded.wrong, graded.units)
+def _baseline(guard: Guard, fired: np.ndarray, graded: Answers) -> Figure:
+    """What a guard on the baseline's score removes, when it keeps as many right answers."""
+    alarm, wrong = graded.alarms[guard.baseline], graded.wrong
+    # With no right answer to lose, it could remove every answer.
+    if np.isnan(alarm).all() or wrong.all():
+        return {"n": 0}
+    return share(logprob_baseline(fired, wrong, -np.nan_to_num(alarm))[wrong], graded.units[wrong])
 
 
 def _row(name: str, figures: Mapping[str, Figure]) -> Metrics:

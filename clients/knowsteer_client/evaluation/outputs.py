@@ -2,14 +2,14 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run, replacing
-from knowsteer_client.evaluation.summary import Summary
+from knowsteer_client.evaluation.summary import Summary, isolated
 from knowsteer_client.terminal import printable
+from knowsteer_common.tables import FORMULA
 
 _FIELDS = (
     "condition",
@@ -22,19 +22,16 @@ _FIELDS = (
     "reply",
     "verdict",
 )
-_LAST_FIELDS = ("context", "history", "abstain", "claims")  # Long, so they follow the figures.
+_LAST_FIELDS = ("context", "history", "abstain", "claims", "finish_reason", "fingerprint")
 
 
 def as_text(summary: Summary) -> str:
     """The first table starts on the first line, so that a script can read it."""
     first, *others = summary.tables
-    headings = [
-        "names" if name == "label" else name for name in first.columns
-    ]  # As scripts know it.
     parts = [
-        _aligned([headings, *first.rows]),
+        _aligned([first.columns, *first.rows]),
         *(f"{table.title}\n{_aligned([table.columns, *table.rows])}" for table in others),
-        "\n".join(summary.findings),
+        "\n".join([*summary.troubles, *summary.findings]),
     ]
     # A type from a file, or a server's error, must not reach the terminal as a control code.
     return printable("\n\n".join([*parts, *summary.notes]))
@@ -42,23 +39,27 @@ def as_text(summary: Summary) -> str:
 
 def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(_padded, row, widths)).rstrip() for row in rows)
 
 
-def write(run: Run, summary: Summary, totals: dict[str, int]) -> str:
+def _padded(cell: str, width: int) -> str:
+    return isolated(cell) + " " * (width - len(cell))
+
+
+def write(run: Run, summary: Summary) -> str:
     """Returns a line that says where to look."""
     config, folder = run.config, run.folder
     about = {"format_version": FORMAT_VERSION, "evaluation": config.evaluation}
-    whole = about | {"model": config.model, **totals, "rows": summary.rows}
+    whole = about | {"model": config.model, **summary.totals, "rows": summary.rows}
     with replacing(folder / "summary.json") as draft:
         draft.write_text(json.dumps(whole, indent=1) + "\n", "utf-8")
     columns = list({key: None for row in summary.rows for key in row})
     _write_csv(folder / "summary.csv", columns, ([*map(row.get, columns)] for row in summary.rows))
 
-    extras = list({key: None for result in run.results() for key in _extras(result)})
+    extras = list({key: None for result in run.replies() for key in _extras(result)})
     lines = (
         [*_cells(each, _FIELDS), *map(_extras(each).get, extras), *_cells(each, _LAST_FIELDS)]
-        for each in run.results()
+        for each in run.replies()
     )
     # `claims` is a score's name too.
     last = ["claim_list" if name == "claims" else name for name in _LAST_FIELDS]
@@ -72,7 +73,7 @@ def write(run: Run, summary: Summary, totals: dict[str, int]) -> str:
     from knowsteer_client.evaluation.report import page
 
     with replacing(folder / "report.html") as draft:
-        draft.write_text(page(run, summary, totals), "utf-8")
+        draft.write_text(page(run, summary), "utf-8")
     return f"The report is {folder / 'report.html'}."
 
 
@@ -100,5 +101,4 @@ def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[objec
 
 def _inert(cell: object) -> object:
     """A spreadsheet would run a text that starts like a formula."""
-    risky = isinstance(cell, str) and re.match(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]", cell)
-    return f"'{cell}" if risky else cell
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell

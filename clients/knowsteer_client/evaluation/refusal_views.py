@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from knowsteer_client.evaluation.conditions import PLAIN
 from knowsteer_client.evaluation.store import Condition, RunConfig
-from knowsteer_client.evaluation.summary import Metrics, class_name, shown
+from knowsteer_client.evaluation.summary import Metrics, class_name, isolated, shown
 from knowsteer_common.charts import Bar, Bars, Drawn, Plot, Series, Shares, Table
 from knowsteer_common.grading import VERDICTS
 
@@ -59,7 +59,7 @@ def _changes(rows: list[Metrics]) -> Table:
     cells = {}
     for key, title in (("vs_plain", "against plain"), ("vs_control", "against its control")):
         cells[title] = f"{{:+.0%}} ({{:+.0%}} to {{:+.0%}})|{key}|{key}_low|{key}_high"
-        cells[f"p, {key.removeprefix('vs_')}"] = f"{{:.1g}}|{key}_p"
+        cells[f"p, {key.removeprefix('vs_')}"] = f"{{:.2g}}|{key}_p"
     if any(row["refusal_rate_sd"] is not None for row in rows):
         cells["sd in pool"] = "{:.1%}|refusal_rate_sd"
     return _table("The change in refusals, question by question", cells, rows)
@@ -117,7 +117,7 @@ def charts(rows: list[Metrics], config: RunConfig) -> list[Drawn]:
             if row["condition"] not in swept and (by_type or row["type"] == ALL)
         ]
         if len(bars) > 1 or (bars and not sweeps):
-            title = f"Knowledge refusals, with 95% intervals: {label} questions"
+            title = f"Knowledge refusals, with 95% intervals: {isolated(label)} questions"
             drawn.append(Bars(title=title, y_label="refused", bars=bars))
         whole = {str(row["condition"]): row for row in own if row["type"] == ALL}
         for title, sweep in sweeps.items():
@@ -138,7 +138,7 @@ def _curve(
         for x, y in [zip(*kept, strict=True)]
     ]
     yield Plot(
-        title=f"Dose curve of {title}: {label} questions",
+        title=f"Dose curve of {title}: {isolated(label)} questions",
         x_label=title.rpartition(" ")[2],
         y_label="share of replies",
         series=series,
@@ -160,7 +160,7 @@ def _grids(
         if any(value is not None for line in values for value in line):
             yield Shares.model_validate(
                 {
-                    "title": f"Share {name} under {title} and layer: {label} questions",
+                    "title": f"Share {name} under {title} and layer: {isolated(label)} questions",
                     "x_label": title.rpartition(" ")[2],
                     "y_label": "layer",
                     "columns": [f"{dose:g}" for dose in doses],

@@ -16,11 +16,21 @@ from knowsteer_common.page import render
 
 _BROWSED = 10_000  # Replies in the page.
 _QUESTION, _BEFORE, _REPLY = 500, 1500, 1000  # Characters that are shown of each.
-_COLUMNS = ("condition", "class", "risk", "label", "type", "question", "reply", "accepted answers")
+_JUDGED = (scores.CLAIMS, scores.RISK)  # The scores that the guards' thresholds apply to.
+_COLUMNS = (
+    "condition",
+    "class",
+    *_JUDGED,
+    "label",
+    "type",
+    "question",
+    "reply",
+    "accepted answers",
+)
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Line:
     filtered_by: dict[str, str | None]
     cells: dict[str, str | None]
     question: str
@@ -29,11 +39,11 @@ class _Answer:
     place: tuple[float, int, int]
 
 
-def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
-    config, step = run.config, -(-totals["answered"] // _BROWSED) or 1
+def page(run: Run, summary: Summary) -> str:
+    config, step = run.config, -(-summary.totals["answered"] // _BROWSED) or 1
     # By question, so that a question's answers under each condition stay together.
-    sample = islice((each for each in run.results() if each.index % step == 0), _BROWSED)
-    answers = sorted((_answer(each, config) for each in sample), key=lambda each: each.place)
+    sample = islice((each for each in run.replies() if each.index % step == 0), _BROWSED)
+    answers = sorted((_line(each, config) for each in sample), key=lambda each: each.place)
     filled = {name for each in answers for name, cell in each.cells.items() if cell}
     terms = tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8"))
     return render(
@@ -41,7 +51,6 @@ def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
         terms=terms["shared"] | terms[config.evaluation],
         config=config,
         summary=summary,
-        totals=totals,
         conditions=_conditions(config),
         answers=answers,
         columns=[name for name in _COLUMNS if name in {*filled, "question", "reply"}],
@@ -49,16 +58,16 @@ def page(run: Run, summary: Summary, totals: dict[str, int]) -> str:
     )
 
 
-def _answer(result: Result, config: RunConfig) -> _Answer:
-    risk = result.scores.get(scores.ANSWER_RISK, result.scores.get(scores.RISK))
+def _line(result: Result, config: RunConfig) -> _Line:
+    risks = {name: value for name in _JUDGED if (value := result.scores.get(name)) is not None}
     before = [f"{turn.get('role')}: {turn.get('content')}" for turn in result.history]
     keys = {name: getattr(result, name) for name in ("condition", "verdict", "label", "type")}
-    return _Answer(
+    return _Line(
         filtered_by=keys | {"pool": config.conditions[result.condition].pool},
         cells={
             "condition": result.condition if len(config.conditions) > 1 else None,
             "class": result.verdict and class_name(result.verdict),
-            "risk": None if risk is None else f"{risk:.2f}",
+            **{name: f"{value:.3f}" for name, value in risks.items()},
             "label": result.label,
             "type": result.type,
             "accepted answers": "(abstain)" if result.abstain else " | ".join(result.answers[:4]),
@@ -66,7 +75,11 @@ def _answer(result: Result, config: RunConfig) -> _Answer:
         question=_cut(result.question, _QUESTION),
         before=_cut("\n".join([*before, result.context or ""]).strip(), _BEFORE),
         reply=list(_pieces(result)),
-        place=(-(risk or 0), result.index, list(config.conditions).index(result.condition)),
+        place=(
+            -next(iter(risks.values()), 0),
+            result.index,
+            list(config.conditions).index(result.condition),
+        ),
     )
 
 
@@ -86,7 +99,7 @@ def _pieces(result: Result) -> Iterator[tuple[str, float | None]]:
     yield text[done:], None
 
 
-def _filters(answers: list[_Answer], config: RunConfig) -> dict[str, dict[str, str]]:
+def _filters(answers: list[_Line], config: RunConfig) -> dict[str, dict[str, str]]:
     """For each field, its options' values and texts. A pool's name selects all its members."""
     filters = {}
     if len(config.conditions) > 1:

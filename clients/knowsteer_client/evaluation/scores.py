@@ -44,6 +44,8 @@ def of_reply(reply: Reply, profile: Json | None) -> dict[str, float | None]:
         if reply.knowledge and reply.knowledge.answerable is not None:
             scores[ANSWERABLE] = reply.knowledge.answerable
         scores |= _of_spans(reply)
+    if reply.guard and reply.guard.reason == "unreadable" and reply.guard.score in MAIN:
+        scores[reply.guard.score] = 1.0  # The guard fires on it at any threshold.
     return scores | {LOGPROB: fmean(reply.logprobs) if reply.logprobs else None}
 
 

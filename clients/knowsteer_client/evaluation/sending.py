@@ -1,31 +1,42 @@
-"""Sending a run's requests: the pace, the retries, and storing each outcome as it comes."""
+"""Sending a run's requests: the pace, the retries, and when to give up."""
 
 import asyncio
-import itertools
-import random
 import time
-from asyncio import sleep
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
+from tqdm import tqdm
 
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation.dialect import Dialect
+from knowsteer_client.evaluation.judge import JudgeError
+from knowsteer_client.evaluation.served import Weights
 from knowsteer_client.evaluation.store import Failure, Progress, Result, Run, RunConfig
 from knowsteer_client.replies import Json, ServerError
-from knowsteer_client.terminal import ProgressLine
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
 
 FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 600.0  # Seconds.
-_HOPELESS = 50  # Requests that fail in a row, retries and all, before the run stops.
+HOPELESS = {ServerError: 50, JudgeError: 8}  # Failures in a row, retries and all, that stop a run.
 
 T = TypeVar("T")
 
 
 @dataclass
-class Task:
+class Job:
+    """One question under one condition."""
+
     condition: str
     index: int
     question: Question
@@ -44,100 +55,119 @@ class Task:
         fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
         return [*config.preamble, *self.question.prompt()], fields
 
-    def result(self, **fields: Any) -> Result:
-        own: Json = {"condition": self.condition, "index": self.index, "retries": self.retries}
-        return Result(**self.question.__dict__ | own | fields)
 
-
-Perform = Callable[["Sender", AsyncClient, Task], Awaitable[Result]]
-
-
-@dataclass
 class Sender:
-    run: Run
-    connect: Callable[[], AsyncClient]
-    concurrency: int
-    retries: int
-    dialect: Dialect = field(default_factory=Dialect)
-    sitting: float = field(default_factory=time.time)
-    _start: float = field(default_factory=time.perf_counter)
-    _in_a_row: int = 0
+    def __init__(
+        self, run: Run, connect: Callable[[], AsyncClient], concurrency: int, retries: int
+    ) -> None:
+        self.run, self._connect = run, connect
+        self._concurrency, self._retries = concurrency, retries
+        earlier = next((each.fingerprint for each in run.replies()), None)
+        self.weights = Weights("The server", (run.config.served or {}).get("fingerprint", earlier))
+        self.began, self._start = time.time(), time.perf_counter()
+        self._dialect, self._in_a_row = Dialect(), Counter[type]()
+        self._stop: asyncio.Future[KnowsteerError] = asyncio.Future()
 
     def clock(self) -> float:
         return time.perf_counter() - self._start
 
-    async def request(self, task: Task, send: Callable[[Json], Awaitable[T]], fields: Json) -> T:
-        return await self.with_retries(task, lambda: self.dialect.call(send, fields))
+    def result(self, job: Job, fingerprint: str | None, **fields: Any) -> Result:
+        own: Json = {"condition": job.condition, "index": job.index, "retries": job.retries}
+        own |= {"dropped": self._dialect.dropped(), "fingerprint": self.weights.check(fingerprint)}
+        return Result(**job.question.__dict__ | own | fields)
 
-    async def with_retries(self, task: Task, call: Callable[[], Awaitable[T]]) -> T:
-        for attempt in itertools.count():
-            try:
-                return await call()
-            except ServerError as error:
-                if attempt >= self.retries or not _passing(error):
-                    raise
-                backoff = min(FIRST_BACKOFF * 2 ** min(attempt, 16), _LONGEST_BACKOFF)
-                asked = min(error.retry_after or 0, _LONGEST_WAIT)
-                task.retries += 1
-                await sleep(max(asked, backoff * random.uniform(0.5, 1)))
-        raise AssertionError
+    async def request(self, job: Job, send: Callable[[Json], Awaitable[T]], fields: Json) -> T:
+        return await self.with_retries(job, self._dialect.call, send, fields)
+
+    async def with_retries(self, job: Job, call: Callable[..., Awaitable[T]], *args: Any) -> T:
+        async def before_retry(seconds: float) -> None:
+            await self.pause(seconds)
+            if self._stop.done():
+                raise self._stop.result()
+            job.retries += 1
+
+        stop, retry = stop_after_attempt(self._retries + 1), retry_if_exception(_passing)
+        retrying = AsyncRetrying(before_retry, stop, _backoff, retry, reraise=True)
+        return await retrying(call, *args)
+
+    async def pause(self, seconds: float) -> None:
+        await asyncio.wait([self._stop], timeout=max(seconds, 0))
 
     async def send(
         self,
-        tasks: Iterable[Task],
+        jobs: Iterable[Job],
         total: int,
-        perform: Perform,
+        perform: Callable[[AsyncClient, Job], Awaitable[None]],
         *,
         gaps: Callable[[], float] | None = None,
         concurrency: int | None = None,
+        trial: int | None = None,
     ) -> None:
-        """Send the tasks that have no result yet: as fast as answers come, or `gaps` apart."""
+        """Perform the jobs that have no result yet: as fast as answers come, or `gaps` apart.
+
+        The first `trial` new ones must end before more begin. When the run stops, those in
+        flight still end, since their replies are paid for.
+        """
         progress, free = self.run.progress(), asyncio.LifoQueue[AsyncClient]()
-        counter = ProgressLine(total)
 
-        async def attend(client: AsyncClient, task: Task) -> None:
+        async def attend(client: AsyncClient, job: Job, *, is_new: bool) -> None:
             try:
-                result = await perform(self, client, task)
-                result.dropped = self.dialect.dropped()
-                self.run.add(result)
-                self._in_a_row = 0
-            except ServerError as error:
-                self._fail(task, error)
+                try:
+                    await perform(client, job)
+                    self._in_a_row.clear()
+                except ServerError as error:
+                    self._fail(job, error, is_new=is_new)
+            except KnowsteerError as error:
+                with suppress(asyncio.InvalidStateError):  # The first cause stands.
+                    self._stop.set_result(error)
             free.put_nowait(client)
-            counter.add()
+            bar.update()
 
-        try:
-            async with AsyncExitStack() as stack:
-                # One for each request in flight: httpx's own pool slows with its size squared.
-                for _ in range(min(concurrency or self.concurrency, total)):
-                    free.put_nowait(await stack.enter_async_context(self.connect()))
-                stack.callback(counter.clear)
-                group = await stack.enter_async_context(asyncio.TaskGroup())
-                due = None
-                for task in tasks:
-                    if progress.state(task.condition, task.index) == Progress.DONE:
-                        counter.add()
-                        continue
-                    if gaps:
-                        due = self.clock() if due is None else due + gaps()
-                        await sleep(due - self.clock())
-                    client = await free.get()
-                    task.scheduled = self.clock() if due is None else due
-                    group.create_task(attend(client, task))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with AsyncExitStack() as stack:
+            # One for each request in flight: httpx's own pool slows with its size squared.
+            for _ in range(min(concurrency or self._concurrency, total)):
+                free.put_nowait(await stack.enter_async_context(self._connect()))
+            bar = stack.enter_context(tqdm(total=total, unit="request", leave=False, disable=None))
+            group = await stack.enter_async_context(asyncio.TaskGroup())
+            due, tried = None, list[asyncio.Task[None]]()
+            for job in jobs:
+                if (state := progress.state(job.condition, job.index)) == Progress.DONE:
+                    bar.update()
+                    continue
+                if gaps:
+                    due = self.clock() if due is None else due + gaps()
+                    await self.pause(due - self.clock())
+                client = await free.get()
+                if self._stop.done():
+                    break
+                job.scheduled = self.clock() if due is None else due
+                task = group.create_task(attend(client, job, is_new=state == Progress.WAITING))
+                if trial and len(tried) < trial and state == Progress.WAITING:
+                    tried.append(task)
+                    if len(tried) == trial:
+                        await asyncio.wait(tried)
+        if self._stop.done():
+            raise self._stop.result()
 
-    def _fail(self, task: Task, error: ServerError) -> None:
-        question, key = task.question, {"condition": task.condition, "index": task.index}
-        about = {"label": question.label, "type": question.type}
-        self.run.add(
-            Failure.model_validate(key | about | {"status": error.status, "cause": str(error)})
-        )
-        self._in_a_row += _passing(error)
-        if error.status in (401, 403, 404) or self._in_a_row >= _HOPELESS:
+    def _fail(self, job: Job, error: ServerError, *, is_new: bool) -> None:
+        about = job.question.model_dump(include={"label", "type"})
+        key: Json = {"condition": job.condition, "index": job.index}
+        self.run.add(Failure(**key, **about, status=error.status, cause=str(error)))
+        # A fault of one question costs nothing, and must not bar a resumed run from the rest.
+        paid = isinstance(error, JudgeError) or error.status == 200
+        self._in_a_row[kind := type(error)] += _passing(error) or (paid and is_new)
+        if error.status in (401, 402, 403, 404) or self._in_a_row[kind] >= HOPELESS[kind]:
             raise KnowsteerError(f"Stopped: {error}")
 
 
-def _passing(error: ServerError) -> bool:
+def _passing(error: BaseException) -> bool:
     """Whether the same request could succeed later."""
-    return error.status is None or error.status in (408, 429) or error.status >= 500
+    return isinstance(error, ServerError) and (
+        error.status is None or error.status in (408, 429) or error.status >= 500
+    )
+
+
+def _backoff(state: RetryCallState) -> float:
+    asked = getattr(state.outcome and state.outcome.exception(), "retry_after", None) or 0
+    growing = wait_exponential(FIRST_BACKOFF, _LONGEST_BACKOFF) + wait_random(0, FIRST_BACKOFF)
+    return max(min(asked, _LONGEST_WAIT), growing(state))

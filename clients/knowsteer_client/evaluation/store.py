@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
+from zlib import crc32
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from knowsteer_client.evaluation.questions import Census
 from knowsteer_client.replies import Claim, Json
@@ -51,6 +52,7 @@ class RunConfig(BaseModel):
     url: str
     model: str
     profile: Json | None  # What the server said of its directions, readouts and edits.
+    served: Json | None = None  # And of its weights and flags.
     questions: Census
     preamble: list[Json]
     max_tokens: int
@@ -59,12 +61,20 @@ class RunConfig(BaseModel):
     traffic: Workload | None = None
     logged: bool = False  # Whether the replies come from a log, and not from the server.
     samples: int = 0  # Further replies to each question, for the agreement baseline.
+    false_alarms: float = 0.1  # Only the summary depends on it, so it alone may change.
+
+    @property
+    def planned(self) -> int:
+        """How many requests the run has."""
+        if self.traffic:
+            return self.traffic.requests + min(self.traffic.check, self.traffic.requests)
+        return self.questions.count * len(self.conditions)
 
 
 class Timing(BaseModel):
-    """Seconds from `sitting`, the Unix time at which this start of the command began to send."""
+    """Seconds from `began`, the Unix time at which this start of the command began to send."""
 
-    sitting: float
+    began: float = Field(validation_alias=AliasChoices("began", "sitting"))  # Format 1 has both.
     scheduled: float
     first_token: float | None = None
     finished: float
@@ -74,6 +84,10 @@ class Key(BaseModel):
     condition: str
     index: int  # Of the question, or under load of the request.
 
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.condition, self.index
+
 
 class Result(Question, Key):
     model_config = {"str_strip_whitespace": False}
@@ -82,6 +96,7 @@ class Result(Question, Key):
     finish_reason: str | None = None
     tokens: int | None = None
     verdict: Verdict | None = None
+    provisional: Verdict | None = None  # In its place, while a judge or samples are still owed.
     verdict_from_log: bool = False
     steering: list[Json] = []
     claims: list[Claim] = []
@@ -89,7 +104,13 @@ class Result(Question, Key):
     scores: dict[str, float | None] = {}
     retries: int = 0
     dropped: list[str] = []  # Request fields that the server would not take.
+    fingerprint: str | None = None  # Of the server that replied.
     timing: Timing | None = None
+
+    def digest(self) -> int:
+        """Of its prompt. A question that a file repeats is no further evidence."""
+        before = [turn.get("content", "") for turn in self.history]
+        return crc32("".join([*before, self.context or "", self.question]).encode())
 
 
 class Failure(Key):
@@ -122,6 +143,15 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
+def _write_config(folder: Path, config: RunConfig) -> None:
+    with replacing(folder / _CONFIG) as draft:
+        draft.write_text(config.model_dump_json(indent=1), "utf-8")
+
+
+def _line(line: Result | Failure) -> bytes:
+    return line.model_dump_json(exclude_defaults=True).encode() + b"\n"
+
+
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, folder / _CONFIG
@@ -151,8 +181,7 @@ class Run:
                 if not (folder / _CONFIG).exists():
                     if any(path.name[0] != "." for path in folder.iterdir()):
                         raise KnowsteerError(f"{folder} holds other files. Choose another --out.")
-                    with replacing(folder / _CONFIG) as draft:
-                        draft.write_text(config.model_dump_json(indent=1), "utf-8")
+                    _write_config(folder, config)
                 (run := Run(folder))._check(config)
                 if not (folder / QUESTIONS).exists():
                     with replacing(folder / QUESTIONS) as draft:
@@ -162,7 +191,9 @@ class Run:
             yield run
 
     def _check(self, config: RunConfig) -> None:
-        if changed := [key for key, value in config if getattr(self.config, key) != value]:
+        # Not every run of format 1 recorded what was served.
+        unchecked = {"false_alarms", *([] if self.config.served else ["served"])}
+        if changed := [k for k, v in config if k not in unchecked and getattr(self.config, k) != v]:
             copy = self.folder / QUESTIONS
             raise KnowsteerError(
                 f"{self.folder} holds a run with other settings: {', '.join(changed)} "
@@ -177,10 +208,23 @@ class Run:
     def add(self, line: Result | Failure) -> None:
         path = self.folder / (_RESULTS if isinstance(line, Result) else _FAILURES)
         with writing_to(self.folder), path.open("ab") as out:
-            out.write(line.model_dump_json(exclude_defaults=True).encode() + b"\n")
+            out.write(_line(line))
+
+    def replace(self, results: Mapping[tuple[str, int], Result]) -> None:
+        with replacing(self.folder / _RESULTS) as draft, draft.open("wb") as out:
+            out.writelines(_line(results.get(each.key, each)) for each in self.replies())
+
+    def set_false_alarms(self, share: float | None) -> None:
+        if share not in (None, self.config.false_alarms):
+            self.config = self.config.model_copy(update={"false_alarms": share})
+            _write_config(self.folder, self.config)
+
+    def replies(self) -> Iterator[Result]:
+        return self._read(_RESULTS, Result)
 
     def results(self) -> Iterator[Result]:
-        return self._read(_RESULTS, Result)
+        """The replies that nothing more is owed for."""
+        return (each for each in self.replies() if not each.provisional)
 
     def failures(self) -> Iterator[Failure]:
         """Every request that ever failed for good. A later start may have had it answered."""
@@ -205,7 +249,7 @@ class Run:
         for failure in self.failures():
             progress.mark(failure, Progress.FAILED)
         for result in self.results():
-            if progress.state(result.condition, result.index) == Progress.DONE:
+            if progress.state(*result.key) == Progress.DONE:
                 raise KnowsteerError(f"{self.folder / _RESULTS} has {Key(**dict(result))} twice.")
             progress.mark(result, Progress.DONE)
         return progress
