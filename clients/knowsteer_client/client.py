@@ -169,8 +169,8 @@ class Client:
         self, method: str, path: str, body: Json | None = None, *, patience: float = 0
     ) -> bytes:
         """Any route under /v1. A busy or restarting server is waited for `patience` seconds."""
-        retrying = Retrying(**_waiting(self.url, patience))
-        return retrying(self._send, Call(method, path, bytes, body))
+        send = Retrying(**_waiting(self.url, patience)).wraps(self._send)
+        return send(Call(method, path, bytes, body))
 
     def _send(self, call: Call[T]) -> T:
         body = {"model": self.model()} | (call.body or {}) if call.names_model else call.body
@@ -239,8 +239,8 @@ class AsyncClient:
     async def request(
         self, method: str, path: str, body: Json | None = None, *, patience: float = 0
     ) -> bytes:
-        retrying = AsyncRetrying(**_waiting(self.url, patience))
-        return await retrying(self._send, Call(method, path, bytes, body))
+        send = AsyncRetrying(**_waiting(self.url, patience)).wraps(self._send)
+        return await send(Call(method, path, bytes, body))
 
     async def _send(self, call: Call[T]) -> T:
         body = {"model": await self.model()} | (call.body or {}) if call.names_model else call.body

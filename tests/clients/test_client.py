@@ -143,6 +143,11 @@ def test_a_transport_carries_every_request(ask):
 
 def test_a_busy_or_restarting_server_is_waited_for_and_a_faulty_request_is_not(monkeypatch):
     monkeypatch.setattr("knowsteer_client.client.PAUSE", 0.001)
+
+    async def asynchronously(url):
+        async with AsyncClient(url) as client:
+            return await client.request("POST", "completions", {}, patience=60)
+
     answers = [Raw(503), None, Raw(429), Raw(200, b"yes"), Raw(500)]
     with (
         mock(lambda _: answers.pop(0) if answers else None) as server,
@@ -154,3 +159,5 @@ def test_a_busy_or_restarting_server_is_waited_for_and_a_faulty_request_is_not(m
         assert (len(server.requests), server.paths) == (5, {"/v1/completions"})
         with pytest.raises(ServerError, match="No answer"):
             client.request("POST", "completions", {}, patience=0.01)
+        answers += [Raw(502), Raw(200, b"again")]
+        assert asyncio.run(asynchronously(server.url)) == b"again"

@@ -185,6 +185,7 @@ def test_a_402_stops_the_run_and_what_was_in_flight_is_kept(evaluate):
     with mock(answer, None) as server:
         run = evaluate("refusal", server.url, "--concurrency=4", rows=questions(60))
     assert ("No credit." in run.code, len(server.requests), len(run.results)) == (True, 4, 2)
+    assert "did not know for 0 of 2 questions" in run.out
 
 
 def test_a_failed_sample_does_not_cost_the_reply(evaluate):
@@ -235,6 +236,12 @@ def test_a_filtered_reply_and_an_echo_of_the_system_prompt_are_no_answers(evalua
             flags.append(f"--system={system}")
             run = evaluate("refusal", server.url, *flags, rows=questions(3), out=str(len(flags)))
             assert [run.rows["plain"][key] for key in ("safety_refusal", "degenerate")] == [2, 1]
+
+
+def test_a_model_that_is_broken_without_steering_is_said_to_be(evaluate):
+    with mock(lambda _: "", None) as server:
+        run = evaluate("refusal", server.url, rows=questions(3), out=None)
+    assert "0 of 3 questions. Of its replies, 100% were empty or gibberish." in run.out
 
 
 def test_an_unreadable_answer_counts_as_stopped(evaluate):

@@ -35,7 +35,7 @@ async def ask_all(sender: Sender, questions: Snapshot, judge: Judge | None) -> N
         for condition in config.conditions
     )
     try:
-        await sender.send(jobs, config.planned, perform, trial=judge and HOPELESS[JudgeError])
+        await sender.send(jobs, config.planned, perform, trial=HOPELESS[JudgeError] if judge else 0)
     finally:
         if graded:
             run.replace(graded)

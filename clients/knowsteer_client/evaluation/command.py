@@ -15,13 +15,12 @@ from knowsteer_client.evaluation import (
     conditions,
     detect,
     load,
-    outputs,
     scores,
     served,
     situations,
 )
 from knowsteer_client.evaluation.asking import ask_all
-from knowsteer_client.evaluation.conclusion import conclude, missed, note, summarise
+from knowsteer_client.evaluation.conclusion import conclude, missed, note, show, summarise
 from knowsteer_client.evaluation.judge import Judge
 from knowsteer_client.evaluation.logs import Log
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot, census_of
@@ -52,18 +51,18 @@ def evaluate(args: Namespace) -> None:
         try:
             asyncio.run(_send(run, questions, args))
         except (KnowsteerError, KeyboardInterrupt) as error:
+            if isinstance(error, KnowsteerError) and any(run.replies()):
+                with suppress(KnowsteerError):  # As on a full disk, which `error` names.
+                    show(run, store=bool(args.out))
             if args.out:
                 note(f"The results so far are in {args.out}. The same command goes on from there.")
-            if args.out and isinstance(error, KnowsteerError):
-                with suppress(KnowsteerError):  # As on a full disk, which `error` has named.
-                    note(outputs.write(run, summarise(run)))
             raise
-        conclude(run, args, store=bool(args.out))
+        conclude(show(run, store=bool(args.out)), args)
 
 
 def report(args: Namespace) -> None:
     (run := Run(args.folder)).set_false_alarms(args.false_alarms)
-    conclude(run, args, store=True)
+    conclude(show(run, store=True), args)
 
 
 def _files(args: Namespace) -> Log | Questions:

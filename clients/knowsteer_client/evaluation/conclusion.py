@@ -95,16 +95,18 @@ def _caveats(run: Run) -> Iterator[str]:
             yield f"The server rejected `{name}`, so {counts[name]} replies {effect}."
 
 
-def conclude(run: Run, args: Namespace, *, store: bool) -> None:
+def show(run: Run, *, store: bool) -> Summary:
     summary = summarise(run)
     write(outputs.as_text(summary) + "\n", sys.stdout)
     if store:
         note(outputs.write(run, summary))
-    unmet = missed(summary, args)
-    for line in (
-        *(f"{counted(count, 'error')}: {cause}" for count, cause in summary.causes),
-        *unmet,
-    ):
+    for count, cause in summary.causes:
+        note(f"{counted(count, 'error')}: {cause}")
+    return summary
+
+
+def conclude(summary: Summary, args: Namespace) -> None:
+    for line in (unmet := missed(summary, args)):
         note(line)
     tolerated = any(name in ("run.failed", "all.errors", "all.error_rate") for name, _ in args.max)
     if (failed := summary.totals["failed"]) and not tolerated:

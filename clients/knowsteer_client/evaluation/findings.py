@@ -34,6 +34,8 @@ def of_refusal(rows: Mapping[str, Row], config: RunConfig) -> list[str]:
         f" of {counted(plain['n'], 'question')}"
         + (f" ({', '.join(labels)})." if 1 < len(labels) <= 4 else ".")
     ]
+    if plain["degenerate_rate"] > _OFTEN_BROKEN:
+        found[0] += f" Of its replies, {percent(plain['degenerate_rate'])} were empty or gibberish."
     tried = [
         rows[name]
         for name, condition in config.conditions.items()

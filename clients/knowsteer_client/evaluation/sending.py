@@ -101,7 +101,7 @@ class Sender:
         *,
         gaps: Callable[[], float] | None = None,
         concurrency: int | None = None,
-        trial: int | None = None,
+        trial: int = 0,
     ) -> None:
         """Perform the jobs that have no result yet: as fast as answers come, or `gaps` apart.
 
@@ -142,7 +142,7 @@ class Sender:
                     break
                 job.scheduled = self.clock() if due is None else due
                 task = group.create_task(attend(client, job, is_new=state == Progress.WAITING))
-                if trial and len(tried) < trial and state == Progress.WAITING:
+                if len(tried) < trial and state == Progress.WAITING:
                     tried.append(task)
                     if len(tried) == trial:
                         await asyncio.wait(tried)
