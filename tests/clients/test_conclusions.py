@@ -294,3 +294,14 @@ def test_an_arabic_label_leaves_the_numbers_beside_it_in_order(evaluate):
         page.goto((run.folder / "report.html").as_uri())
         found = page.locator(".findings p").first.evaluate(places)
     assert (len(found), (np.diff(found) > 0).all()) == (6, True)
+
+
+@pytest.mark.parametrize("kind", ["refusal", "load", "log"])
+def test_a_real_servers_replies_carry_what_it_says_it_serves(evaluate, real, tmp_path, kind):
+    (log := tmp_path / "log.csv").write_text("question,reply\nWho?,Ann.\n")
+    flags = [f"--log={log}"] if kind == "log" else ["--limit=2", *FLAGS[kind]]
+    run = evaluate(
+        kind.replace("log", "detect"), real, "--api-key=sesame", "--max-tokens=2", *flags
+    )
+    served = json.loads((run.folder / "run.json").read_text())["served"]
+    assert (run.code, {each["fingerprint"] for each in run.results}) == (0, {served["fingerprint"]})
