@@ -28,9 +28,12 @@ class Entity(BaseModel):
 
 def read_entities(path: Path, limit: int | None = None) -> Iterator[Entity]:
     rows = tables.rows(path, {"type", "name"}.issubset, "the columns type and name")
+    place = None
     for place, row in islice(rows, limit):
         with tables.located(place):
             yield Entity.model_validate(attributes_of(row))
+    if place is None:
+        raise KnowsteerError(f"{path} has no rows.")
 
 
 def attributes_of(row: dict[str, Any]) -> dict[str, Any]:

@@ -27,14 +27,16 @@ _UNITS = {"degrees", "percent"}
 @lru_cache(maxsize=4096)
 def normal_form(text: str) -> str:
     """Lower-case ASCII words, a space apart. Numbers are digits, and a date is `12 march 1987`."""
-    text = " ".join(text.lower().split())
-    for sign, word in _SIGNS.items():
-        text = text.replace(sign, word)
-    if not text.isascii():
-        text = anyascii("".join(map(_spaced, text))).lower()
-    words = TOKEN.finditer(quantities.in_figures(re.sub(r"'s\b", "s", text)))
+    words = TOKEN.finditer(quantities.in_figures(re.sub(r"'s\b", "s", _ascii(text))))
     plain = (f"{Number.of(w).value.normalize():f}" if w["number"] else w[0] for w in words)
     return " ".join(word for word in plain if word != "the")
+
+
+def _ascii(text: str) -> str:
+    text = text.lower()
+    for sign, word in _SIGNS.items():
+        text = text.replace(sign, word)
+    return text if text.isascii() else anyascii("".join(map(_spaced, text))).lower()
 
 
 def _spaced(character: str) -> str:
@@ -59,7 +61,9 @@ def says(text: str, answer: str, *, question: str = "", entity: str | None = Non
     forms = map(normal_form, quantities.in_each_century(answer))
     if any(_has_phrase(said, form) or _has_words(said, form) for form in forms):
         return True
-    return is_number(wanted.removesuffix(" percent")) and _has_amount(text, answer, question)
+    return is_number(wanted.removesuffix(" percent")) and _has_amount(
+        *map(_ascii, (text, answer, question))
+    )
 
 
 def _has_amount(text: str, answer: str, question: str) -> bool:

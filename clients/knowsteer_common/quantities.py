@@ -48,19 +48,21 @@ class Number(NamedTuple):
     def value(self) -> Decimal:
         return self.digits * self.scale
 
+    @property
+    def whole(self) -> bool:
+        return self.digits == int(self.digits)
+
     def agrees_with(self, said: "Number") -> bool:
         """Whether the two are equal, or one with three digits or more is the other rounded."""
         one, other = self._beside(said), said._beside(self)
         coarser = max(one, other, key=Number._step)
         # Whoever accepts 0.02 has chosen how far to round.
-        may_round = len(coarser.digits.as_tuple().digits) >= 3 or (
-            coarser is one and one.digits % 1
-        )
+        may_round = len(coarser.digits.as_tuple().digits) >= 3 or (coarser is one and not one.whole)
         return abs(one.value - other.value) <= (coarser._step() / 2 if may_round else 0)
 
     def _beside(self, other: "Number") -> "Number":
         """65.4% is 0.654, but 100% is seldom meant as 1."""
-        as_share = self.percent and not other.percent and other.digits % 1 != 0
+        as_share = self.percent and not other.percent and not other.whole
         return Number(self.digits.scaleb(-2)) if as_share else self
 
     def _step(self) -> Decimal:

@@ -299,6 +299,16 @@ def test_an_amount_passes_in_any_scale_and_rounded(question, answer, right, wron
     assert not holds_answer(wrong, [answer], question=question)
 
 
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"19.,-%$ \ud800", "0" * 24, "e+99", "bn", " trillion"])).map("".join)
+)
+def test_any_figure_is_compared_without_an_error(text):
+    assert holds_answer(f"{text} or 65.4%", ["0.654"], question=text)
+    assert holds_answer(f"7{text}", [f"7{text}"])
+    assert holds_answer("65.4%", [f"7{text}"]) is False
+
+
 @pytest.mark.parametrize("accepted", ["%d-%b-%y", "%-m/%-d/%y", "%d.%m.%y"])
 @pytest.mark.parametrize("day", [date(2019, 11, 23), date(1919, 3, 4), date(1887, 1, 2)])
 def test_a_year_of_two_digits_is_of_any_recent_century(accepted, day):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions, census_of
+from knowsteer_common.entities import read_entities
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
 
@@ -151,6 +152,17 @@ def test_popqa_and_entity_rows(read):
         ("What is the page count of the book Emma?", ["474"]),
     ]
     assert read("a.csv", "type,name,author,pages\nbook,Emma,A,474\n") == [second]
+
+
+def test_entities_are_read_from_any_format(tmp_path):
+    entity = {"type": "book", "name": "Emma", "attributes": {"author": ["A"], "pages": ["474"]}}
+    (tmp_path / "a.json").write_text(json.dumps([entity, {"name": "Past the limit"}]))
+    (tmp_path / "a.csv").write_text("type,name,author,pages\nbook,Emma,A,474\n")
+    for name in ("a.json", "a.csv"):
+        assert [each.model_dump() for each in read_entities(tmp_path / name, 1)] == [entity]
+    (tmp_path / "a.csv").write_text("type,name,author,pages\n")
+    with pytest.raises(KnowsteerError, match="has no rows"):
+        list(read_entities(tmp_path / "a.csv"))
 
 
 def test_the_built_in_questions():
