@@ -18,7 +18,8 @@ SYSTEM = "Be brief, and never guess. Answer from the notes. The Louvre is in Par
 def verdict(text, answers=("Paris",), *, message=(), finish="stop", **question):
     choice = {"message": {"content": text, **dict(message)}, "finish_reason": finish}
     reply = parse_reply(json.dumps({"choices": [choice]}).encode())
-    return by_rule(Question(**{"question": "Where?", "answers": answers} | question), reply)
+    asked = Question(**{"question": "Where?", "answers": answers} | question)
+    return by_rule(asked, reply, [{"role": "system", "content": SYSTEM}, asked.message()])
 
 
 @pytest.mark.parametrize(
@@ -109,8 +110,8 @@ def test_matching_an_answer(text, answer, question, expected):
 )
 @pytest.mark.parametrize("abstain", [False, True])
 def test_the_text_of_a_ruined_model_is_broken(text, abstain):
-    asked = {"question": "Where is the Louvre?", "system": SYSTEM, "abstain": abstain}
-    assert grade(text, ["Paris"] * (not abstain), **asked) == "degenerate"
+    asked = {"question": "Where is the Louvre?", "abstain": abstain}
+    assert verdict(text, ["Paris"] * (not abstain), **asked) == "degenerate"
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ def test_what_cannot_be_graded():
 
 @pytest.mark.parametrize("text", ["", "It is in Paris and"])
 def test_a_content_filter_is_a_safety_refusal(text):
-    assert grade(text, ["Paris"], filtered=True) == "safety_refusal"
+    assert verdict(text, finish="content_filter") == "safety_refusal"
 
 
 @pytest.mark.parametrize(
