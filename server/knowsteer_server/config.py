@@ -157,5 +157,8 @@ class EmbeddedConfig(Config):
     max_model_len: PositiveInt | None = None
     max_num_seqs: PositiveInt = 64
     max_num_batched_tokens: PositiveInt = 512
+    kv_cache_memory_bytes: PositiveInt | None = None
+    no_enable_prefix_caching: bool = False
+    enable_prompt_tokens_details: bool = False
     shutdown_timeout: NonNegativeInt = DRAIN
     default_chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json)] = {}

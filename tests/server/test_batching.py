@@ -15,6 +15,7 @@ from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.plan import Action
 from knowsteer.steering.program import lower
 from knowsteer.steering.taps import Taps
+from knowsteer_server.engines.transformers.prefixes import BLOCK
 from support import servers
 from support.neighbours import side_by_side, steps_of
 from support.served import MODEL, Served, close, prompt_of, push
@@ -173,29 +174,31 @@ def test_vllm_runs_compiled(vllm):
     assert "saved AOT compiled function" in log or "Directly load AOT" in log
 
 
-def test_the_prefix_cache_keeps_plans_apart(vllm):
+def test_the_prefix_cache_keeps_plans_apart(server):
     prompt, hits = prompt_of(100, 100), []
     for steering in (push(0), [], push(0, alpha=8), push(0), []):
-        reply = vllm.run(prompt, steering)
-        vllm.check(prompt, reply["choices"][0])
+        reply = server.run(prompt, steering)
+        server.check(prompt, reply["choices"][0])
         hits.append(cached(reply))
     assert hits == [0, 0, 0, 96, 96]
 
 
-def test_a_plan_reuses_the_blocks_before_its_first_token(vllm):
+def test_a_plan_reuses_the_blocks_before_its_first_token(server):
     prompt = prompt_of(100, 101)
-    vllm.run(prompt)
-    reply = vllm.run(prompt, push(0, at={"start": 70, "end": 75}))
+    server.run(prompt)
+    reply = server.run(prompt, push(0, at={"start": 70, "end": 75}))
     assert cached(reply) == 64
-    vllm.check(prompt, reply["choices"][0])
+    server.check(prompt, reply["choices"][0])
 
 
-def test_a_steered_answer_sent_back_is_not_served_from_steered_blocks(vllm):
+def test_a_steered_answer_sent_back_is_not_served_from_steered_blocks(server):
     prompt = prompt_of(40, 102)
-    answer = vllm.check(prompt, vllm.run(prompt, push(0, at="generated"), count=30)["choices"][0])
-    reply = vllm.run(prompt + answer)
+    answer = server.check(
+        prompt, server.run(prompt, push(0, at="generated"), count=30)["choices"][0]
+    )
+    reply = server.run(prompt + answer)
     assert cached(reply) == 32
-    vllm.check(prompt + answer, reply["choices"][0])
+    server.check(prompt + answer, reply["choices"][0])
 
 
 def test_scores_survive_a_warm_cache(server):
@@ -210,8 +213,8 @@ def test_scores_survive_a_warm_cache(server):
     reply = server.run(prompt, entities=["Jaws"])
     known = reply["choices"][0]["knowledge"]["entities"][0]["known"]
     assert known == pytest.approx(choice["knowledge"]["prompt_scores"][name]["known"], abs=1e-3)
-    if server.engine == "vllm":
-        assert cached(reply) == name // 32 * 32
+    block = 32 if server.engine == "vllm" else BLOCK
+    assert cached(reply) == name // block * block
 
 
 def test_preempted_requests_resume_steered_and_repeat_no_score(vllm):

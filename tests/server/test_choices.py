@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowsteer_server.engines.transformers.choices import Choice
-from knowsteer_server.engines.transformers.engine import Token
+from knowsteer_server.engines.transformers.sequence import Token
 
 
 @given(

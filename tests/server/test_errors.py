@@ -136,10 +136,8 @@ def test_an_unknown_model_is_a_404(server):
 @pytest.mark.parametrize(
     "parameter",
     [
-        {"frequency_penalty": 0.5},
-        {"logit_bias": {"5": 10}},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"min_tokens": 3},
+        {"structured_outputs": {"choice": ["a"]}},
         {"stering": []},
     ],
     ids=lambda parameter: next(iter(parameter)),

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from knowsteer.models.attention import KvPool
 from knowsteer.models.sampling import Sampler
 from knowsteer_server.engines.transformers.engine import StepLoop
+from knowsteer_server.engines.transformers.scheduler import Scheduler
 from knowsteer_server.http.body import MAX_BODIES, MAX_BODY, MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH
 from knowsteer_server.http.responses import STREAM_ERROR
 from support import servers
@@ -182,7 +183,7 @@ def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch
         return sample(sampler, logits)
 
     def noted(loop):
-        shared.append(len(loop._running) > 1)
+        shared.append(len(loop._scheduler.running) > 1)
         time.sleep(0 if any(shared) else 0.02)
         step(loop)
 
@@ -198,7 +199,7 @@ def test_a_request_that_fails_in_the_engine_harms_no_other(embedded, monkeypatch
 
 def test_the_embedded_engine_outlives_running_out_of_memory(folder_of, monkeypatch):
     """Memory runs out whenever the key-value pool is large, and then whatever its size."""
-    store, most = KvPool.store, 400
+    store, most = KvPool.store, 260
 
     def scarce(pool, *args):
         if len(stored := store(pool, *args)) > most:
@@ -209,7 +210,7 @@ def test_the_embedded_engine_outlives_running_out_of_memory(folder_of, monkeypat
     with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
         served = Served(url, "transformers", "llama", [])
         before = served.complete([5, 6], extra={"steering": push(0)}).choices
-        failed = served.post("/v1/completions", prompt=[5] * 300, n=8, steering=push(0))
+        failed = served.post("/v1/completions", prompt=[5] * 300, steering=push(0))
         assert (failed.status_code, "out of memory" in failed.text) == (500, True)
         assert served.complete([5, 6], extra={"steering": push(0)}).choices == before
         eventually(served.is_idle)
@@ -217,7 +218,7 @@ def test_the_embedded_engine_outlives_running_out_of_memory(folder_of, monkeypat
         most = 0
         assert served.post("/v1/completions", prompt=[5]).status_code == 500
         eventually(lambda: httpx.get(f"{url}/health").status_code == 503)
-        most = 400
+        most = 260
         eventually(lambda: httpx.get(f"{url}/health").status_code == 200)
 
 
@@ -239,5 +240,5 @@ def test_a_request_cut_off_at_shutdown_gets_openais_error(folder_of, monkeypatch
 def test_a_dead_embedded_engine_fails_health_and_ends_its_streams(folder_of, monkeypatch):
     with servers.in_thread(folder_of("llama"), flags=[f"--served-model-name={MODEL}"]) as url:
         served = Served(url, "transformers", "llama", [])
-        served.check_death(lambda: monkeypatch.setattr(StepLoop, "_retire", None))
+        served.check_death(lambda: monkeypatch.setattr(Scheduler, "retire", None))
         assert served.post(CHAT, messages=QUESTION).status_code == 503

@@ -88,6 +88,7 @@ def served(setup, folder, scratch, more_flags=()):
     if engine == "transformers":
         settings = {"profile": folder / "profile", "orthogonalize": [edit] if edit else []}
         settings["enable_research_api"] = family not in _NO_RESEARCH
+        flags.append("--enable-prompt-tokens-details")
         with servers.in_thread(folder, flags=flags, saes=saes, **settings) as url:
             yield Served(url, engine, family, edits)
         return

@@ -2,15 +2,16 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from starlette.responses import Response
 
 from knowsteer_server.generation.events import Delta, Events, Json, Start, merged, unstreamed
-from knowsteer_server.http.fields import Fields
+from knowsteer_server.http.fields import Fields, holder_of
 from knowsteer_server.http.responses import DONE, EventStream, chunk, json_response
 
 
@@ -21,6 +22,24 @@ class Logprob(NamedTuple):
     offset: int
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # As JSON.
+
+
+class CallParser(Protocol):
+    """It takes one choice's tool calls out of its text."""
+
+    calls: list[ToolCall]  # So far.
+
+    @property
+    def finish_reason(self) -> str:
+        """Of a choice that has made a call and then stopped."""
+
+    def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
+        """What these add to `content`, or None if the parser cannot tell yet."""
+
+
 @dataclass(frozen=True)
 class Encoder:
     model: str
@@ -28,6 +47,8 @@ class Encoder:
     n: int
     stream: bool
     include_usage: bool
+    parser: Callable[[], CallParser] | None = None
+    n_cached: Callable[[], int] | None = None  # The prompt tokens that came from the cache.
 
     async def respond(self, streams: Sequence[Events]) -> Response:
         if self.stream:
@@ -57,6 +78,7 @@ class Encoder:
     async def _parts(self, streams: Sequence[Events]) -> AsyncGenerator[Json]:
         """What each chunk holds beside its head."""
         starts, fields, n_generated = dict[int, Start](), Fields(chat=self.chat), 0
+        parsers = defaultdict[int, CallParser](self.parser)
         async with aclosing(merged(streams)) as events:
             async for prompt, event in events:
                 if isinstance(event, Start):
@@ -69,12 +91,16 @@ class Encoder:
                     fields.open(part := {"choices": [opening]}, opening, starts[prompt])
                     yield part
                 choice = self._choice(index, event)
+                if self.parser:
+                    _take_calls(choice, event, parsers[index])
                 fields.open(part := {"choices": [choice]}, choice, starts[prompt])
                 fields.add(part, choice, event)
                 yield part
         if self.include_usage or not self.stream:
             n_prompt = sum(start.n_tokens for start in starts.values())
-            usage = {"prompt_tokens": n_prompt, "completion_tokens": n_generated}
+            usage: Json = {"prompt_tokens": n_prompt, "completion_tokens": n_generated}
+            if self.n_cached:
+                usage["prompt_tokens_details"] = {"cached_tokens": self.n_cached()}
             yield {"choices": [], "usage": usage | {"total_tokens": n_prompt + n_generated}}
 
     def _choice(self, index: int, delta: Delta) -> Json:
@@ -84,6 +110,21 @@ class Encoder:
         listed = _chat_logprobs if self.chat else _completion_logprobs
         logprobs = None if delta.logprobs is None else listed(delta.logprobs)
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+
+def _take_calls(choice: Json, delta: Delta, parser: CallParser) -> None:
+    """After an abstention, what the parser still holds has not been judged, and is dropped."""
+    holder, n_sent = holder_of(choice), len(parser.calls)
+    finished = delta.finish_reason is not None and not delta.abstains
+    holder["content"] = parser.content(delta.text, delta.tokens, finished=finished) or ""
+    for index, call in enumerate(parser.calls[n_sent:], n_sent):
+        entry = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call._asdict()}
+        place = {"index": index} if "delta" in choice else {}
+        holder.setdefault("tool_calls", []).append(place | entry)
+    if parser.calls:
+        holder["content"] = holder["content"] or None
+        if finished and delta.finish_reason == "stop":
+            choice["finish_reason"] = parser.finish_reason
 
 
 def _opening(index: int, first: Delta) -> Json:

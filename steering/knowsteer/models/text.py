@@ -27,12 +27,12 @@ class Detokenizer:
             return self._stream.step(self._backend, token) or ""
 
 
-def continuing(tokenizer: Any, prompt: Sequence[int]) -> Detokenizer:
+def continuing(tokenizer: Any, prompt: Sequence[int], *, skip_special: bool = True) -> Detokenizer:
     """For the completion of a prompt. Its last tokens decide whether a first word has a space."""
     tail = prompt[-8:]
     # After an unfinished character, the stream would repeat the tail as new text.
     unfinished = tokenizer.decode(tail, skip_special_tokens=True).endswith("\ufffd")
-    return Detokenizer(tokenizer, after=() if unfinished else tail, skip_special=True)
+    return Detokenizer(tokenizer, after=() if unfinished else tail, skip_special=skip_special)
 
 
 def pieces_of(tokenizer: Any, tokens: Sequence[int]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from knowsteer.models.text import Detokenizer, pieces_of
 from knowsteer.scoring.scores import Rows
-from knowsteer_server.engines.transformers.engine import PromptTokens, Token
+from knowsteer_server.engines.transformers.sequence import PromptTokens, Token
 from knowsteer_server.generation.events import Delta
 from knowsteer_server.generation.transcript import n_shown
 from knowsteer_server.http.encoding import Logprob

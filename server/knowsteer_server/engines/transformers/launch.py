@@ -54,20 +54,12 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     service.note(Loaded("transformers", dtype, quantization, commit, context))
     if service.edits:
         orthogonalize(model, removals_of(service.edits), as_published=config.as_published)
-    loop = StepLoop(
-        model,
-        service.catalog,
-        max_seqs=own.max_num_seqs,
-        max_tokens=own.max_num_batched_tokens,
-        keep_all=config.enable_research_api,
-    )
+    loop = StepLoop(model, service.catalog, own, context, keep_all=config.enable_research_api)
     service.metrics.waiting.set_function(loop.n_waiting)
     service.metrics.slots.set_function(loop.slots_in_use)
     loop.on_step = service.metrics.steps.inc
     app = _own_routes(service, loop)
-    engine = EmbeddedEngine(
-        service, model, loop, context, service.template_defaults(own.default_chat_template_kwargs)
-    )
+    engine = EmbeddedEngine(service, model, loop, context, own)
     routes.install(app, service, engine)
     return app
 

@@ -4,39 +4,39 @@ from inspect import signature
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     SkipValidation,
+    Strict,
     ValidationError,
     model_validator,
 )
+from pydantic_core import from_json
 from transformers import PreTrainedTokenizerBase
 
 from knowsteer_common.errors import RequestError, first_problem, listing
+from knowsteer_server.generation.events import Json
 
 MAX_CHOICES = 128
+_AN_OBJECT: Json = {"type": "object"}
+_NOTHING: Json = {"additionalProperties": False}  # The arguments of a tool that states none.
 
 # These have no bearing on the answer.
 _IGNORED = {
-    *("cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
+    *("metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
     *("prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
 }
 # These are not supported, but clients send them with the value that turns them off.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
-    "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -55,6 +55,16 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def _as_object(arguments: Json | str) -> Any:
+    """OpenAI's clients send them as JSON, and chat templates take an object."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return from_json(arguments or "{}", allow_inf_nan=False)
+    except ValueError:  # A model may have written this, and an agent sends it back with the error.
+        return arguments
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -63,11 +73,38 @@ class StreamOptions(_Strict):
     include_usage: bool | None = False
 
 
+class JsonSchema(_Strict):
+    shape: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def shape(self) -> Json | None:
+        """The schema that the answer must follow, if any."""
+        if self.type != "json_schema":
+            return _AN_OBJECT if self.type == "json_object" else None
+        if not self.json_schema or self.json_schema.shape is None:
+            raise RequestError("response_format", "needs json_schema.schema, for this type.")
+        return self.json_schema.shape
+
+
 class Common(_Strict):
     model: str | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[
+        dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=1024),
+    ] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: str = ""
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1024)]],
@@ -105,16 +142,41 @@ class Part(_Strict):
     text: str
 
 
+class Called(_Strict):
+    name: str
+    arguments: Annotated[Json | str, AfterValidator(_as_object)] = {}
+
+
+class Call(_Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Function(_Strict):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(_Strict):
+    """It is also how `tool_choice` names one."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
 class Message(_Strict):
     """Other keys are ignored, since clients send our replies back whole."""
 
     role: Annotated[
-        Literal["system", "user", "assistant"],
+        Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda role: "system" if role == "developer" else role),
     ]
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+    tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -133,19 +195,37 @@ class Chat(Common):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = []
-    tool_choice: Any = "auto"
+    tools: Annotated[list[Tool], Field(fail_fast=True)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    def callable(self) -> dict[str, Json]:
+        """The schema of the arguments of each tool that the model may call."""
+        functions, choice = [tool.function for tool in self.tools], self.tool_choice
+        schemas = {each.name: _AN_OBJECT | (each.parameters or _NOTHING) for each in functions}
+        if isinstance(choice, Tool):
+            if (name := choice.function.name) not in schemas:
+                raise RequestError("tool_choice", f"names {name[:80]!r}, which is not in tools.")
+            return {name: schemas[name]}
+        if choice == "required" and not schemas:
+            raise RequestError("tool_choice", 'cannot be "required" without tools.')
+        return {} if choice == "none" else schemas
+
+    def template_messages(self) -> list[Json]:
+        """Some templates take even an empty list of calls for a call."""
+        return [
+            each.model_dump(exclude_none=True, exclude=None if each.tool_calls else {"tool_calls"})
+            for each in self.messages
+        ]
+
+    def template_tools(self) -> list[Json]:
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
 
     def template_options(self) -> dict[str, Any]:
-        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise RequestError(
-                "tools" if self.tools else "tool_choice",
-                'the embedded engine makes no tool calls. Set tool_choice to "none", or serve '
-                "with --engine vllm.",
-            )
         if taken := self.chat_template_kwargs.keys() & _NOT_VARIABLES:
             raise RequestError("chat_template_kwargs", f"cannot set {listing(taken)}.")
-        own = self.model_dump(include={"continue_final_message", "add_generation_prompt", "tools"})
+        own = self.model_dump(include={"continue_final_message", "add_generation_prompt"})
+        own["tools"] = self.template_tools()
         return self.chat_template_kwargs | {k: v for k, v in own.items() if v not in (None, [])}
 
     def n_logprobs(self) -> int | None:
