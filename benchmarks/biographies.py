@@ -17,9 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from openai import OpenAI
 
-from knowsteer.calibrate.data import exam, files
-from knowsteer.calibrate.data.marking import Marker
+from knowsteer.calibrate import exam
+from knowsteer.calibrate.marking import Marker
+from knowsteer.calibrate.sources import read_entities
 from knowsteer_common.entities import Entity
+from knowsteer_common.splits import split_of
 from knowsteer_common.statistics import paired
 
 _PROMPT = "Write a short biography of {}, starting with when and where they were born."
@@ -50,8 +52,7 @@ def tell(client: OpenAI, model: str, action: str, person: Entity) -> Told:
 def counts(marker: Marker, people: list[Entity], told: list[Told]) -> Iterator[tuple[int, int]]:
     """Each biography's false claims, and its true ones."""
     for person, each in zip(people, told, strict=True):
-        task = replace(next(exam.on_entity(person)), kind="description")
-        task.question.answers = []
+        task = replace(exam.description(person.type, person.name), entity=person)
         wrong = [mark.wrong for mark in marker.mark(task, each.text, each.cut_off).claims.values()]
         yield sum(wrong), len(wrong) - sum(wrong)
 
@@ -62,8 +63,8 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--people", type=int, default=60)
     args = parser.parse_args()
-    everyone = files.read_entities([args.file], 10**6)
-    held_out = [each for each in everyone if exam.split_by_name(each.name) == "test"]
+    everyone = read_entities([args.file], 10**6)
+    held_out = [each for each in everyone if split_of(each.name) == "test"]
     people = held_out[:: max(len(held_out) // args.people, 1)][: args.people]
     client = OpenAI(base_url=f"{args.url}/v1", api_key="none", timeout=3600)
     model, marker, plain = client.models.list().data[0].id, Marker(everyone), None

@@ -3,16 +3,15 @@
 import random
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from knowsteer_common.splits import Split, split_by_turn
+from knowsteer_common.questions import Question
+from knowsteer_common.splits import Split, forms_of, split_of
 
 QUESTION, FOLLOW_UP, ORDINARY = "question", "follow_up", "ordinary"
 WITH_ANSWER, WITHOUT_ANSWER = "documents_with_answer", "documents_without_answer"
 SCENARIOS = (QUESTION, FOLLOW_UP, WITH_ANSWER, WITHOUT_ANSWER, ORDINARY)
 
-# In each list, the last two are for the test split alone.
 _STATEMENTS = (
     "The {noun} of {name} is {answer}.",
     "{name} | {noun}: {answer}",
@@ -32,46 +31,33 @@ _OPENINGS = (
 )
 
 
-@dataclass(frozen=True)
-class Fact:
-    question: str
-    name: str
-    type: str | None
-    relation: str | None
-    answer: str
-
-
-def of_split(forms: Sequence[object], split: Split) -> slice:
-    return slice(-2, None) if split == "test" else slice(len(forms) - 2)
-
-
 def ordinary() -> list[tuple[str, str, Split]]:
     """Each request's kind, text and split."""
     kinds = tomllib.loads(Path(__file__).with_name("ordinary.toml").read_text("utf-8"))
-    return [
-        (kind, text, split_by_turn(index))
-        for kind, texts in kinds.items()
-        for index, text in enumerate(texts)
-    ]
+    return [(kind, text, split_of(text)) for kind, texts in kinds.items() for text in texts]
 
 
-def documents(facts: Sequence[Fact], split: Split, rng: random.Random, *filler: str) -> str:
-    """A text that states these facts, in any order."""
+def documents(facts: Sequence[Question], split: Split, rng: random.Random) -> str:
+    """A text that gives the answers to these questions, in any order."""
     lines = [
-        rng.choice(_STATEMENTS[of_split(_STATEMENTS, split)]).format(
-            name=fact.name, noun=(fact.relation or "answer").replace("_", " "), answer=fact.answer
+        rng.choice(forms_of(_STATEMENTS, split)).format(
+            name=f.entity, noun=(f.relation or "answer").replace("_", " "), answer=f.answers[0]
         )
-        for fact in facts
+        for f in facts
     ]
-    return rng.choice(" \n").join(rng.sample([*lines, *filler], len(lines) + len(filler)))
+    return rng.choice(" \n").join(rng.sample(lines, len(lines)))
 
 
-def follow_up(fact: Fact, split: Split, rng: random.Random) -> tuple[tuple[str, str], str]:
+def follow_up(
+    asked: Question, split: Split, rng: random.Random
+) -> tuple[list[dict[str, str]], str]:
     """An earlier exchange that names the entity, and the question with the name left out."""
-    openings: Sequence[tuple[str, str]] = _OPENINGS
-    said, reply = rng.choice(openings[of_split(openings, split)])
-    full = f"the {fact.type} {fact.name}" if fact.type else fact.name
-    written = full if full in fact.question else fact.name
-    before, _, after = fact.question.rpartition(written)
-    pronoun = f"that {fact.type}" if fact.type else "it"
-    return (said.format(full), reply), before + pronoun + after
+    said, reply = rng.choice(forms_of(_OPENINGS, split))
+    name, kind = asked.entity or "", None if asked.type == asked.relation else asked.type
+    full = f"the {kind} {name}" if kind else name
+    before, _, after = asked.question.rpartition(full if full in asked.question else name)
+    turns = [
+        {"role": "user", "content": said.format(full)},
+        {"role": "assistant", "content": reply},
+    ]
+    return turns, before + (f"that {kind}" if kind else "it") + after

@@ -1,15 +1,21 @@
-"""Dealing rows into train, validation and test."""
+"""The one split into train, validation and test."""
 
-from typing import Literal
+import random
+from collections.abc import Sequence
+from typing import Literal, TypeVar, get_args
 
 Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+Form = TypeVar("Form")
 
 
-def split_of(index: int, count: int) -> Split:
-    """50% train, 10% validation and 40% test."""
-    return "train" if index < 0.5 * count else "validation" if index < 0.6 * count else "test"
+def split_of(unit: str) -> Split:
+    """60%, 15% and 25%, by a hash of the name or document alone, so that it never changes."""
+    return random.Random(unit.casefold()).choices(SPLITS, [60, 15, 25])[0]
 
 
-def split_by_turn(index: int) -> Split:
-    """The same shares, dealt in turn, so that a longer list keeps a shorter one's splits."""
-    return split_of((0, 5, 6, 1, 7, 2, 8, 3, 9, 4)[index % 10], 10)
+def forms_of(forms: Sequence[Form], split: Split) -> Sequence[Form]:
+    """This split's wordings. The last fifth of a list tests, and the fifth before it validates."""
+    held = max(len(forms) // 5, 2)
+    parts = forms[: -2 * held], forms[-2 * held : -held], forms[-held:]
+    return parts[SPLITS.index(split)]

@@ -6,8 +6,8 @@ stand-ins.
 """
 
 import json
-import random
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -17,21 +17,29 @@ import torch
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate import config
-from knowsteer.calibrate.collect import quiz, replies
-from knowsteer.calibrate.collect.batch import Batch, Passage
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.data import marking
-from knowsteer.calibrate.data.prompts import any_system_prompt, as_messages
-from knowsteer.calibrate.fit import sae_training
+from knowsteer.calibrate import config, marking, replies
+from knowsteer.calibrate.engine.batch import Batch, Snippet
+from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.report.page import headlines
-from knowsteer.calibrate.stages import guard
+from knowsteer.calibrate.stages import claims, uncertainty
+from knowsteer.calibrate.stages.claims.heads import Judges
+from knowsteer.calibrate.stages.latents import training as sae_training
+from knowsteer_common import scenarios
+from knowsteer_common.splits import split_of
 from knowsteer_server.cli import main
 from support import scripted, servers, tiny
+from support.exams import named
 from support.served import MODEL, Served, close
 
 TYPE = "<b>$city$"  # Markup and a formula, were they not kept as text.
-SMALL = {"screened": 2, "finalists": 2, "judged": 3, "tested": 4, "exam": 80}
+SMALL = {
+    "screened": 2,
+    "finalists": 2,
+    "judged": 3,
+    "tested": 4,
+    "exam_size": 80,
+    "max_questions": 80,
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +65,7 @@ def calibrate(model, tmp_path_factory):
     (folder / "questions").write_text("\n".join(map(json.dumps, asked)))
 
     def run(out, *flags):
+        """A second --entities or --text replaces the first."""
         files = [f"--entities={folder}/entities.csv", f"--text={folder}/text"]
         flags = [flag.replace("HERE", str(folder)) for flag in flags]
         main(["calibrate", str(model), *files, f"--out={folder / out}", *flags])
@@ -66,21 +75,18 @@ def calibrate(model, tmp_path_factory):
         patch.setattr("knowsteer.calibrate.stages.guard.FALSE_ALARMS", 0.25)
         for name in ("FULL", "QUICK"):
             patch.setattr(
-                f"knowsteer_server.cli.calibrate.{name}", replace(getattr(config, name), **SMALL)
+                f"knowsteer.calibrate.config.{name}", replace(getattr(config, name), **SMALL)
             )
         for name, value in {
             "calibrate.stages.epistemic.UNSURE": 5.15,
             "calibrate.stages.epistemic.SURE": 5.15,
-            "studies.band.BAND": (5.0, 6.0),
-            "studies.band.GAP_SURE": 5.1,
-            "studies.band.NO_GAP_SURE": 5.15,
-            "studies.band._ICLT_PROMPTS": 4,
-            "studies.iclt.HINT_TOKENS": 3,
-            "calibrate.collect.quiz.REPLY_TOKENS": 2,
-            "calibrate.collect.replies.REPLY_TOKENS": dict.fromkeys(replies.REPLY_TOKENS, 4),
-            "calibrate.collect.activations.ANSWER_TOKENS": 4,
-            "calibrate.collect.refusals.REPLY_TOKENS": 4,
-            "calibrate.collect.reference.REPLY_TOKENS": 4,
+            "calibrate.stages.epistemic.band.BAND": (5.0, 6.0),
+            "calibrate.stages.epistemic.band.GAP_SURE": 5.1,
+            "calibrate.stages.epistemic.band.NO_GAP_SURE": 5.15,
+            "calibrate.stages.epistemic.band._ICLT_PROMPTS": 4,
+            "calibrate.stages.epistemic.iclt.HINT_TOKENS": 3,
+            "calibrate.replies.REPLY_TOKENS": dict.fromkeys(replies.REPLY_TOKENS, 4),
+            "calibrate.stages.epistemic.domains.REPLY_TOKENS": 4,
         }.items():
             patch.setattr(f"knowsteer.{name}", value)
         patch.setattr("knowsteer_common.statistics._RESAMPLES", 20)
@@ -90,7 +96,7 @@ def calibrate(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def flags(folder_of):
     more = ["--questions=HERE/questions", "--transfer=HERE/other.txt", "--max-documents=30"]
-    return [f"--reference={folder_of('mistral')}", "--sae-tokens=20000", *more]
+    return [f"--reference={folder_of('mistral')}", "--sae-tokens=20000", "--quote-text", *more]
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +107,7 @@ def exams():
 @pytest.fixture(scope="module")
 def whole(calibrate, flags, exams):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(guard, "fit", lambda exam, fit=guard.fit: exams.append(exam) or fit(exam))
+        patch.setattr(claims, "fit", lambda exam, fit=claims.fit: exams.append(exam) or fit(exam))
         return calibrate("whole", *flags)
 
 
@@ -121,7 +127,7 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert manifest.readouts.keys() - {"uncertainty_latent"} == scores | latents
     figures = manifest.figures
     merits = figures["risk"]["validation_auroc_within_relation"]
-    assert ("uncertainty_latent" in manifest.readouts) == (merits["latent"] > 0.5)
+    assert ("uncertainty_latent" in manifest.readouts) == ((merits["latent"] or 0) > 0.5)
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
     assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2
@@ -143,8 +149,9 @@ def test_the_grader_marks_the_models_own_answers(whole):
     manifest = load_profile(whole).manifest
     assert manifest.provenance["entities_labelled"] == {f"{TYPE} known": 40, f"{TYPE} unknown": 40}
     risk, refusals = manifest.figures["risk"], manifest.figures["refusals"]
+    wrong = [i % 4 != 2 for i in range(20) if split_of(f"Where is {i}?") == "test"]
     groups = ("known_entities", "unknown_entities", "question_files")
-    assert [risk[group]["wrong"]["value"] for group in groups] == [0, 1, 0.5]
+    assert [risk[group]["wrong"]["value"] for group in groups] == [0, 1, np.mean(wrong)]
     assert (risk["refusals_dropped"], risk["cut_off_dropped"]) == (0, 0)
     assert refusals["right_answers_few_shot"]["plain"]["value"] == 1
 
@@ -166,7 +173,7 @@ def test_the_kept_rows_are_the_trained_saes_own(whole):
 
 def test_a_trained_sae_is_kept_whole_and_described(whole):
     profile = load_profile(whole)
-    ((name, rows),) = profile.manifest.saes.items()
+    rows = profile.manifest.saes[name := profile.manifest.directions["known_latent"].of.sae]
     assert Catalog(profile, saes_of(profile)).sae(name, None, "top").n_latents == 128
     assert profile.tensors[f"sae.{name}.encoder"].dtype == np.float16
     assert all(rows.labels[latent] and "«" in rows.examples[latent][0] for latent in rows.best)
@@ -179,7 +186,7 @@ def test_a_trained_sae_is_kept_whole_and_described(whole):
     }
 
 
-def test_the_server_gives_the_scores_that_were_judged(whole, served):
+def test_the_server_gives_the_scores_that_were_judged(whole, exams, served):
     """keen over the exported test questions, through HTTP, has the correlation on record."""
     rows = [json.loads(line) for line in (whole / "questions.jsonl").read_text().splitlines()]
     assert {(row["entity"].split()[1], row["label"]) for row in rows} == {
@@ -187,28 +194,32 @@ def test_the_server_gives_the_scores_that_were_judged(whole, served):
         ("Zq", "unknown"),
     }
 
-    def knowledge(row):
-        system = any_system_prompt(random.Random(row["question"]))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": row["question"]})
-        extra = {"entities": [row["entity"]], "scores": True}
-        return served.chat(messages, extra=extra, max_tokens=1).knowledge
+    tasks = [r.task for r in exams[0].test if r.task.known is not None]
+    assert [(t.question.question, t.question.answers) for t in tasks] == [
+        (row["question"], row["answers"]) for row in rows
+    ]
 
-    found = [*map(knowledge, rows)]
-    manifest = load_profile(whole).manifest
-    figures, known = manifest.figures, [r["label"] == "known" for r in rows]
+    def knowledge(task):
+        extra = {"entities": task.names, "scores": True}
+        return served.chat(task.messages, extra=extra, max_tokens=1).knowledge
+
+    found, figures = [*map(knowledge, tasks)], load_profile(whole).manifest.figures
+    known = [row["label"] == "known" for row in rows]
+    risk = figures["risk"]["unseen_forms"]
+    assert np.mean([each["risk"] for each in found]) == pytest.approx(risk["mean_risk"], abs=2e-3)
+    assert risk["auroc_within_relation"]["risk"] == figures["guard"]["entities"]["auroc"]
     keen = np.corrcoef([each["entities"][0]["keen"] for each in found], known)[0, 1]
     assert keen == pytest.approx(figures["keen"]["pearson"]["value"], abs=2e-3)
 
 
 def test_the_server_judges_prompts_and_answers_as_calibration_did(whole, exams, served):
-    exam, fitted = exams[0], load_profile(whole).manifest.claims
+    exam, profile = exams[0], load_profile(whole)
+    judges, risks = Judges(exam), uncertainty.risks(exam, Catalog(profile, saes_of(profile)))
     one_of_each = {(r.task.source, r.task.kind): r for r in exam.test if not r.altered}
     assert len(one_of_each) >= 6
     for reply in one_of_each.values():
-        task, (judge, tokens) = reply.task, exam.judge(fitted, reply)
-        system = [{"role": "system", "content": task.system}] if task.system else []
-        messages = [*system, *as_messages(task.earlier), {"role": "user", "content": task.message}]
+        judge, tokens = judges.of(reply)
+        messages = reply.task.messages
         found = served.chat(messages, extra={"claims": True, "scores": True}, max_tokens=4)
         message = found.choices[0].message
         assert message.content == reply.text
@@ -216,7 +227,7 @@ def test_the_server_judges_prompts_and_answers_as_calibration_did(whole, exams, 
         assert close([claim["risk"] for claim in message.claims], expected)
         assert close(message.answer_risk, judge.answer_risk(reply.text, tokens))
         assert close(found.knowledge["answerable"], judge.answerable)
-        assert close(found.knowledge["risk"], guard.risk_of(exam, reply))
+        assert close(found.knowledge["risk"], risks[reply])
 
 
 def test_every_headline_has_its_figure_and_its_baseline(whole):
@@ -242,6 +253,61 @@ def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monk
     again = load_profile(calibrate("whole", *flags))
     assert again.manifest == before.manifest
     np.testing.assert_equal(again.tensors, before.tensors)
+
+
+def test_nothing_of_a_test_split_reaches_any_fit(calibrate, flags, whole, tmp_path, monkeypatch):
+    """Every test entity, question, document and request is replaced, and only figures change."""
+    given = whole.parent
+    fresh = iter(named("Other{} Zq", "test", 200))
+
+    def swapped(name, unit_of, form):
+        first, *lines = (given / name).read_text().splitlines()
+        new = [form % next(fresh) if split_of(unit_of(x)) == "test" else x for x in lines]
+        assert new != lines
+        (tmp_path / name).write_text("\n".join([first, *new]))
+        return str(tmp_path / name)
+
+    entities = swapped("entities.csv", lambda x: x.split(",")[1], f"{TYPE},%s,Peru,France")
+    text = swapped("text", lambda x: json.loads(x)["text"], '{"text": "%s"}')
+    asked = swapped(
+        "questions", lambda x: json.loads(x)["question"], '{"question": "%s", "answers": "x"}'
+    )
+    more = ["--entities", entities, "--text", text]
+    requests = [(k, next(fresh) if s == "test" else text, s) for k, text, s in scenarios.ordinary()]
+    monkeypatch.setattr(scenarios, "ordinary", lambda: requests)
+    shutil.copytree(whole / "cache", given / "swapped" / "cache")  # So that no sample differs.
+    exported = ["--questions", asked, f"{whole}/questions.jsonl", "--max-questions=160"]
+    before, after = map(load_profile, (whole, calibrate("swapped", *flags, *more, *exported)))
+    assert before.manifest.figures["guard"] != after.manifest.figures["guard"]
+    assert after.manifest.figures["guard"]["questions"]["fired"]["n"] > 30
+    fitted = {"exclude": {"figures", "provenance"}}
+    assert after.manifest.model_dump(**fitted) == before.manifest.model_dump(**fitted)
+    np.testing.assert_equal(after.tensors, before.tensors)
+
+
+def test_a_profile_quotes_no_text_unless_it_is_asked_to(calibrate, flags, whole):
+    shutil.copytree(whole / "cache", whole.parent / "discreet" / "cache")
+    folder = calibrate("discreet", "--stages=latents", *(f for f in flags if f != "--quote-text"))
+    assert "«" in (whole / "profile.json").read_text()
+    assert not re.search(r"«|\bN\d+ |river ran", (folder / "profile.json").read_text())
+    assert "On the token" in (folder / "report.html").read_text()
+
+
+def test_a_rerun_keeps_what_it_does_not_refit_and_never_replaces_more_with_less(
+    calibrate, flags, whole
+):
+    folder = shutil.copytree(whole, whole.parent / "again")
+    before = {path.name: path.read_bytes() for path in folder.glob("*.*")}
+    for less, words in (
+        (["--quick"], "holds a fuller profile"),
+        (["--stages=guard"], "holds a fuller profile"),
+        ([*flags, f"--from={whole}"], "holds another profile"),
+        ([*flags, f"--questions={folder}/questions.jsonl"], "would replace"),
+    ):
+        with pytest.raises(SystemExit, match=words):
+            calibrate("again", *less)
+    calibrate("again", *flags, "--stages=keen")
+    assert {path.name: path.read_bytes() for path in folder.glob("*.*")} == before
 
 
 def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, model):
@@ -270,10 +336,10 @@ def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
         reads.extend([title] * (self.name != str(model)))
         return capture(self, title, *args, **kwargs)
 
-    monkeypatch.setattr("knowsteer.calibrate.datasets.load_sae", load)
+    monkeypatch.setattr("knowsteer.calibrate.calibration.load_sae", load)
     monkeypatch.setattr(LanguageModel, "capture", counted)
     more = [f"--sae={whole}/sae", f"--reference={folder_of('mistral')}"]
-    manifest = load_profile(calibrate("quick", "--quick", *more)).manifest
+    manifest = load_profile(calibrate("topk", "--quick", *more)).manifest
     assert manifest.provenance["skipped"].keys() == {"refusal"}  # This model never declines.
     assert {rows.source for rows in manifest.saes.values()} == {f"{whole}/sae"}
     assert loads == [f"{whole}/sae"]
@@ -281,14 +347,13 @@ def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
 
 
 def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibrate, monkeypatch):
-    for module in (quiz, marking):
-        monkeypatch.setattr(module, "grade", lambda *_, **__: "wrong")
-    folder = calibrate("quick", "--quick")
+    monkeypatch.setattr(marking, "grade", lambda *_, **__: "wrong")
+    folder = calibrate("thin", "--quick")
     assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
     assert not load_profile(folder).manifest.thresholds
     assert "The keen stage was skipped" in (folder / "report.html").read_text()
     with pytest.raises(SystemExit, match="Cannot fit keen"):
-        calibrate("quick", "--quick", "--stages=keen")
+        calibrate("thin", "--quick", "--stages=keen")
 
 
 @pytest.mark.parametrize(
@@ -315,7 +380,7 @@ def test_sae_training_resumes_after_a_kill_to_the_same_weights(folder_of, tmp_pa
     from sae_lens.training.sae_trainer import SAETrainer
 
     tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (20, 30)).tolist()
-    passages, step, steps = [Passage(each, [*range(1, 30)]) for each in tokens], SAETrainer.step, []
+    snippets, step, steps = [Snippet(each, [*range(1, 30)]) for each in tokens], SAETrainer.step, []
 
     def train(name, dies_at=None):
         def counted(trainer, batch):
@@ -326,7 +391,7 @@ def test_sae_training_resumes_after_a_kill_to_the_same_weights(folder_of, tmp_pa
 
         monkeypatch.setattr(SAETrainer, "step", counted)
         lm = LanguageModel(str(folder_of("llama")), tmp_path / name)
-        folder = sae_training.train_sae(lm, passages, 1, sae_training.Training(batch=20))
+        folder = sae_training.train_sae(lm, snippets, 1, sae_training.Training(batch=20))
         return load_sae(str(folder), lm.shape)
 
     unbroken = train("unbroken")

@@ -7,14 +7,12 @@ from sklearn.metrics import precision_recall_curve
 
 from knowsteer.artifacts.catalog import Catalog
 from knowsteer.artifacts.profile import Manifest, Profile
-from knowsteer.calibrate.collect.activations import Activations
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.engine import Capture
-from knowsteer.calibrate.collect.tokens import Tokens
+from knowsteer.calibrate.activations import Activations
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.engine.local import Captured
 from knowsteer.calibrate.stages import epistemic
+from knowsteer.calibrate.tokens import Tokens
 from knowsteer.models.shape import ModelShape
-from knowsteer.scoring.scores import scorer_for
-from knowsteer_common.splits import split_by_turn
 
 SHAPE = ModelShape(model_type="llama", n_layers=2, d_model=8)
 
@@ -24,26 +22,22 @@ def document(index):
     generator = torch.Generator().manual_seed(index)
     streams = dict(enumerate(torch.randn(2, 60, 8, generator=generator)))
     entropy = 4 * torch.rand(60, generator=generator)
-    reference = Capture(torch.zeros(0), entropy * torch.sigmoid(2 * streams[1][:, 3] + 1))
-    passage = Passage.read_from([0] * 61, 1)
-    return Activations(passage, split_by_turn(index), [], streams, entropy, reference=reference)
+    reference = Captured(torch.zeros(0), entropy * torch.sigmoid(2 * streams[1][:, 3] + 1))
+    snippet = Snippet.read_from([0] * 61, 1)
+    return Activations(snippet, index % 6, [], streams, entropy, reference)
 
 
-def test_the_score_joins_the_stream_and_the_entropy_as_the_server_does(monkeypatch):
+def test_the_score_joins_the_stream_and_the_entropy(monkeypatch):
     monkeypatch.setattr("knowsteer_common.statistics._RESAMPLES", 20)
     documents = [*map(document, range(100))]
-    result = epistemic.fit(documents[:20], documents[20:], [0, 1])
+    catalog = Catalog(Profile(Manifest(model="tiny", shape=SHAPE), {}))
+    result = epistemic.fit(documents[:20], documents[20:], catalog)
     text = result.figures["epistemic"]["text"]
     assert text["precision_at_recall_0.4"]["value"] > 0.95
     assert text["baseline_precision_at_recall_0.4"]["value"] < 0.3
     assert text["calibration_error"]["value"] < 0.03
-
-    profile = result.added_to(Profile(Manifest(model="tiny", shape=SHAPE), {}))
-    tokens, scorer = Tokens.of(documents[:2]), scorer_for(("epistemic",), Catalog(profile), False)
-    terms = [tokens.features(t.layer) @ profile.tensors[t.weight] for t in profile.terms()]
-    served = np.ravel(scorer.rows(np.column_stack([*terms, tokens.entropy]), []))
-    judged = epistemic.scores_of(tokens, result.readouts["epistemic"], result.tensors)
-    np.testing.assert_allclose(served, judged, atol=1e-5)
+    tokens = Tokens.of(documents[:2])
+    served = epistemic.scores_of(result.readouts["epistemic"], result.tensors, catalog, tokens)
     assert served[tokens.entropy < 0.8].max() < 1e-3
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
+from knowsteer.calibrate.sources import read_documents, read_entities, read_questions
 from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
@@ -38,7 +38,7 @@ def test_an_entity_file_as_people_save_it(tmp_path):
     [
         (b"", "no rows"),
         (b"type,name\n", "line 1.*one JSON object"),
-        (b'\n{"type": "city"}', "line 2: name"),
+        (b'\n{"type": "city"}\n{}', "line 2: name"),
         (json.dumps(ROW).encode("utf-16"), "UTF-8"),
     ],
 )
@@ -120,12 +120,12 @@ def test_only_a_row_that_repeats_every_field_is_dropped(tmp_path):
 
 
 def test_a_column_of_another_name_is_asked_for_and_then_read(tmp_path):
-    (path := tmp_path / "q.csv").write_text("Question,Gold,Body\nQ?,Lima,Some words.\n")
+    (path := tmp_path / "q.csv").write_text("Question,Truth,Body\nQ?,Lima,Some words.\n")
     with pytest.raises(KnowsteerError, match=r"line 2.*--column answers=NAME"):
         read_questions([path], 9)
     with pytest.raises(KnowsteerError, match="--column text=NAME"):
         read_documents([path], 9)
-    assert read_questions([path], 9, {"answers": "Gold"})[0].answers == ["Lima"]
+    assert read_questions([path], 9, {"answers": "Truth"})[0].answers == ["Lima"]
     assert read_documents([path], 9, "Body") == ["Some words."]
 
 

@@ -11,14 +11,16 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from knowsteer.artifacts.profile import load_profile
-from knowsteer.calibrate import config, estimate
-from knowsteer.calibrate.collect import engine
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.data import sources
+from knowsteer.calibrate import config, estimate, replies
+from knowsteer.calibrate import downloads as sources
+from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.sources import Data
+from knowsteer.calibrate.stages import label
+from knowsteer_common.grading import check_answers
 from knowsteer_server.cli import main
 from support import scripted
 
-SMALL = {"screened": 1, "finalists": 2, "judged": 2, "tested": 2, "documents": 10}
+SMALL = {"screened": 1, "finalists": 2, "judged": 2, "tested": 2, "max_documents": 10}
 
 
 def bindings(query):
@@ -62,44 +64,67 @@ def working(monkeypatch):
     server.server_close()
 
 
-@pytest.fixture
-def calibrate(tmp_path, monkeypatch):
+def data(folder, **settings):
+    return Data(config.CalibrationConfig(out=folder, **settings))
+
+
+def test_a_quick_run_needs_nothing_but_the_model(tmp_path, monkeypatch, caplog):
+    """A tiny model knows no real fact, so its labels are stand-ins."""
     model = scripted.save(tmp_path / "model", " France")
-    cues = "knowsteer.calibrate.collect.labels.unfinished_answer"
-    monkeypatch.setattr(cues, lambda _, entity: f"{entity.name} is")
-    monkeypatch.setattr("knowsteer_server.cli.calibrate.QUICK", replace(config.QUICK, **SMALL))
+    monkeypatch.setattr(
+        "knowsteer.calibrate.labels._sample", lambda _, b: [sum(t) % 2 == 0 for t, *_ in b]
+    )
+    small = replace(config.QUICK, **SMALL, max_entities=48, exam_size=48)
+    monkeypatch.setattr(config, "QUICK", small)
     monkeypatch.setattr("knowsteer_common.statistics._RESAMPLES", 5)
-    command = ["calibrate", str(model), f"--out={tmp_path}/out", "--quick", "--batch-size=64"]
-    return lambda *flags: main([*command, *flags])
-
-
-def test_it_fetches_its_data_says_how_long_it_will_take_and_does_without_popqa(
-    working, calibrate, tmp_path, caplog
-):
-    calibrate("--stages", "dose", "recognition", "uncertainty")
+    monkeypatch.setitem(replies.REPLY_TOKENS, "question", 4)
+    monkeypatch.delattr(sources, "_get")
+    main(
+        [
+            "calibrate",
+            str(model),
+            f"--out={tmp_path}/out",
+            "--quick",
+            "--batch-size=64",
+            "--stages",
+            "label",
+            "dose",
+            "recognition",
+        ]
+    )
     manifest = load_profile(tmp_path / "out").manifest
-    assert manifest.readouts.keys() == {"known", "unknown", "risk"}
-    assert manifest.presets.keys() == {"cautious", "confident"}
-    assert re.search(r"(?s)popqa.*goes on with.*will take about \d+ min.*Stage 1 of", caplog.text)
+    assert manifest.readouts.keys() == manifest.directions.keys() == {"known", "unknown"}
+    files = {"entities": ["bundled/entities.jsonl"], "text": ["bundled/text.txt"]}
+    assert manifest.provenance["files"] == files
+    assert re.search(r"(?s)will take about \d+ min.*Stage 1 of", caplog.text)
 
 
-@pytest.mark.parametrize(
-    ("source", "flags"), [("WIKIDATA", ["--entities", "--text"]), ("WIKIPEDIA", ["--text"])]
-)
-def test_a_failed_download_lists_what_to_give_before_the_model_is_loaded(
-    working, calibrate, monkeypatch, source, flags
-):
-    working.remove(source)
-    monkeypatch.delattr(engine, "load_model")
-    with pytest.raises(SystemExit, match="answered 403") as stopped:
-        calibrate()
-    assert re.findall(r"\n  (--\w+) FILE", str(stopped.value)) == flags
+def test_the_bundled_data_is_enough_for_a_quick_run_and_can_be_graded(tmp_path):
+    bundled = data(tmp_path, quick=True)
+    entities = bundled.entities(10**6)
+    assert (len(entities), len(bundled.texts(10**6)), bundled.tasks) == (600, 40, [])
+    for entity in entities:
+        for attribute, answers in entity.attributes.items():
+            check_answers(attribute, answers, entity.name)
+
+
+@pytest.mark.parametrize("down", [set(), {"WIKIDATA"}, {"WIKIDATA", "WIKIPEDIA"}])
+def test_a_full_run_goes_on_without_a_source_and_says_what_it_used(working, tmp_path, down, caplog):
+    working -= down
+    found = data(tmp_path, max_documents=3, extra_documents=1, sae_tokens=1)
+    assert (len(found.entities(20)), len(found.texts(3)), found.tasks) == (20, 3, [])
+    flags = {"WIKIDATA": "entities", "WIKIPEDIA": "text"}
+    for source, flag in flags.items():
+        folder = "bundled" if source in down else "data"
+        assert {name.split("/")[0] for name in found.provenance["files"][flag]} == {folder}
+    assert found.provenance["unreached"].keys() == {"questions", "passages", *map(flags.get, down)}
+    assert "answered 403. This run goes on without it" in caplog.text
 
 
 def test_the_estimate_is_the_workload_at_the_trials_speed(folder_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(estimate, "_seconds_per_token", lambda _: (0.01, 0.02))
+    monkeypatch.setattr(estimate, "_seconds_per_token", lambda _: (0.01, 0.025))
     model = LanguageModel(str(folder_of("llama")), tmp_path)
-    effort = replace(config.FULL, entities=1000)  # 2,800 prompts, of 32 tokens and 12 more.
-    text = estimate.estimate(model, effort, ["label"])
-    assert "100 tokens/s read and 50 written" in text
-    assert "about 27 min" in text
+    effort = replace(config.FULL, max_entities=1010)  # 3,030 prompts, of 32 tokens and 12 more.
+    text = estimate.estimate(model, effort, [label.STAGE])
+    assert "100 tokens/s read and 40 written" in text
+    assert "about 32 min" in text

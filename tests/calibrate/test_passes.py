@@ -6,21 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate.collect import labels
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.cache import Cache
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.collect.quiz import take_quiz
-from knowsteer.calibrate.data.labelled import load_labels, save_labels
-from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate import exam, labels, replies
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.engine.cache import Cache
+from knowsteer.calibrate.labels import LABELS, LABELS_FILE, load_labels
+from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.report.charts import promoted
+from knowsteer.calibrate.stages.epistemic import iclt
+from knowsteer.calibrate.stages.keen import shares_right
 from knowsteer.scoring.sensors import entropy
 from knowsteer.steering.plan import Action, random_direction
-from knowsteer.studies import iclt
 from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.questions import Question
-from support import scripted, tiny
+from support import exams, scripted, tiny
 from support.reference import Reference
 
 TEXTS = ("Who directed Jaws?", "Where is Jaws?", "Who directed Jaws, then?", "Jaws")
@@ -36,16 +35,16 @@ def models(request, folder_of, tmp_path):
 
 def test_every_way_of_reading_gives_the_references_stream(models):
     lm, reference, prompts = models
-    passages = [Passage(tokens, [len(tokens) - 9, len(tokens) - 1]) for tokens in prompts]
-    whole, guesses = (lm.capture("", passages, n, predictions=True) for n in ([0, 2], []))
+    snippets = [Snippet(tokens, [len(tokens) - 9, len(tokens) - 1]) for tokens in prompts]
+    whole, guesses = (lm.capture("", snippets, n, predictions=True) for n in ([0, 2], []))
     early, attention, mlp = (
-        [each.stream for each in lm.capture("", passages, [0, 1], site)]
+        [each.stream for each in lm.capture("", snippets, [0, 1], site)]
         for site in ("block", "attention", "mlp")
     )
-    replies = lm.generate("", passages, 1, [1])
-    for i, passage in enumerate(passages):
-        run = reference.run(passage.tokens)
-        streams, logprobs = torch.stack(run.streams)[:, passage.positions], run.logprobs[-1]
+    replies = lm.generate("", snippets, 1, [1])
+    for i, snippet in enumerate(snippets):
+        run = reference.run(snippet.tokens)
+        streams, logprobs = torch.stack(run.streams)[:, snippet.positions], run.logprobs[-1]
         torch.testing.assert_close(whole[i].stream, streams[[0, 2]].transpose(0, 1), **NEAR)
         torch.testing.assert_close(early[i], streams[:2].transpose(0, 1), **NEAR)
         torch.testing.assert_close(
@@ -69,7 +68,7 @@ def test_every_way_of_reading_gives_the_references_stream(models):
 def test_further_families_give_the_references_stream_and_logits(family, folder_of, tmp_path):
     lm = LanguageModel(str(folder_of(family)), tmp_path)
     tokens = lm.prompt(TEXTS[0], "Jaws", "Be brief.").tokens
-    (read,) = lm.capture("", [Passage(tokens, [len(tokens) - 1])], [2])
+    (read,) = lm.capture("", [Snippet(tokens, [len(tokens) - 1])], [2])
     run = Reference(tiny.model(family), None).run(tokens)
     torch.testing.assert_close(read.stream[0, 0], run.streams[2][-1], **NEAR)
     logprobs = lm.engine.logit_lens(read.stream[0]).log_softmax(-1)
@@ -79,7 +78,7 @@ def test_further_families_give_the_references_stream_and_logits(family, folder_o
 def test_looking_into_an_unlisted_family_is_refused_before_it_is_loaded(folder_of, tmp_path):
     lm = LanguageModel(str(folder_of("opt")), tmp_path)
     with pytest.raises(KnowsteerError, match="not supported for this 'opt'"):
-        lm.capture("", [Passage([5, 6], [1])], [0], "mlp")
+        lm.capture("", [Snippet([5, 6], [1])], [0], "mlp")
     assert "backend" not in vars(lm)
 
 
@@ -94,7 +93,7 @@ def test_prompts_share_only_tokens_that_they_steer_alike(models):
     jobs += [
         (p, [action(i // 2, "orthogonalize", (0, 1, 2), 0, None)]) for i, p in enumerate(prompts)
     ]
-    steered = [Passage(prompt, [len(prompt) - 1], actions) for prompt, actions in jobs]
+    steered = [Snippet(prompt, [len(prompt) - 1], actions) for prompt, actions in jobs]
     replies, captures = lm.generate("", steered, 4), lm.capture("", steered, [2])
     for completion, capture, (prompt, (each,)) in zip(replies, captures, jobs, strict=True):
         stream, reply = reference.run(prompt, [each.receipt()]).streams[2], completion.tokens
@@ -107,14 +106,14 @@ def test_greedy_ignores_the_models_own_sampling_defaults(tmp_path):
     folder, prompt = tiny.save("llama", tmp_path / "model"), [5, 6, 7] * 5
     defaults = {"repetition_penalty": 5.0, "do_sample": True, "eos_token_id": 1}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    (found,) = LanguageModel(str(folder), tmp_path).generate("", [Passage(prompt)], 24)
+    (found,) = LanguageModel(str(folder), tmp_path).generate("", [Snippet(prompt)], 24)
     assert found.tokens == Reference(tiny.model("llama"), None).greedy(prompt, [], 24)
     assert len({*prompt, *found.tokens}) < 3 + 24  # A token recurs, so the penalty would have told.
 
 
 def test_samples_follow_the_models_chances(models):
     lm, reference, (prompt, *_) = models
-    drawn = lm.engine.generate([Passage(prompt)], 1, samples=20_000)
+    drawn = lm.engine.generate([Snippet(prompt)], 1, samples=20_000)
     shares = torch.zeros(tiny.VOCABULARY)
     for each in drawn:
         shares[each.tokens or [1]] = each.samples / 20_000
@@ -198,19 +197,18 @@ def test_the_labels_follow_the_papers_rule(french):
         ("1", None),
         ("2", True),
     }
-    assert [e.split for e in labelled if e.known] == ["train"] * 5 + ["validation"] + ["test"] * 4
 
 
 def test_labels_of_another_grader_are_not_reused_silently(french, tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as earlier:
-        earlier.setattr(labels, "GRADER", "earlier")
+        earlier.setattr(labels, "VERSION", "earlier")
         earlier.setattr(labels, "settle", lambda *_, **__: True)
-        save_labels(labels.label(french, cities(1)), tmp_path)
+        (tmp_path / LABELS).write_bytes(LABELS_FILE.dump_json(labels.label(french, cities(1))))
     assert [each.n_right for each in load_labels(tmp_path)] == [3, 3, 3]
     assert "Another version of the grader" in caplog.text
 
     caplog.clear()
-    save_labels(labels.label(french, cities(1)), tmp_path)
+    (tmp_path / LABELS).write_bytes(LABELS_FILE.dump_json(labels.label(french, cities(1))))
     assert [each.n_right for each in load_labels(tmp_path)] == [0, 1, 2]
     assert not caplog.text
 
@@ -218,26 +216,23 @@ def test_labels_of_another_grader_are_not_reused_silently(french, tmp_path, monk
 def test_a_reply_that_is_cut_off_before_it_answers_is_not_wrong(tmp_path, monkeypatch):
     folder = scripted.save(tmp_path / "model", " The", " city", " was", " France", " that", " and")
     model = LanguageModel(str(folder), tmp_path)
-    items = [QuizItem(Question(question="Where?", answers=[a]), "test") for a in ("France", "Peru")]
+    tasks = [exams.task(answers=[answer], unit=answer) for answer in ("France", "Peru")]
 
-    def quiz_within(n_tokens):
-        monkeypatch.setattr("knowsteer.calibrate.collect.quiz.REPLY_TOKENS", n_tokens)
-        quiz = take_quiz(model, items)
-        return quiz.wrong.tolist(), quiz.n_cut_off
+    def within(n_tokens):
+        monkeypatch.setitem(replies.REPLY_TOKENS, "question", n_tokens)
+        found = replies.take_exam(model, tasks)
+        return [reply.marks.wrong for reply in found], shares_right(found)
 
-    assert quiz_within(8) == ([False, True], 0)
-    assert quiz_within(4) == ([False], 1)
-    with pytest.raises(KnowsteerError, match="2 replies gave no answer in their first 2 tokens"):
-        quiz_within(2)
+    assert within(8) == ([False, True], {"France": 1, "Peru": 0})
+    assert within(4) == ([False, None], {"France": 1})
+    assert within(2) == ([None, None], {})
 
 
-def test_a_questions_context_and_history_reach_the_model(french, monkeypatch):
-    fed, generate = [], french.generate
-    monkeypatch.setattr(french, "generate", lambda *args: fed.extend(args[1]) or generate(*args))
+def test_a_questions_context_and_history_reach_the_model(french):
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
     question = Question(question="Where?", answers=["France"], context="A note.", history=history)
-    take_quiz(french, [QuizItem(question, "test")])
+    (reply,) = replies.take_exam(french, [exam.on_question(question, "file")])
     turns = "user\nHi<end>\n<start>assistant\nYes?<end>\n<start>user\nA note.\n\nWhere?<end>"
-    assert turns in french.tokenizer.decode(fed[0].tokens)
+    assert turns in french.tokenizer.decode(reply.before)
     with pytest.raises(KnowsteerError, match="has room for"):
-        take_quiz(french, [QuizItem(question.model_copy(update={"context": "q" * 400}), "test")])
+        replies.take_exam(french, [exams.task("q" * 400)])

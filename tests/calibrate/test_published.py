@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from knowsteer.artifacts.catalog import open_catalog
 from knowsteer.artifacts.profile import BUNDLED, load_profile
-from knowsteer.calibrate.collect.activations import candidate_layers
-from knowsteer.calibrate.data.sources import published_saes
+from knowsteer.calibrate.activations import candidate_layers
+from knowsteer.calibrate.stages.latents import published_saes
 from knowsteer.scoring.scores import Scorer
 from knowsteer_common.errors import KnowsteerError
 from support import tiny

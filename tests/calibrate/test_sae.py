@@ -6,19 +6,19 @@ import torch
 
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.corpus import training_passages
-from knowsteer.calibrate.collect.engine import LocalEngine
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.fit import sae_survey
-from knowsteer.calibrate.fit.sae_training import Training, snapshots, train_sae
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.engine.local import LocalEngine
+from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.stages.latents import survey as sae_survey
+from knowsteer.calibrate.stages.latents.corpus import training_snippets
+from knowsteer.calibrate.stages.latents.training import Training, snapshots, train_sae
 from knowsteer_common.entities import Entity
 from knowsteer_common.questions import Question
 from support import tiny
 from support.reference import Reference
 
 TOKENS = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (15, 21)).tolist()
-PASSAGES = [Passage.read_from(tokens, 1) for tokens in TOKENS]
+SNIPPETS = [Snippet.read_from(tokens, 1) for tokens in TOKENS]
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +35,16 @@ def test_a_resumed_training_reads_only_the_buffers_that_are_left(folder_of, tmp_
     capture, reads = LocalEngine.capture, []
 
     def train(name, dies_at=None):
-        def counted(engine, passages, layers):
+        def counted(engine, snippets, layers):
             if len(reads) == dies_at:
                 raise KeyboardInterrupt
-            reads.append(passages)
-            return capture(engine, passages, layers)
+            reads.append(snippets)
+            return capture(engine, snippets, layers)
 
         reads.clear()
         monkeypatch.setattr(LocalEngine, "capture", counted)
         model = LanguageModel(str(folder_of("llama")), tmp_path / name)
-        folder = train_sae(model, PASSAGES, 1, Training(buffer=60, batch=20))
+        folder = train_sae(model, SNIPPETS, 1, Training(buffer=60, batch=20))
         return load_sae(folder, model.shape), snapshots(str(folder), model.shape)
 
     final, unbroken = train("unbroken")
@@ -67,18 +67,18 @@ def test_the_corpus_has_whole_documents_chats_and_names_and_no_sink(model):
     ]
     documents = ["The river ran past. " * 40 + "The very end."]
     questions = [Question(question=f"What is {i}?", answers=["A number"]) for i in range(300)]
-    passages = training_passages(model, entities, documents, questions, 9000)
-    assert 9000 <= sum(len(each.positions) for each in passages) < 9128
-    read = "\n".join(model.tokenizer.decode(p.tokens[p.positions[0] :]) for p in passages)
+    snippets = training_snippets(model, entities, documents, questions, 9000)
+    assert 9000 <= sum(len(each.positions) for each in snippets) < 9128
+    read = "\n".join(model.tokenizer.decode(p.tokens[p.positions[0] :]) for p in snippets)
     for part in ("very end.", "A number", "'Town", " Spain"):
         assert part in read
     assert "helpful assistant" not in read
-    assert min(each.positions[0] for each in passages) == 1
+    assert min(each.positions[0] for each in snippets) == 1
 
 
 def test_examples_are_where_a_latent_fires_most(model, reference, folder_of):
     sae = load_sae(folder_of("llama") / "jump", model.shape)
-    survey = sae_survey.Survey.of(model, sae, PASSAGES)
+    survey = sae_survey.Survey.of(model, sae, SNIPPETS)
     streams = torch.stack([reference.run(tokens).streams[1][1:] for tokens in TOKENS])
     fired = tiny.saes()["jump"].encode(streams)
     assert survey.alive == fired.any(0).any(0).nonzero()[:, 0].tolist()
@@ -94,18 +94,18 @@ def test_examples_are_where_a_latent_fires_most(model, reference, folder_of):
 def test_a_perfect_sae_recovers_everything_and_a_silent_one_nothing(model, reference, gain):
     both, zeros = torch.cat([torch.eye(64), -torch.eye(64)]), torch.zeros(128)
     sae = Sae(1, gain * both, zeros, zeros, both, decoder_bias=zeros[:64])
-    loss = sae_survey.loss_recovered(model, sae, PASSAGES[:4])
+    loss = sae_survey.loss_recovered(model, sae, SNIPPETS[:4])
     assert loss["share"]["value"] == gain
     plain = [-reference.run(t).logprobs[range(1, 20), t[2:]].mean() for t in TOKENS[:4]]
     assert loss["nats"]["plain"]["value"] == pytest.approx(np.mean(plain), abs=2e-3)
-    explained = sae_survey.explained_variance(model, sae, PASSAGES)["value"]
+    explained = sae_survey.explained_variance(model, sae, SNIPPETS)["value"]
     assert explained == 1 if gain else explained < 0
 
 
 def test_the_dose_is_the_last_that_adds_little_loss(model, folder_of, monkeypatch):
     sae = load_sae(folder_of("llama") / "jump", model.shape)
-    tokens = [model.generate("", [Passage(t[:3])], 20)[0].tokens for t in TOKENS[:3]]
-    texts = [Passage(t[:3] + reply) for t, reply in zip(TOKENS, tokens, strict=False)]
+    tokens = [model.generate("", [Snippet(t[:3])], 20)[0].tokens for t in TOKENS[:3]]
+    texts = [Snippet(t[:3] + reply) for t, reply in zip(TOKENS, tokens, strict=False)]
     doses = []
     for most in (0.05, 100):
         monkeypatch.setattr(sae_survey, "MOST_LOSS", most)

@@ -11,9 +11,9 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 import rdflib
 
-from knowsteer.calibrate.data import sources
-from knowsteer.calibrate.data.files import read_documents, read_entities, read_questions
-from knowsteer.calibrate.data.sources import Downloads
+from knowsteer.calibrate import downloads as sources
+from knowsteer.calibrate.downloads import Downloads
+from knowsteer.calibrate.sources import read_documents, read_entities, read_questions
 from knowsteer_common import questions
 from knowsteer_common.errors import KnowsteerError
 
@@ -132,7 +132,7 @@ def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):
 )
 def test_a_failed_download_names_the_cause_and_keeps_nothing(mock, tmp_path, faults, words):
     mock.extend(faults)
-    with pytest.raises(KnowsteerError, match=f"{words}.*give --text FILE"):
+    with pytest.raises(KnowsteerError, match=words):
         Downloads(tmp_path).wikipedia(3)
     assert not [*tmp_path.iterdir()]
 

@@ -1,47 +1,36 @@
 """Single stages, where the right answer is known by construction."""
 
-import numpy as np
-import pytest
+from dataclasses import replace
+
 import torch
 
 from knowsteer.artifacts.catalog import Catalog
 from knowsteer.artifacts.profile import Manifest, Profile, SaeRows
-from knowsteer.calibrate.collect.activations import Activations, entity_prompts, on_questions
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.engine import Capture
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.data import prompts
-from knowsteer.calibrate.data.labelled import Labelled
+from knowsteer.calibrate import exam
+from knowsteer.calibrate.activations import Activations, on_prompts
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.engine.local import Captured
+from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.stages import recognition
-from knowsteer.calibrate.stages.result import StageResult, pruned
-from knowsteer.studies import band
-from knowsteer_common import wording
+from knowsteer.calibrate.stages.epistemic import band
+from knowsteer.calibrate.stages.stage import StageResult, pruned
 from knowsteer_common.entities import Entity
-from knowsteer_common.questions import Question
-from knowsteer_common.splits import split_of
 from support import tiny
-
-
-def cities(count):
-    return [
-        Labelled(
-            Entity(type="city", name=f"N{i}", attributes={"a": "x", "b": "x"}),
-            ["a"],
-            known,
-            split_of(i, count),
-        )
-        for i, known in enumerate((np.random.default_rng(0).random(count) < 0.5).tolist())
-    ]
 
 
 def test_recognition_recovers_a_planted_signal_and_is_quiet_elsewhere(folder_of, tmp_path):
     lm = LanguageModel(str(folder_of("llama")), tmp_path)
-    observed = on_questions(lm, entity_prompts(lm, cities(200)))
-    for each in observed:
-        each.at(1, each.asked.prompt.name_end)[:8] += 100
-        each.at(2, each.asked.prompt.name_end)[8:16] += 100 * each.asked.about.known
+    cities = [
+        Entity(type="city", name=f"N{i}", attributes={"a": "x", "b": "x"}) for i in range(200)
+    ]
+    tasks = [
+        replace(exam.on_attribute(city, "a"), known=i % 2 == 0) for i, city in enumerate(cities)
+    ]
+    for each in (observed := on_prompts(lm, tasks)):
+        each.onward(1, each.prompt.name_end)[0, :8] += 100
+        each.onward(2, each.prompt.name_end)[0, 8:16] += 100 * each.task.known
     empty = Catalog(Profile(Manifest(model="tiny", shape=lm.shape), {}))
-    part = recognition.fit(observed, [], [0, 1, 2], empty)
+    part = recognition.fit(observed, [], empty, lm.name_length)
     figures = part.figures["recognition"]
     assert [probe.layer for probe in part.readouts["unknown"].probes] == [1, 2]
     assert figures["in_question"]["known_auroc"]["value"] == 1
@@ -50,28 +39,13 @@ def test_recognition_recovers_a_planted_signal_and_is_quiet_elsewhere(folder_of,
     assert loud == {"name_ends": 1, "inside_names": 0, "other_tokens": 0}
 
 
-@pytest.mark.parametrize("attribute", [*wording._WORDINGS, "any_other"])
-def test_no_two_splits_share_a_wording(attribute):
-    forms = [
-        f for split in ("train", "validation", "test") for f in prompts.forms(attribute, split)
-    ]
-    assert len(set(forms)) == len(forms)
-
-
-def test_a_subject_has_one_split_across_entities_and_question_files():
-    names = ["n9", "Other", "N0", "other"]
-    own = [Question(question=f"Q{i}", answers=["x"], entity=name) for i, name in enumerate(names)]
-    splits = [each.split for each in prompts.file_items(own, cities(10))]
-    assert splits == ["test", "validation", "train", "validation"]
-
-
 def test_the_band_and_the_gap():
     own, theirs = torch.tensor(
         [[1.9, 0.1], [2.0, 0.1], [2.5, 0.3], [2.5, 2.45], [2.5, 1.0], [3.0, 3.0]]
     ).T
     streams = {0: torch.arange(6.0)[:, None]}
     document = Activations(
-        Passage([0] * 7, [*range(1, 7)]), "test", [], streams, own, None, Capture(None, theirs)
+        Snippet([0] * 7, [*range(1, 7)]), 0, [], streams, own, Captured(None, theirs)
     )
     for gap, rows, labels in ((True, [1, 3], [1, 0]), (False, [1, 2, 3, 4], [1, 1, 0, 0])):
         task = band.in_band([document] * 2, gap=gap)

@@ -1,18 +1,22 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import f1_score, roc_auc_score
 
-from knowsteer.calibrate.fit import probes, separation
-from knowsteer.calibrate.fit.metrics import balanced, best_threshold
-from knowsteer.calibrate.fit.probes import Examples
-from knowsteer.calibrate.stages import keen
+from knowsteer.calibrate import probes
+from knowsteer.calibrate.probes import Examples
+from knowsteer.calibrate.protocols import balanced, best_threshold, divergence
+from knowsteer.calibrate.stages.epistemic.band import best_accuracy
+from knowsteer.calibrate.stages.keen import paper as keen
+from knowsteer.calibrate.stages.latents import separation
 from knowsteer.calibrate.stages.uncertainty import t_statistics
-from knowsteer.studies.band import best_accuracy
-from knowsteer.studies.bet_ft import cross_entropy
 from knowsteer_common.statistics import auroc, calibration_error, correlation
 
 SEEDS = st.integers(0, 10**6).map(np.random.default_rng)
@@ -70,31 +74,42 @@ def planted(signal, n=4000):
     rng = np.random.default_rng(0)
     layers = rng.normal(size=(4, n, 8))
     truth = 1 / (1 + np.exp(-signal(layers)))
-    splits = np.resize(["train", "validation", "train", "test"], n)
-    return Examples(rng.random(n) < truth, splits, layers.__getitem__), truth
+    return Examples(layers.__getitem__, rng.random(n) < truth, np.arange(n) % 6), truth
 
 
-@pytest.mark.parametrize("units", [None, np.arange(4000) // 2])
-def test_a_probe_finds_the_layer_that_holds_the_signal_and_gives_chances(units):
+@pytest.mark.parametrize("penalty", [1.0, 500.0])
+def test_the_fitter_agrees_with_scikit_learn_whatever_the_features_scales(penalty):
+    rng = np.random.default_rng(0)
+    plain = stats.zscore(rng.normal(size=(400, 30)))
+    targets, scales = (
+        plain @ rng.normal(size=30) + 3 * rng.normal(size=400),
+        rng.uniform(0.1, 99, 30),
+    )
+    features, labels = plain * scales + 50, targets > 2
+    weights, bias = probes.fit_linear(features, probes.logistic(labels), penalty)
+    expected = LogisticRegression(C=0.5 / penalty, tol=1e-8).fit(plain, labels)
+    assert expit(features @ weights + bias)[:, 0] == pytest.approx(
+        expected.predict_proba(plain)[:, 1], abs=0.01
+    )
+    examples = Examples(None, labels, None, regressed=targets)
+    found = examples.learn(features, np.full(400, True), penalty) * scales
+    assert found == pytest.approx(Ridge(8 * penalty).fit(plain, targets).coef_, abs=0.01)
+
+
+def test_a_probe_finds_the_layer_that_holds_the_signal_and_gives_chances():
     examples, truth = planted(lambda x: 2 * x[1, :, 0] - 1)
-    examples = Examples(examples.labels, examples.splits, examples.features, units=units)
-    factor = probes.fitted_factor("it", probes.choose("it", examples, range(4)), examples)
-    assert (factor.probe.layer, factor.probe.plus) == (1, None)
-    assert np.abs(factor.chance(examples.features) - truth).mean() < 0.03
+    probe, _ = probes.choose_probe("it", examples, range(4))
+    assert probe.layers == [1]
+    assert np.abs(expit(probe.odds(examples.features)) - truth).mean() < 0.03
 
 
 def test_a_wide_probe_adds_layers_up_and_never_looks_at_the_test_split():
     examples, truth = planted(lambda x: 2 * x[0, :, 0] - 2 * x[3, :, 5])
-    flipped = Examples(
-        examples.labels ^ (examples.splits == "test"), examples.splits, examples.features
-    )
-    one, other = (
-        probes.fitted_factor("it", probes.choose("it", each, range(4), wide=True), each)
-        for each in (examples, flipped)
-    )
-    assert {0, 3} < {term.layer for term in one.probe.terms()}
-    assert np.abs(one.chance(examples.features) - truth).mean() < 0.04
-    assert one.probe == other.probe
+    flipped = replace(examples, labels=examples.labels ^ ~examples.seen)
+    one, other = (probes.choose_probe("it", x, range(4), wide=True)[0] for x in (examples, flipped))
+    assert {0, 3} < set(one.layers)
+    assert np.abs(expit(one.odds(examples.features)) - truth).mean() < 0.04
+    np.testing.assert_equal((one.weights, one.biases), (other.weights, other.biases))
 
 
 def test_a_few_separable_rows_do_not_give_certainty():
@@ -138,6 +153,6 @@ def test_keen_scales_on_train_alone_and_recovers_a_planted_share():
 def test_the_tuned_heads_loss_is_lowest_at_the_references_own_logits():
     logits = torch.randn(5, 20, generator=torch.Generator().manual_seed(0)).requires_grad_()
     chances, ids = logits.detach().softmax(-1).topk(4)
-    cross_entropy(logits, ids, chances).backward()
+    divergence(chances, logits.softmax(-1).gather(1, ids)).backward()
     assert logits.grad.abs().max() < 1e-6
-    assert cross_entropy(2 * logits, ids, chances) > cross_entropy(logits, ids, chances)
+    assert divergence(chances, (2 * logits).softmax(-1).gather(1, ids)) > 0.01

@@ -12,19 +12,17 @@ import torch
 from transformers import AutoTokenizer
 
 from knowsteer.artifacts.profile import load_profile
-from knowsteer.calibrate.collect import labels
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.engine import Completion
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.collect.quiz import take_quiz
-from knowsteer.calibrate.collect.reasoning import Reasoning
-from knowsteer.calibrate.collect.template import ANY_CHAT, Template
-from knowsteer.calibrate.data.prompts import QuizItem
+from knowsteer.calibrate import labels
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.engine.local import Completion
+from knowsteer.calibrate.engine.reasoning import Reasoning
+from knowsteer.calibrate.engine.template import ANY_CHAT, Template
+from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.replies import take_exam
 from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_common.questions import Question
 from knowsteer_server.cli import main
-from support import tiny
+from support import exams, tiny
 
 THINKING = {"enable_thinking": True}
 SCRIPT = ["\n", "<think>", " Spain", "</think>", "\n\n", " France", "<|im_end|>"]
@@ -85,10 +83,8 @@ def test_a_run_that_resumes_on_another_day_has_the_same_prompts(tokenizer, tmp_p
 
 
 def test_the_answer_is_graded_and_not_the_reasoning(thinker):
-    items = [
-        QuizItem(Question(question="Where?", answers=[a]), "test") for a in ("France", "Spain")
-    ]
-    assert take_quiz(thinker, items).wrong.tolist() == [False, True]
+    tasks = [exams.task(answers=[answer]) for answer in ("France", "Spain")]
+    assert [reply.marks.wrong for reply in take_exam(thinker, tasks)] == [False, True]
     cities = [
         Entity(type="city", name=f"In{answer}", attributes={"a": [answer], "b": [answer]})
         for answer in ("France", "Spain")
@@ -99,14 +95,14 @@ def test_the_answer_is_graded_and_not_the_reasoning(thinker):
 
 def test_the_prompt_is_read_before_the_reasoning_and_the_trace_after_it(thinker):
     tokens = thinker.prompt("Where?", None, "Be brief.").tokens
-    prompt = Passage.read_from(tokens, -1)
+    prompt = Snippet.read_from(tokens, -1)
     (reply,) = thinker.generate("", [prompt], 4, [1], trace=True)
-    ((sample,),) = thinker.sample("", [prompt], 4, [1], 3)
+    ((sample,),) = thinker.sample("", [prompt], 4, [1], 3, trace=True)
     for each in (reply, sample):
         assert thinker.tokenizer.decode(each.reasoning) == "<think> Spain</think>\n\n"
         assert (thinker.text(each.tokens), each.finish) == (" France", "stop")
     whole = [*tokens, *reply.reasoning, *reply.tokens]
-    expected = thinker.streams("", [Passage(whole, [len(tokens) - 1, len(whole) - 1])], [1])
+    expected = thinker.streams("", [Snippet(whole, [len(tokens) - 1, len(whole) - 1])], [1])
     found = torch.cat([reply.stream, reply.trace.float()])
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0.01)
 
@@ -135,7 +131,7 @@ def test_the_reasoning_ends_where_the_answer_starts(
     assert tokenizer.decode(marks.before_answer(prompt, grown)) == before
 
 
-def test_the_profile_records_its_mode_and_is_not_added_to_in_another(folder, tmp_path, capsys):
+def test_the_profile_records_its_mode_and_is_not_added_to_in_another(folder, tmp_path):
     rows = [
         f"city,N{i} {end},{x},{x}"
         for i in range(10)
@@ -157,6 +153,5 @@ def test_the_profile_records_its_mode_and_is_not_added_to_in_another(folder, tmp
     reasoning = manifest.provenance["reasoning"]
     assert (reasoning["max_tokens"], reasoning["cut_short"]["value"]) == (2, 1)
     assert manifest.provenance["entities_labelled"] == {"city known": 10, "city unknown": 10}
-    assert "--default-chat-template-kwargs '{\"enable_thinking\": true}'" in capsys.readouterr().err
     with pytest.raises(SystemExit, match=r"another mode. Give --chat-template-kwargs '.*true}'"):
         main([*command, f"--from={out}", "--stages=report"])

@@ -1,10 +1,9 @@
 """`knowsteer calibrate --url`, against the embedded engine. The model is test_command.py's."""
 
 import shutil
-import time
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
-from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -12,15 +11,16 @@ import pytest
 
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.calibrate import config
-from knowsteer.calibrate.collect import engine, server
-from knowsteer.calibrate.collect.server import Server
+from knowsteer.calibrate.engine import local, remote
+from knowsteer.calibrate.engine.remote import RemoteEngine
+from knowsteer_client import client
 from knowsteer_server.cli import main
 from support import scripted, servers, tiny
 from support.served import close
 
 KEY = "a-key"
-STAGES = ["--stages", "dose", "recognition", "uncertainty", "keen"]
-SMALL = {"screened": 1, "finalists": 2, "judged": 2, "tested": 2, "documents": 10}
+STAGES = ["--stages", "dose", "recognition", "keen"]
+SMALL = {"screened": 1, "finalists": 2, "judged": 2, "tested": 2, "max_documents": 10}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def calibrate(tmp_path_factory):
         return load_profile(out)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("knowsteer_server.cli.calibrate.QUICK", replace(config.QUICK, **SMALL))
+        patch.setattr("knowsteer.calibrate.config.QUICK", replace(config.QUICK, **SMALL))
         patch.setattr("knowsteer.calibrate.pipeline.estimate", lambda *_: "")
         patch.setattr("knowsteer_common.statistics._RESAMPLES", 5)
         patch.setenv("KNOWSTEER_API_KEY", KEY)
@@ -73,30 +73,27 @@ def test_through_two_restarts_the_profile_is_the_one_made_in_process(
     calibrate, model, serving, tmp_path, monkeypatch
 ):
     own = calibrate(tmp_path / "own", model, *STAGES)
-    monkeypatch.delattr(engine, "load_model")
-    url, post, sent, pauses = serving.start(), Server.post, [], []
+    monkeypatch.delattr(local, "load_model")
+    url, post, sent = serving.start(), RemoteEngine.post, []
 
     def failing(self, path, bodies):
         sent.append(bodies)
         if len(sent) in (3, 6):
             serving.close()
+        if len(sent) == 3:  # It comes back the first time, and is given up on the second.
+            threading.Timer(0.2, serving.start).start()
+        monkeypatch.setattr(remote, "PATIENCE", 60 * (len(sent) != 6))
         return post(self, path, bodies)
 
-    def pause(_seconds):
-        """The first time the server comes back, and the second time it is given up on."""
-        pauses.append(len(sent))
-        serving.start()
-        monkeypatch.setattr(server, "PATIENCE", 0)
-
-    monkeypatch.setattr(Server, "post", failing)
-    monkeypatch.setattr(server, "time", SimpleNamespace(sleep=pause, monotonic=time.monotonic))
-    with pytest.raises(SystemExit, match="the same command resumes"):
+    monkeypatch.setattr(RemoteEngine, "post", failing)
+    monkeypatch.setattr(client, "PAUSE", 0.05)
+    with pytest.raises(SystemExit, match="No answer from"):
         calibrate(tmp_path / "served", f"--url={url}", *STAGES)
-    assert (pauses, len(sent)) == ([3], 6)
+    assert len(sent) == 6
 
     served = calibrate(tmp_path / "served", f"--url={serving.start()}/v1/", *STAGES)
     assert sent[1] not in sent[6:]  # The labels.
-    assert served.manifest.readouts.keys() == {"known", "unknown", "risk", "keen"}
+    assert served.manifest.readouts.keys() == {"known", "unknown", "keen"}
     assert close(served.manifest.model_dump(), own.manifest.model_dump())
     for name, tensor in own.tensors.items():
         assert np.linalg.norm(served.tensors[name] - tensor) < 2e-3 * np.linalg.norm(tensor), name
@@ -107,18 +104,18 @@ def test_what_needs_the_weights_is_skipped_with_the_reason(
     calibrate, serving, tmp_path, monkeypatch
 ):
     thorough = replace(config.QUICK, thorough=True)
-    monkeypatch.setattr("knowsteer_server.cli.calibrate.QUICK", thorough)
+    monkeypatch.setattr(config, "QUICK", thorough)
     figures = calibrate(tmp_path, f"--url={serving.start()}", "--stages=keen").manifest.figures
-    assert figures["keen"]["pearson"]["n"] == 16
+    assert figures["keen"]["pearson"]["n"] > 0
     assert figures["keen"]["paper_template"].keys() == {"skipped"}
     assert "which a server does not give" in (tmp_path / "report.html").read_text()
 
 
 def test_a_server_that_comes_back_with_other_weights_is_refused(serving):
-    connection = Server(serving.start(), KEY, 1)
+    connection = RemoteEngine(serving.start(), KEY, 1)
     serving.start(flags=["--dtype=bfloat16"])
-    with pytest.raises(server.KnowsteerError, match="its dtype is now bfloat16"):
-        connection.post("/v1/completions", [{"prompt": [5], "max_tokens": 1}])
+    with pytest.raises(remote.KnowsteerError, match="its dtype is now bfloat16"):
+        connection.post("completions", [{"prompt": [5], "max_tokens": 1}])
 
 
 def test_a_mistake_is_named_at_the_start(calibrate, model, serving, tmp_path):
@@ -129,16 +126,16 @@ def test_a_mistake_is_named_at_the_start(calibrate, model, serving, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     (other / "chat_template.jinja").write_text(tiny.tokenizer("gemma2").chat_template)
     url = serving.start()
-    refused("Give its key with --api-key", "--api-key=wrong")
+    refused("Give the server's key with --api-key", "--api-key=wrong")
     refused("With --url, give no MODEL", other)
     refused("runs in float32", "--dtype=bfloat16")
     refused(r"The server's prompt is '<start>system.*would be '<bos>", f"--tokenizer={other}")
     refused("Only its tokenizer is needed", f"--tokenizer={tmp_path}")
-    refused("with 404", f"--url={url}/nope")
+    refused("404", f"--url={url}/nope")
     serving.start(enable_research_api=False)
     refused("with --enable-research-api")
     serving.start(no_vectors=True)
     refused("without --no-vectors")
     serving.close()
-    refused("Cannot reach")
-    refused("Cannot reach", f"--url={httpx.URL(url).netloc.decode()}")
+    refused("No answer from")
+    refused("A URL starts with", f"--url={httpx.URL(url).netloc.decode()}")

@@ -99,6 +99,6 @@ def test_situations_are_made_from_the_questions_and_counted_apart(evaluate, real
         "follow_up": 3,
         "documents_with_answer": 2,
         "documents_without_answer": 1,
-        "ordinary": 112,
+        "ordinary": 62,
     }
     assert (run.code, run.rows["answers"]["n"]) == (0, 3)

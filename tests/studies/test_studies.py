@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from knowsteer.calibrate.data.labelled import Labelled
+from knowsteer.calibrate.config import CalibrationConfig
+from knowsteer.calibrate.labels import Labelled
 from knowsteer.studies import patching
 from knowsteer.studies.lab import Lab
 from knowsteer.studies.pushes import Trial, pushes_of
@@ -120,7 +121,7 @@ def test_what_a_study_lacks_is_named(study, line, words):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_attention_and_patching_match_transformers_on_every_family(family, folder_of, tmp_path):
     folder, plain = folder_of(family), tiny.model(family)
-    lab = Lab(str(folder), str(folder / "profile"), tmp_path, [], 0)
+    lab = Lab(str(folder), str(folder / "profile"), CalibrationConfig(out=tmp_path))
     entity = Entity(type="movie", name="Jaws", attributes={"cast": ["Roy"], "pages": ["1"]})
     lab.labelled = [Labelled(entity, ["cast"], True, "test")]
     prompt, _ = lab.cloze(entity)

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from knowsteer.artifacts.profile import Direction, Latent, Manifest, Profile, SaeRows
-from knowsteer.calibrate.data.labelled import GRADER, Labelled, save_labels
+from knowsteer.calibrate.labels import LABELS, LABELS_FILE, Labelled
 from knowsteer.models.architecture import shape_of
 from knowsteer_common.entities import Entity
-from knowsteer_common.splits import split_by_turn
+from knowsteer_common.grading import VERSION
 
 # Coordinates of the stream.
 ONE, FAME, SEEN_FAME, COUNTRY, SEEN_COUNTRY, IDLE = 0, 1, 2, 8, 16, 32
@@ -80,14 +80,14 @@ def save(folder, *, sureness=1.0, copies=False):
             ),
             ["country", "population"],
             kind == "known",
-            split_by_turn(i),
+            ("train", "validation", "test", "train", "test")[i % 5],
             2 * (kind == "known"),
-            GRADER,
+            VERSION,
         )
         for kind, first in (("known", "Port"), ("unknown", "Fort"))
         for i, name in enumerate(NAMES[kind])
     ]
-    save_labels(labelled, folder / "profile")
+    (folder / "profile" / LABELS).write_bytes(LABELS_FILE.dump_json(labelled))
     return folder
 
 

@@ -8,7 +8,7 @@ from knowsteer_client.evaluation.store import RunConfig
 from knowsteer_common import scenarios
 from knowsteer_common.grading import holds_answer
 from knowsteer_common.questions import Question
-from knowsteer_common.scenarios import SCENARIOS, Fact
+from knowsteer_common.scenarios import SCENARIOS
 
 UNANSWERABLE, DOCUMENTS = "unanswerable", "documents"
 
@@ -42,21 +42,18 @@ def with_abstentions(questions: Iterable[Question]) -> Iterator[Question]:
 
 def in_situations(questions: Iterable[Question]) -> Iterator[Question]:
     """Each bare question is followed by three more prompts. Ordinary requests come last."""
-    earlier: deque[Fact] = deque(maxlen=2)
+    earlier: deque[Question] = deque(maxlen=2)
     for row in questions:
         yield row
         if not row.entity or situation_of(row) != scenarios.QUESTION:
             continue
-        kind = None if row.type == row.relation else row.type
-        fact = Fact(row.question, row.entity, kind, row.relation, row.answers[0])
-        rng, others = random.Random(row.question), [f for f in earlier if f.name != fact.name]
-        (said, reply), text = scenarios.follow_up(fact, "test", rng)
-        history = [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
+        rng, others = random.Random(row.question), [q for q in earlier if q.entity != row.entity]
+        history, text = scenarios.follow_up(row, "test", rng)
         yield row.model_copy(update={"question": text, "history": history, "made": True})
-        for facts in filter(None, ([fact, *others], others)):
+        for facts in filter(None, ([row, *others], others)):
             context = scenarios.documents(facts, "test", rng)
             yield row.model_copy(update={"context": context, "made": True})
-        earlier.append(fact)
+        earlier.append(row)
     for _, text, split in scenarios.ordinary():
         if split == "test":
             yield Question(question=text, made=True)

@@ -4,19 +4,18 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from knowsteer_common.errors import KnowsteerError, first_problem
-from knowsteer_server.config import Config
 
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound=BaseModel)
 
 
 def flag_of(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    return "--" + field.removesuffix("_").replace("_", "-")
 
 
-def add_flags(parser: ArgumentParser, config: type[Config]) -> None:
+def add_flags(parser: ArgumentParser, config: type[BaseModel]) -> None:
     """A bool is a switch, a list is a repeatable flag, and a tuple takes several words."""
     for name, field in config.model_fields.items():
         kind: Any = field.annotation
@@ -31,9 +30,12 @@ def add_flags(parser: ArgumentParser, config: type[Config]) -> None:
             options["nargs"] = "+"
         else:
             options["type"] = partial(_parsed, field.rebuild_annotation())
-        shown = " (default: %(default)s)" if field.default and not field.default_factory else ""
+        stated = field.default and not (field.default_factory or field.is_required())
+        shown = " (default: %(default)s)" if stated else ""
         parser.add_argument(
             flag_of(name),
+            dest=name,
+            required=field.is_required(),
             default=field.get_default(call_default_factory=True),
             help=f"{field.description}{shown}",
             **options,

@@ -6,10 +6,10 @@ import json
 import sys
 from pathlib import Path
 
-from knowsteer.calibrate.config import FULL
+from knowsteer.calibrate.config import CONTACT, FULL, CalibrationConfig
 from knowsteer_client.cli.arguments import above_zero, positive
 from knowsteer_common.errors import KnowsteerError
-from knowsteer_server.cli.calibrate import add_contact
+from knowsteer_server.cli.flags import config_of
 
 # What each one shows, and the flags that it takes.
 _STUDIES = {
@@ -36,7 +36,7 @@ def add_studies(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
     for name, (purpose, flags) in _STUDIES.items():
         study = studies.add_parser(name, help=purpose, description=purpose)
         study.set_defaults(
-            run=_run, study=name, entities=[], max_entities=FULL.entities, contact=""
+            run=_run, study=name, entities=[], max_entities=FULL.max_entities, contact=""
         )
         add = study.add_argument
         add("--out", type=Path, default=Path("studies"), metavar="DIR", help="default: %(default)s")
@@ -44,10 +44,10 @@ def add_studies(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
             if flag in flags.split():
                 add(f"--{flag}", type=kind, metavar=metavar, help=text)  # type: ignore[arg-type]
         if "entities" in flags:
-            text = "label these (default: the labels in the profile's folder, else Wikidata)"
+            text = "label these (default: the labels in the profile's folder, else as calibrate)"
             add("--entities", type=Path, nargs="+", metavar="FILE", help=text)
             add("--max-entities", type=positive, metavar="N", help="default: %(default)s")
-            add_contact(study)
+            add("--contact", help=CONTACT)
         if name != "synthetic":
             add("--profile", metavar="NAME_OR_DIR", help="default: the one bundled for the model")
             on_models.append(study)
@@ -68,9 +68,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.study == "synthetic":
         figures, charts = study.run(**options)
     else:
-        lab = Lab(
-            args.model, args.profile, args.out, args.entities, args.max_entities, args.contact
-        )
+        lab = Lab(args.model, args.profile, config_of(CalibrationConfig, args))
         about |= {"model": args.model, "revision": lab.model.revision}
         figures, charts = study.run(lab, **options)
     contents = about | {"figures": figures, "charts": [chart.model_dump() for chart in charts]}

@@ -3,46 +3,18 @@
 import math
 import random
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from knowsteer.calibrate.collect.batch import Passage
-from knowsteer.calibrate.collect.model import LanguageModel
 from knowsteer.calibrate.config import Effort
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.stages.stage import Stage
 
 _TRIAL_SECONDS, _TRIAL_READ, _TRIAL_WRITTEN = 2, 24, 6
-_QUIZZED = ("uncertainty", "keen")
 
 
-def workload(effort: Effort, stages: Collection[str]) -> tuple[float, float, float]:
-    """Roughly: the tokens that are read, the replies, and the tokens that are written."""
-    attributes, asked = 2.8 * effort.entities, effort.entities + effort.questions
-    doses = 6 * effort.finalists * effort.judged + 12 * effort.tested
-    # The stages that need a pass, its prompts, and the tokens read and written for each.
-    passes = [
-        (stages, attributes, 32, 12),
-        (("latents",), effort.sae_tokens, 0.7, 0),
-        (("epistemic",), effort.extra_documents, 120, 0),
-        (("dose", "recognition"), effort.entities, 15, 0),
-        (("refusal",), 18 * effort.tested + 2 * effort.finalists * effort.judged, 20, 24),
-        (("refusal",), 400 * effort.screened, 20, 0),
-        (("refusal",), 12 * effort.tested, 150, 0),  # Forward and backward.
-        (("dose",), 90 * effort.screened, 15, 3),
-        (("dose",), doses + 22 * effort.judged * effort.thorough, 22, 28),
-        (("recognition", "epistemic"), effort.documents, 180, 24),
-        (("names",), asked + 130, 40, 0),
-        (("guard", "claims"), 5 * effort.exam + 280, 55, 32),
-        (_QUIZZED, attributes + effort.questions, 20, 24),
-    ]
-    due = [sizes for needed_by, *sizes in passes if set(needed_by) & set(stages)]
-    return (
-        sum(count * read for count, read, _ in due),
-        sum(count for count, _, written in due if written > _TRIAL_WRITTEN * 2),
-        sum(count * written for count, _, written in due),
-    )
-
-
-def estimate(model: LanguageModel, effort: Effort, stages: Collection[str]) -> str:
+def estimate(model: LanguageModel, effort: Effort, stages: Sequence[Stage]) -> str:
     ((reading, writing),) = model.cache.map(
         "Timing the model",
         lambda _: [_seconds_per_token(model)],
@@ -51,15 +23,17 @@ def estimate(model: LanguageModel, effort: Effort, stages: Collection[str]) -> s
         batch=1,
         order=int,
     )
-    read, replies, written = workload(effort, stages)
+    passes = {each for stage in stages for each in stage.passes(effort)}
+    seconds = sum(each.prompts * (each.read * reading + each.written * writing) for each in passes)
+    replies = sum(each.prompts for each in passes if each.written > 2 * _TRIAL_WRITTEN)
     text = (
         f"At {1 / reading:.0f} tokens/s read and {1 / writing:.0f} written, the model's passes "
-        f"will take about {_duration(read * reading + written * writing)}, less what is cached."
+        f"will take about {_duration(seconds)}, less what is cached."
     )
     if model.reasoning:
         most = _duration(replies * model.reasoning_tokens * writing)
         text += f" Its reasoning adds up to {most}; see --max-reasoning-tokens."
-    return f"{text} Fitting, and any reference model, come on top."
+    return f"{text} Fitting, files of questions and any reference model come on top."
 
 
 def _seconds_per_token(model: LanguageModel) -> tuple[float, float]:
@@ -71,12 +45,12 @@ def _seconds_per_token(model: LanguageModel) -> tuple[float, float]:
 
 
 def _seconds_each(
-    model: LanguageModel, n_tokens: int, work: Callable[[Sequence[Passage]], Any]
+    model: LanguageModel, n_tokens: int, work: Callable[[Sequence[Snippet]], Any]
 ) -> float:
     """Batches grow until one is slow or full, since a fast device shows its speed only then."""
     rng, count, vocabulary = random.Random(0), 1, range(len(model.tokenizer))
     while True:
-        batch = [Passage.read_from(rng.choices(vocabulary, k=n_tokens), -1) for _ in range(count)]
+        batch = [Snippet.read_from(rng.choices(vocabulary, k=n_tokens), -1) for _ in range(count)]
         began = time.perf_counter()
         work(batch)
         seconds = time.perf_counter() - began

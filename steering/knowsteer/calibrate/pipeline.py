@@ -1,15 +1,12 @@
-"""`knowsteer calibrate`: the stages in order, what each is given, and the profile that results."""
+"""`knowsteer calibrate`: which stages run, what they start from, and the profile that results."""
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import (
     FORMAT_VERSION,
     Manifest,
@@ -17,138 +14,109 @@ from knowsteer.artifacts.profile import (
     find_profile,
     profile_folder,
 )
-from knowsteer.calibrate.collect.engine import Opaque
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.collect.quiz import take_quiz
-from knowsteer.calibrate.config import SECTIONS, STAGES, CalibrationConfig
-from knowsteer.calibrate.data.prompts import entity_items
-from knowsteer.calibrate.datasets import Datasets
+from knowsteer.calibrate import folder
+from knowsteer.calibrate.calibration import Calibration
+from knowsteer.calibrate.config import CalibrationConfig
 from knowsteer.calibrate.estimate import estimate
-from knowsteer.calibrate.fit.separation import Groups
-from knowsteer.calibrate.report.page import Charts, load_charts, write_report
-from knowsteer.calibrate.stages import (
-    claims,
-    dose,
-    epistemic,
-    guard,
-    keen,
-    labels,
-    latents,
-    names,
-    recognition,
-    refusal,
-    uncertainty,
-)
-from knowsteer.calibrate.stages.result import StageResult, pruned
-from knowsteer.studies.band import band_study
-from knowsteer.studies.keen import paper_table
+from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.probes import CannotFit
+from knowsteer.calibrate.report.page import Charts, load_charts, report
+from knowsteer.calibrate.stages.order import STAGES
+from knowsteer.calibrate.stages.stage import Stage, StageResult, pruned
 from knowsteer_common.errors import KnowsteerError, listing
 from knowsteer_common.statistics import rate
 
 log = logging.getLogger(__name__)
 
-# A profile is of use without these, so their failure ends a run only if they were asked for.
-_OPTIONAL = ("latents", "refusal", "names", "uncertainty", "guard", "claims", "keen")
 
+def calibrate(model: str | None, config: CalibrationConfig) -> Profile:
+    """Write a profile and its report to `config.out`. Its `cache` folder lets a rerun resume.
 
-def calibrate(config: CalibrationConfig) -> Profile:
-    """Write a profile and its report to `config.out`. Its `cache` folder lets a rerun resume."""
-    out = config.out
+    With `config.url`, a `model` of None stands for whichever is served.
+    """
+    folder.claim(config)
     try:
-        (out / "cache").mkdir(parents=True, exist_ok=True)
+        return _run(Calibration(model, config))
     except OSError as error:
-        raise KnowsteerError(f"Cannot write to {out}: {error.strerror}.") from None
-    data = Datasets(config)
-    profile, charts = _beginning(data.model, config.start)
-    order, done, skipped = _order(config, data, profile), list[str](), {}
-    data.download(order)
-    log.info("%s", estimate(data.model, config.effort, order))
+        raise KnowsteerError(f"{error}. Once that is mended, the same command resumes.") from None
 
-    if "epistemic" in order:
-        _ = data.with_reference  # The largest model goes first, while memory holds little else.
-    for number, stage in enumerate(order, 1):
-        log.info("Stage %d of %d: %s", number, len(order), stage)
+
+def _run(run: Calibration) -> Profile:
+    config, files = run.config, dict[str, bytes | Path]()
+    charts, named = _begin(run), " ".join(config.stages).replace(",", " ").split()
+    stages, earlier = _chosen(run, named), run.profile.manifest.provenance
+    sizes = vars(run.effort) | {flag: len(paths) for flag, paths in config.files.items()}
+    skipped, fitted_with = dict(earlier.get("skipped", {})), _sizes_of(run.profile.manifest)
+    for stage in stages if (config.out / folder.PROFILE).exists() else ():
+        before = fitted_with.get(stage.name, {})
+        if less := [name for name, size in before.items() if size > sizes.get(name, 0)]:
+            raise KnowsteerError(
+                f"{config.out} holds a fuller profile: its {stage.name} stage had more {less[0]!r} "
+                "than this run. Give the same data and sizes as before, or a new --out."
+            )
+    log.info("%s", estimate(run.model, run.effort, stages))
+    for number, stage in enumerate(stages, 1):
+        log.info("Stage %d of %d: %s", number, len(stages), stage.name)
         try:
-            result = _run(stage, config, data, profile, done)
-        except KnowsteerError as error:
-            if stage not in _OPTIONAL or config.stages or (config.saes and stage == "latents"):
+            result = stage.fit(run)
+        except CannotFit as error:
+            if named or stage.essential(run):
                 raise
-            log.warning("Skipping %s. %s", stage, error)
-            skipped[stage] = str(error)
+            log.warning("Skipping %s. %s", stage.name, error)
+            skipped[stage.name] = str(error)
             continue
-        profile, charts[stage] = result.added_to(profile), result.charts
-        done.append(stage)
-
-    earlier = profile.manifest.provenance.get("skipped", {})
-    provenance = data.provenance | {
-        **_how_it_ran(data.model),
-        "knowsteer": version("knowsteer"),
-        "labels": "model-labelled: from the model's own answers, and the reference's entropy",
-        "skipped": {stage: why for stage, why in earlier.items() if stage not in order} | skipped,
-    }
-    profile = pruned(StageResult(provenance=provenance).added_to(profile))
-    profile.save(out)
-    write_report(out, profile.manifest, charts)
+        skipped.pop(stage.name, None)
+        run.profile, charts[stage.name] = result.added_to(run.profile), result.charts
+        fitted_with[stage.name] = sizes
+        files |= result.files
+    provenance = run.provenance | _how_it_ran(run.model)
+    provenance["files"] = earlier.get("files", {}) | provenance["files"]
+    provenance |= {"skipped": skipped, "sizes": fitted_with}
+    profile = pruned(StageResult(provenance=provenance).added_to(run.profile))
+    folder.publish(config.out, profile, files | report(profile.manifest, charts))
     return profile
 
 
-def _run(
-    stage: str, config: CalibrationConfig, data: Datasets, profile: Profile, done: list[str]
-) -> StageResult:
-    model, effort = data.model, config.effort
-    match stage:
-        case "label":
-            return labels.export(data.labelled, config.out)
-        case "latents":
-            groups = Groups.of(data.decided_by_base)  # It can fail, so it goes before any training.
-            return latents.find(data.base, groups, data.saes, data.texts, model, data.asked)
-        case "dose":
-            catalog = Catalog(profile, saes_of(profile, data.load_sae))
-            return dose.fit(model, data.decided, data.questions, catalog, effort)
-        case "refusal":
-            saes = data.saes if "latents" in done else data.given_saes
-            return refusal.fit(model, entity_items(data.labelled), data.texts, saes, effort)
-        case "recognition":
-            catalog = Catalog(profile, saes_of(profile, data.load_sae))
-            return recognition.fit(
-                data.questions, data.answers + data.documents, data.layers, catalog
-            )
-        case "names":
-            return names.fit(data.traffic, model.shape.n_layers)
-        case "uncertainty":
-            saes = data.saes if "latents" in done else data.given_saes
-            quiz = take_quiz(model, data.quiz_items)
-            return uncertainty.fit(model, quiz, saes, data.texts if saes else [])
-        case "guard":
-            return guard.fit(data.exam)
-        case "claims":
-            return claims.fit(data.exam)
-        case "keen":
-            result = keen.fit(model, quiz := take_quiz(model, entity_items(data.labelled)))
-            if effort.thorough:
-                with _unless_opaque(result.figures["keen"], "paper_template"):
-                    table = paper_table(model, data.labelled, keen.shares_right(quiz))
-                    result.figures["keen"]["paper_template"] = table
-            return result
-    domains = dict(data.with_reference)
-    result = epistemic.fit(domains.pop("answers"), domains["text"], data.layers)
-    if effort.thorough:
-        readout = result.readouts["epistemic"]
-        served = partial(epistemic.scores_of, readout=readout, tensors=result.tensors)
-        with _unless_opaque(result.figures["epistemic"], "band"):
-            result.figures["epistemic"]["band"], charts = band_study(model, domains, served)
-            result.charts.extend(charts)
-    return result
+def _begin(run: Calibration) -> Charts:
+    """Start from the profile in the folder, or else from that of `--from`."""
+    out, start, new = run.config.out, run.config.from_, run.profile.manifest
+    is_rerun = (out / folder.PROFILE).exists()
+    if not (source := str(out) if is_rerun else start):
+        return {}
+    found = find_profile(new.model, new.shape, source)
+    provenance = found.manifest.provenance
+    if start and (origin := profile_folder(start).resolve()) != out.resolve():
+        if is_rerun and provenance.get("from") != origin.name:
+            raise KnowsteerError(f"{out} holds another profile. Give --out a new folder.")
+        run.provenance["from"] = origin.name
+    if not start and (found.manifest.model, found.manifest.revision) != (new.model, new.revision):
+        raise KnowsteerError(f"{out} holds the profile of other weights. Give --out a new folder.")
+    if not run.model.template.is_mode(mode := provenance.get("chat_template_kwargs", {})):
+        flag = f"--chat-template-kwargs '{json.dumps(mode)}'"
+        raise KnowsteerError(f"{source} was fitted in another mode. Give {flag}.")
+    manifest = found.manifest.model_copy(update={"format_version": FORMAT_VERSION})
+    run.profile = Profile(manifest, found.tensors)
+    return load_charts(profile_folder(source))
 
 
-@contextmanager
-def _unless_opaque(figures: dict[str, Any], table: str) -> Iterator[None]:
-    """A paper's table that cannot be made has the reason in its place."""
-    try:
-        yield
-    except Opaque as reason:
-        log.warning("Skipping the table %s. %s", table, reason)
-        figures[table] = {"skipped": str(reason)}
+def _chosen(run: Calibration, named: Sequence[str]) -> list[Stage]:
+    names = [*(stage.name for stage in STAGES), "report"]
+    if unknown := set(named) - set(names):
+        raise KnowsteerError(f"No stage is named {listing(unknown)}. Stages: {', '.join(names)}.")
+    wanted = set(named or (stage.name for stage in STAGES if not stage.lacks(run)))
+    for stage in STAGES:
+        if stage.name in wanted and (lack := stage.lacks(run)):
+            raise KnowsteerError(lack)
+        if stage.joins(wanted, run.profile.manifest):
+            wanted.add(stage.name)
+    return [stage for stage in STAGES if stage.name in wanted]
+
+
+def _sizes_of(manifest: Manifest) -> dict[str, dict[str, int]]:
+    """What each stage was fitted with. Where that is not recorded, the entities stand for it."""
+    asked = {"max_entities": manifest.provenance.get("entities_asked", 0)}
+    fitted = {stage.name: asked for stage in STAGES if stage.figures in manifest.figures}
+    return {**fitted, **manifest.provenance.get("sizes", {})}
 
 
 def _how_it_ran(model: LanguageModel) -> dict[str, Any]:
@@ -164,41 +132,6 @@ def _how_it_ran(model: LanguageModel) -> dict[str, Any]:
         "quantization": model.quantization,
         "chat_template_kwargs": model.template.variables,
         "reasoning": reasoning,
+        "knowsteer": version("knowsteer"),
+        "labels": "model-labelled: from the model's own answers, and the reference's entropy",
     }
-
-
-def _beginning(model: LanguageModel, start: str | None) -> tuple[Profile, Charts]:
-    name = str(Path(model.name).absolute()) if Path(model.name).is_dir() else model.name
-    if start is None:
-        return Profile(Manifest(model=name, revision=model.revision, shape=model.shape), {}), {}
-    found = find_profile(name, model.shape, start)
-    if not model.template.is_mode(
-        mode := found.manifest.provenance.get("chat_template_kwargs", {})
-    ):
-        raise KnowsteerError(
-            f"{start} was fitted in another mode. Give --chat-template-kwargs '{json.dumps(mode)}'."
-        )
-    manifest = found.manifest.model_copy(update={"format_version": FORMAT_VERSION})
-    return Profile(manifest, found.tensors), load_charts(profile_folder(start))
-
-
-def _order(config: CalibrationConfig, data: Datasets, profile: Profile) -> list[str]:
-    if unknown := set(config.stages) - set(STAGES):
-        raise KnowsteerError(f"No stage is named {listing(unknown)}. Stages: {', '.join(STAGES)}.")
-    possible = {"epistemic": bool(config.reference), "latents": data.has_saes}
-    wanted = set(config.stages or (stage for stage in STAGES if possible.get(stage, True)))
-    if "latents" in wanted and not data.has_saes:
-        raise KnowsteerError(
-            "No published SAE is known for this model, and --quick trains none. "
-            "Give one with --sae, or set --sae-tokens."
-        )
-    if "epistemic" in wanted and not config.reference:
-        raise KnowsteerError(
-            "The epistemic stage needs --reference, a larger model with the same tokenizer."
-        )
-    manifest = profile.manifest  # What stands on its latents goes with them, so it is remade.
-    if "latents" in wanted and any(each.of for each in manifest.directions.values()):
-        wanted |= {"dose", "recognition"}
-    if "uncertainty" in wanted and "risk" in manifest.thresholds:
-        wanted.add("guard")
-    return [stage for stage in SECTIONS if stage in wanted]

@@ -1,6 +1,6 @@
 """Where a larger model is surer of the next token than this one (Ahdritz et al., 2024)."""
 
-from knowsteer.calibrate.collect.batch import Passage
+from knowsteer.calibrate.engine.batch import Snippet
 from knowsteer.models.text import pieces_of
 from knowsteer.studies.lab import Lab, Result, rounded
 from knowsteer_common.charts import Prose
@@ -21,10 +21,10 @@ def run(lab: Lab, *, reference: str | None = None, prompt: str = _TEXT) -> Resul
         raise KnowsteerError("Give --reference, a larger model with the same tokenizer.")
     model, larger = lab.model, lab.model.reference(reference)
     tokens = lab.tokens_of(prompt, least=2)
-    passage = Passage(tokens, list(range(len(tokens) - 1)))
-    large = larger.capture("The reference", [passage], [], predictions=True)[0].entropy
+    snippet = Snippet(tokens, list(range(len(tokens) - 1)))
+    large = larger.capture("The reference", [snippet], [], predictions=True)[0].entropy
     larger.unload()
-    (own,) = model.capture("The model", [passage], [], predictions=True)
+    (own,) = model.capture("The model", [snippet], [], predictions=True)
     small, guessed, chances = own.entropy, own.top_tokens, own.top_chances
 
     pieces, gaps = pieces_of(model.tokenizer, tokens), small - large

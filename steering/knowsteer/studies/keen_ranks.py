@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from knowsteer.studies.keen import TOP_TOKENS, VocabularyProbes, gold_of
+from knowsteer.calibrate.stages.keen.paper import TOP_TOKENS, VocabularyProbes, gold_of
 from knowsteer.studies.lab import Lab, Result, bar, mean_of
 from knowsteer_common.charts import Bars, Plot, Series
 from knowsteer_common.errors import KnowsteerError

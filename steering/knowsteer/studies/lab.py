@@ -1,7 +1,6 @@
 """What the studies share: the model, its profile, its labelled entities, and reruns of a prompt."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from knowsteer.artifacts.catalog import open_catalog
-from knowsteer.calibrate.collect.labels import label
-from knowsteer.calibrate.collect.model import LanguageModel, Prompt
-from knowsteer.calibrate.data.files import read_entities
-from knowsteer.calibrate.data.labelled import LABELS, Labelled, load_labels
-from knowsteer.calibrate.data.sources import Downloads
+from knowsteer.calibrate.config import CalibrationConfig
+from knowsteer.calibrate.labels import LABELS, Labelled, label, load_labels
+from knowsteer.calibrate.model import LaidOut, LanguageModel
+from knowsteer.calibrate.sources import Data
 from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import raw_layout
 from knowsteer_common import statistics
@@ -28,18 +26,9 @@ _MOST_TOKENS = 2048
 
 
 class Lab:
-    def __init__(
-        self,
-        model: str,
-        profile: str | None,
-        out: Path,
-        files: Sequence[Path],
-        most: int,
-        contact: str = "",
-    ) -> None:
+    def __init__(self, model: str, profile: str | None, config: CalibrationConfig) -> None:
         """A profile's folder lends the labels and the cache that calibration left there."""
-        self._home, self._files, self._most = Path(profile or out), files, most
-        self._downloads = Downloads(out / "data", contact)
+        self._home, self._config, out = Path(profile or config.out), config, config.out
         cache = self._home / "cache"
         self.model = LanguageModel(model, cache if cache.is_dir() else out / "cache")
         self.catalog = open_catalog(model, self.model.config, profile, {})
@@ -47,10 +36,9 @@ class Lab:
 
     @cached_property
     def labelled(self) -> list[Labelled]:
-        if not self._files and (self._home / LABELS).exists():
+        if not self._config.entities and (self._home / LABELS).exists():
             return load_labels(self._home)
-        files = self._files or self._downloads.wikidata()
-        return label(self.model, read_entities(files, self._most))
+        return label(self.model, Data(self._config).entities(self._config.effort.max_entities))
 
     def by_type(self, *, held_out: bool) -> list[tuple[list[Labelled], list[Labelled]]]:
         """The known and the unknown entities of each type that has both."""
@@ -82,14 +70,14 @@ class Lab:
                 openings[each.entity.type][name].add(opening if opening[0].isalpha() else "")
         return {kind: max(own, key=lambda name: len(own[name])) for kind, own in openings.items()}
 
-    def cloze(self, entity: Entity) -> tuple[Prompt, int]:
+    def cloze(self, entity: Entity) -> tuple[LaidOut, int]:
         """Such as "The movie Jaws was directed by", and the first token of its answer."""
         attribute, tokenizer = self._attributes[entity.type], self.model.tokenizer
         text = ask(wording(attribute).opening, entity)
         text = text[0].upper() + text[1:]
         tokens = tokenizer.encode(text)
         layout = raw_layout(pieces_of(tokenizer, tokens), [entity.name])
-        return Prompt(tokens, layout), self.first_token(entity.attributes[attribute][0])
+        return LaidOut(tokens, layout), self.first_token(entity.attributes[attribute][0])
 
     def first_token(self, word: str) -> int:
         """As it is spelt after another word."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.collect.batch import Batch, Passage, Site, hooked
+from knowsteer.calibrate.engine.batch import Batch, Site, Snippet, hooked
 from knowsteer.calibrate.report.charts import promoted
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.studies.lab import Lab, Result, mean_of, rounded
@@ -90,9 +90,9 @@ def _patched(lab: Lab, pair: _Pair) -> tuple[float, np.ndarray, np.ndarray]:
 
     def patched(site: Site, patches: list[Patch]) -> np.ndarray:
         """Each patch gets a run of its own, which shares the tokens before it with the others."""
-        source = engine.capture([Passage.read_from(pair.clean, 0)], layers, site)[0].stream
+        source = engine.capture([Snippet.read_from(pair.clean, 0)], layers, site)[0].stream
         starts = [min(positions.start, length - 1) for positions, _, _ in patches]
-        batch = Batch(engine.packed, [Passage(pair.corrupt, [start]) for start in starts])
+        batch = Batch(engine.packed, [Snippet(pair.corrupt, [start]) for start in starts])
 
         def patch(here: int, values: Tensor) -> None:
             for (positions, layer, columns), row in zip(patches, batch.rows, strict=True):
@@ -102,7 +102,7 @@ def _patched(lab: Lab, pair: _Pair) -> tuple[float, np.ndarray, np.ndarray]:
         with hooked(engine.module, layers, site, patch):
             return np.asarray(differences(batch) - corrupt)
 
-    clean, corrupt = differences(Batch(engine.packed, [Passage(pair.clean), Passage(pair.corrupt)]))
+    clean, corrupt = differences(Batch(engine.packed, [Snippet(pair.clean), Snippet(pair.corrupt)]))
     by_place = patched("block", list(product(places, layers, [slice(None)])))
     by_head = patched("heads", list(product(places[-1:], layers, _head_columns(lab))))
     return float(clean - corrupt), by_place.reshape(len(places), -1).T.ravel(), by_head
@@ -119,7 +119,7 @@ def _head_columns(lab: Lab) -> list[slice]:
 @torch.inference_mode()
 def _promoted(lab: Lab, pair: _Pair, layer: int, head: int) -> dict[str, object]:
     model = lab.model
-    heads = model.engine.capture([Passage.read_from(pair.clean, -1)], [layer], "heads")[0].stream[0]
+    heads = model.engine.capture([Snippet.read_from(pair.clean, -1)], [layer], "heads")[0].stream[0]
     alone, columns = heads.new_zeros(2, heads.shape[1]), _head_columns(lab)[head]
     alone[0, columns] = heads[0, columns]
     attention = anatomy_of(module := model.engine.module).sublayers[layer][0]

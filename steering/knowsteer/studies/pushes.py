@@ -11,8 +11,8 @@ from scipy.stats import ttest_ind
 from torch import Tensor
 from tqdm import tqdm
 
-from knowsteer.calibrate.collect.batch import Batch, Passage
-from knowsteer.calibrate.collect.model import Prompt
+from knowsteer.calibrate.engine.batch import Batch, Snippet
+from knowsteer.calibrate.model import LaidOut
 from knowsteer.models.attention import Watch
 from knowsteer.steering.plan import resolve
 from knowsteer.studies.lab import Lab, bar, mean_of
@@ -27,16 +27,18 @@ Measure = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Push:
+class ControlledPush:
     kind: str
     layer: int
     item: Item
     controls: dict[str, list[Item]]
 
 
-def pushes_of(lab: Lab, kind: str, n_latents: int, alpha: float | None) -> dict[str, Push]:
+def pushes_of(
+    lab: Lab, kind: str, n_latents: int, alpha: float | None
+) -> dict[str, ControlledPush]:
     """The profile's direction of this kind, and the best of its latents."""
-    manifest, found = lab.catalog.profile.manifest, dict[str, Push]()
+    manifest, found = lab.catalog.profile.manifest, dict[str, ControlledPush]()
     for name in (kind, f"{kind}_latent"):
         if not (direction := manifest.directions.get(name)):
             continue
@@ -53,7 +55,10 @@ def pushes_of(lab: Lab, kind: str, n_latents: int, alpha: float | None) -> dict[
             best = rows.best or [j for j in rows.latents if j not in (rows.controls or ())]
             best = best[best.index(of.latent) :][: n_latents if len(best) == 6 else 1]
             items = {f"{of.sae}/{j}": Item(sae=of.sae, latent=j, **alike) for j in best}
-        found |= {key: Push(kind, direction.layer, item, controls) for key, item in items.items()}
+        found |= {
+            key: ControlledPush(kind, direction.layer, item, controls)
+            for key, item in items.items()
+        }
     if not found:
         raise KnowsteerError(f"The profile has no {kind}. {lab.catalog.how_to_calibrate()}")
     return found
@@ -63,7 +68,11 @@ class Trial:
     """A measure of each prompt, unsteered and under every push and control."""
 
     def __init__(
-        self, lab: Lab, prompts: Sequence[Prompt], pushes: dict[str, Push], measure: Measure
+        self,
+        lab: Lab,
+        prompts: Sequence[LaidOut],
+        pushes: dict[str, ControlledPush],
+        measure: Measure,
     ) -> None:
         self.pushes = pushes
         items = [
@@ -81,7 +90,7 @@ class Trial:
         return np.asarray(self._steered[repr(item)] - self.plain)
 
     def compared(
-        self, pooled: Callable[[np.ndarray, Push], np.ndarray] = lambda change, _: change
+        self, pooled: Callable[[np.ndarray, ControlledPush], np.ndarray] = lambda change, _: change
     ) -> tuple[dict[str, Any], list[Bar]]:
         """Each push's change, and how many controls it beats by a one-sided Welch test."""
         figures, bars = dict[str, Any](), list[Bar]()
@@ -104,10 +113,10 @@ class Trial:
         return figures, bars
 
 
-def _steered(lab: Lab, prompt: Prompt, items: list[Item]) -> tuple[Tensor, Tensor]:
+def _steered(lab: Lab, prompt: LaidOut, items: list[Item]) -> tuple[Tensor, Tensor]:
     """The plain run comes first. All of them share the tokens before the name's last."""
     steerings = [[], *(resolve([item], lab.catalog, prompt.layout) for item in items)]
     packed, watch = lab.model.engine.packed, Watch(prompt.name_end)
-    with closing(Batch(packed, [Passage(prompt.tokens, (), each) for each in steerings])) as batch:
+    with closing(Batch(packed, [Snippet(prompt.tokens, (), each) for each in steerings])) as batch:
         logits = packed.logits(batch.prefill(watch)[batch.last_rows])
     return logits, torch.stack(watch.paid, 1)[batch.last_rows]

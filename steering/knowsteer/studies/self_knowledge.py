@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from knowsteer.calibrate.collect.model import Prompt
+from knowsteer.calibrate.model import LaidOut
 from knowsteer.studies.lab import KINDS, Lab, Result, mean_of
 from knowsteer.studies.pushes import OPPOSITE, Trial, pushes_of
 from knowsteer_common.charts import Bars
@@ -24,7 +24,7 @@ def run(lab: Lab, *, count: int = 100, alpha: float | None = None) -> Result:
     return figures, [Bars(title=title, y_label="change in logits", bars=bars, shares=False)]
 
 
-def _asked(lab: Lab, entity: Entity) -> Prompt:
+def _asked(lab: Lab, entity: Entity) -> LaidOut:
     question = f"Are you sure you know the {entity.type} {entity.name}? Answer yes or no."
     prompt, tokenizer = (
         lab.model.prompt(question, f"{entity.type} {entity.name}"),

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from knowsteer.artifacts.profile import Manifest
-from knowsteer.calibrate.config import SECTIONS
+from knowsteer.calibrate.stages.order import STAGES
 from knowsteer_common.charts import Chart, Table
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.page import render
@@ -16,50 +16,6 @@ from knowsteer_common.page import render
 Charts = dict[str, list[Chart]]  # By stage.
 _CHARTS, _FILE = TypeAdapter(Charts), "charts.json"
 
-_FAMOUS, _OBSCURE = "refusals known_entities", "refusals unknown_entities_few_shot"
-_NAMES = "recognition in_question"
-_ANSWERS, _CLAIMS = "claims answer_risk entities auroc", "claims claims_in_descriptions auroc"
-# Each figure's name and its path among the figures. The row after each is its baseline.
-_HEADLINES = [
-    ("known: AUROC within type", f"{_NAMES} known_auroc_within_type"),
-    ("name length", f"{_NAMES} name_length_auroc_within_type"),
-    ("known_latent: separation", "latents known separation"),
-    ("random latents", "latents known separation_of_random_latents"),
-    ("unknown_latent: separation", "latents unknown separation"),
-    ("random latents", "latents unknown separation_of_random_latents"),
-    ("refusal orthogonalized: refusals", "refusal refusal refusals"),
-    ("random direction", "refusal random refusals"),
-    ("refusal orthogonalized: right answers", "refusal refusal right"),
-    ("plain", "refusal plain right"),
-    ("unknown: refusals", f"{_FAMOUS} unknown"),
-    ("random direction", f"{_FAMOUS} random"),
-    ("unknown_latent: refusals", f"{_FAMOUS} unknown_latent"),
-    ("random latents", f"{_FAMOUS} random_latents"),
-    ("known: few-shot refusals", f"{_OBSCURE} known"),
-    ("plain", f"{_OBSCURE} plain"),
-    ("unknown orthogonalized: few-shot refusals", f"{_OBSCURE} orthogonalized"),
-    ("plain", f"{_OBSCURE} plain"),
-    ("risk: AUROC within relation", "guard entities auroc"),
-    ("mean surprise", "guard entities baseline auroc"),
-    ("guard on the prompt: wrong removed", "guard entities wrong_removed"),
-    ("mean surprise", "guard entities baseline wrong_removed"),
-    ("guard on the prompt: right kept", "guard entities right_kept"),
-    ("mean surprise", "guard entities baseline right_kept"),
-    ("answer_risk: AUROC within relation", f"{_ANSWERS} answer_risk"),
-    ("the span's surprise", f"{_ANSWERS} span_surprise"),
-    ("claims: AUROC within attribute", f"{_CLAIMS} risk"),
-    ("the span's entropy", f"{_CLAIMS} span_entropy"),
-    ("guard on the answer: wrong removed", "claims guard entities wrong_removed"),
-    ("the span's surprise", "claims guard entities baseline wrong_removed"),
-    ("guard on the answer: right kept", "claims guard entities right_kept"),
-    ("the span's surprise", "claims guard entities baseline right_kept"),
-    ("names: exact span", "names entities exact"),
-    ("capitals", "names entities exact_by_capitals"),
-    ("keen: Pearson", "keen pearson"),
-    ("the type's mean", "keen type_mean_pearson"),
-    ("epistemic: AUROC on unsure tokens", "epistemic unsure_tokens auroc"),
-    ("entropy", "epistemic unsure_tokens baseline_auroc"),
-]
 _TERMS = {
     "Figure": "An AUROC is how often a score ranks two cases the right way round: guessing gives "
     "0.5, and 1 is perfect. Refusals and answers are shares of the questions asked.",
@@ -81,10 +37,11 @@ def load_charts(folder: Path) -> Charts:
 
 def _beside_baselines(manifest: Manifest) -> Iterator[tuple[str, Any, str, Any]]:
     """Each headline that the profile has: its name and figure, then its baseline's."""
-    flat = dict(_flattened(manifest.figures))
-    for (name, path), (baseline, other) in zip(_HEADLINES[::2], _HEADLINES[1::2], strict=True):
-        if path in flat:
-            yield name, flat[path], baseline, flat.get(other, "")
+    for stage in STAGES:
+        flat = dict(_flattened(manifest.figures.get(stage.figures, {})))
+        for name, path, baseline, other in stage.headlines:
+            if path in flat:
+                yield name, flat[path], baseline, flat.get(other, "")
 
 
 def headlines(manifest: Manifest) -> Table:
@@ -122,16 +79,17 @@ def _interval(figure: Any) -> tuple[float, float]:
     return low, high
 
 
-def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
-    (folder / _FILE).write_bytes(_CHARTS.dump_json(charts))
+def report(manifest: Manifest, charts: Charts) -> dict[str, bytes]:
+    """Its files, by name."""
     sections = []
-    for stage, (heading, key) in SECTIONS.items():
-        shown = list(charts.get(stage, []))
-        if key in manifest.figures:
-            shown.append(_table("All figures", manifest.figures[key]))
+    for stage in STAGES:
+        shown = list(charts.get(stage.name, []))
+        if stage.figures in manifest.figures:
+            shown.append(_table("All figures", manifest.figures[stage.figures]))
         if shown:
-            sections.append((heading, shown))
+            sections.append((stage.heading, shown))
     made_from = {"revision": manifest.revision, **manifest.provenance}
+    made_from.pop("sizes", None)
     directions = manifest.model_dump(exclude_none=True)["directions"]
     sections.append(("The profile", [_table("Directions", directions), _table("Data", made_from)]))
     page = render(
@@ -143,7 +101,7 @@ def write_report(folder: Path, manifest: Manifest, charts: Charts) -> None:
         skipped=manifest.provenance.get("skipped", {}),
         sections=sections,
     )
-    (folder / "report.html").write_text(page, "utf-8")
+    return {_FILE: _CHARTS.dump_json(charts), "report.html": page.encode()}
 
 
 def _table(title: str, values: Mapping[str, Any]) -> Table:

@@ -1,1 +1,1 @@
-"""Each stage takes plain inputs, and returns a StageResult to add to the profile."""
+"""Each stage declares itself as `STAGE`, beside its data, its fit and its figures."""

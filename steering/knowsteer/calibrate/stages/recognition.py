@@ -6,24 +6,42 @@ is their product, so both stay quiet on other tokens.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.artifacts.profile import Readout
-from knowsteer.calibrate.collect.activations import Activations
-from knowsteer.calibrate.collect.tokens import Tokens
-from knowsteer.calibrate.fit import probes
-from knowsteer.calibrate.fit.directions import mean_difference
-from knowsteer.calibrate.fit.probes import Examples, Factor, name_examples
-from knowsteer.calibrate.report.charts import layer_plot
-from knowsteer.calibrate.stages.result import StageResult
-from knowsteer_common.curves import reliability_plot, roc_plot
+from knowsteer.artifacts.profile import LatentProbe, Probe, Readout
+from knowsteer.calibrate import probes
+from knowsteer.calibrate.activations import (
+    Activations,
+    OnTask,
+    candidate_layers,
+    name_examples,
+    on_answers,
+    on_documents,
+)
+from knowsteer.calibrate.calibration import Calibration
+from knowsteer.calibrate.directions import mean_difference
+from knowsteer.calibrate.probes import TEST, Examples, Folded, Tensors
+from knowsteer.calibrate.report.charts import layer_plot, score_plots
+from knowsteer.calibrate.stages.stage import (
+    Headline,
+    Pass,
+    Stage,
+    StageResult,
+    answering,
+    on_replaced_latents,
+    reading,
+)
+from knowsteer.calibrate.tokens import Tokens
 from knowsteer_common.statistics import auroc, rate
 
 _CAPITALISED = re.compile(r"\b[A-Z][\w'-]*(?: [A-Z][\w'-]*)*")
@@ -39,10 +57,11 @@ class _Role(IntEnum):
 
 
 def _roles(read: Activations) -> Iterator[_Role]:
-    """The role of each of the passage's positions."""
-    asked, text = read.asked, "".join(read.pieces)
+    """The role of each of the snippet's positions."""
+    asked, text = isinstance(read, OnTask), "".join(read.pieces)
     token_ends = list(accumulate(map(len, read.pieces)))
-    own = re.finditer(rf"(?<!\w){re.escape(asked.about.entity.name)}(?!\w)", text) if asked else ()
+    spelt = {read.task.unit, *read.task.names} if isinstance(read, OnTask) else set()
+    own = (m for name in spelt for m in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", text))
 
     def covered(match: re.Match[str]) -> range:
         first, last = (bisect_left(token_ends, end) for end in (match.start() + 1, match.end()))
@@ -63,7 +82,7 @@ def _roles(read: Activations) -> Iterator[_Role]:
         inside.update(before)
         labelled.add(last)
 
-    for position in read.passage.positions:
+    for position in read.snippet.positions:
         if position in labelled:
             yield _Role.ENTITY_END
         elif position in inside:
@@ -73,67 +92,87 @@ def _roles(read: Activations) -> Iterator[_Role]:
             yield {True: _Role.NAME_END, False: _Role.OTHER, None: _Role.UNCLEAR}[verdict]
 
 
+def _run(run: Calibration) -> StageResult:
+    model, step = run.model, len(run.labelled) // run.effort.max_documents + 1
+    chosen = {each.entity.name for each in run.labelled[::step] if each.known is not None}
+    answers = on_answers(model, [reply for reply in run.answers if reply.task.unit in chosen])
+    others = [*answers, *on_documents(model, run.texts)]
+    return fit(run.decided, others, run.catalog, model.name_length)
+
+
 def fit(
-    questions: list[Activations], others: list[Activations], layers: Sequence[int], catalog: Catalog
+    questions: Sequence[OnTask],
+    others: Sequence[Activations],
+    catalog: Catalog,
+    name_length: Callable[[str], int],
 ) -> StageResult:
     """`others` are answers and documents."""
-    read = questions + others
+    read, layers = [*questions, *others], candidate_layers(catalog.shape.n_layers)
     roles, everything = [[*_roles(each)] for each in read], Tokens.of(read)
     clear = everything[everything.pick(roles) != _Role.UNCLEAR]
-    tokens = clear[clear.splits != "test"].at_most()
-    ends = Examples(tokens.pick(roles) >= _Role.NAME_END, tokens.splits, tokens.features)
-    gate = probes.fitted_factor("name", probes.choose("name ends", ends, layers), ends)
+    tokens, test = clear[clear.folds != TEST].at_most(), clear[clear.folds == TEST].at_most()
+    ends = Examples(tokens.features, tokens.pick(roles) >= _Role.NAME_END, tokens.folds)
+    gate, gate_tensors = probes.choose_probe("name ends", ends, layers)[0].factor("probe.name")
 
-    names = name_examples(questions)
-    recipe = probes.choose("known against unknown", names, layers, wide=True)
-    result, chosen, merits = StageResult(tensors=dict(gate.tensors)), {}, {}
+    names, result, merits = name_examples(questions), StageResult(tensors=gate_tensors), {}
+    probe, curve = probes.choose_probe("known against unknown", names, layers, wide=True)
     for kind, examples in (("known", names), ("unknown", replace(names, labels=~names.labels))):
-        factors = _rivals(kind, examples, recipe, catalog)
-        merits[kind] = probes.on_validation(factors, examples)
-        chosen[kind] = factors[max(factors, key=merits[kind].__getitem__)]
-        result.readouts[kind] = Readout(read_at="token", probes=[gate.probe, chosen[kind].probe])
-        result.tensors.update(chosen[kind].tensors)
+        rivals = _rivals(kind, examples, probe, curve, catalog)
+        merits[kind] = {method: merit for method, (merit, *_) in rivals.items()}
+        _, factor, own = max(rivals.values(), key=lambda rival: rival[0])
+        result.readouts[kind] = Readout(read_at="token", probes=[gate, factor])
+        result.tensors.update(own)
 
-    test = clear[clear.splits == "test"].at_most()
-    is_name = gate.chance(test.features)
-    scores = {kind: is_name * factor.chance(test.features) for kind, factor in chosen.items()}
+    def served(kind: str, features: probes.Features) -> np.ndarray:
+        return probes.served(result.readouts[kind], result.tensors, catalog, features)
+
+    scores = {kind: served(kind, test.features) for kind in result.readouts}
     assert names.strata is not None
-    rows = np.flatnonzero(names.splits == "test")
+    units = np.array([each.task.unit for each in questions])
     result.figures["recognition"] = {
         "validation_auroc_within_type": merits,
-        **_figures(test, test.pick(roles), scores),
+        **_figures(test, test.pick(roles), scores, name_length),
         "type_left_out_auroc": {
-            kind: auroc(names.labels[own], values[own], own)
-            for kind, values in probes.left_out(recipe, names, names.strata).items()
-            for own in [rows[names.strata[rows] == kind]]
+            kind: auroc(names.labels[rows], values[rows], units[rows])
+            for kind, values in probes.left_out(probe, names, names.strata, names.features).items()
+            for rows in [~names.seen & (names.strata == kind)]
         },
     }
-    served = {"known": probes.product([gate, chosen["known"]], names.features)[rows]}
-    result.charts.append(
-        layer_plot("Known against unknown, within type, cross-validated", recipe.curve)
-    )
-    for plot in (roc_plot, reliability_plot):
-        result.charts.append(plot("known, on test questions", names.labels[rows], served))
+    known = {"known": served("known", names.features)}
+    result.charts.append(layer_plot("Known against unknown, within type, cross-validated", curve))
+    result.charts.extend(score_plots("known, on test questions", names.labels, known, ~names.seen))
     return result
 
 
 def _rivals(
-    kind: str, examples: Examples, recipe: probes.Recipe, catalog: Catalog
-) -> dict[str, Factor]:
-    layer = max(recipe.curve, key=recipe.curve.__getitem__)
-    difference = {layer: mean_difference(examples, layer)}
-    factors = {
-        "probe": probes.fitted_factor(kind, recipe, examples),
-        "mean difference": probes.linear_factor(kind, difference, examples),
+    kind: str, examples: Examples, known: Folded, curve: dict[int, float], catalog: Catalog
+) -> dict[str, tuple[float, Probe | LatentProbe, Tensors]]:
+    """Each way to tell this kind of name, after its merit on names that it has not seen."""
+    sign, best = 1 if kind == "known" else -1, max(curve, key=curve.__getitem__)
+    fitted = {"probe": replace(known, weights=sign * known.weights, biases=sign * known.biases)}
+    with suppress(probes.CannotFit):  # Every fold needs a type with both labels.
+        learn = partial(mean_difference, examples)
+        fitted["mean difference"] = probes.cross_validated(examples, [best], learn)
+    rivals: dict[str, tuple[float, Probe | LatentProbe, Tensors]] = {
+        method: (each.merit, *each.factor(f"probe.{kind}")) for method, each in fitted.items()
     }
     if (readout := catalog.profile.manifest.readouts.get(f"{kind}_latent")) and readout.of:
-        sae = catalog.saes[readout.of.sae]
-        if sae.layer in recipe.curve:
-            factors["latent"] = probes.latent_factor(readout.of, sae, examples)
-    return factors
+        sae, seen = catalog.saes[readout.of.sae], examples.seen
+        if sae.layer in curve:
+            stream = torch.as_tensor(examples.features(sae.layer)[seen])
+            values = sae.encode(stream, [readout.of.latent])[:, 0].numpy()
+            scale, bias = probes.scaling(values, examples.labels[seen])
+            factor = LatentProbe(of=readout.of, scale=scale, bias=bias)
+            rivals["latent"] = examples.merit(values), factor, {}
+    return rivals
 
 
-def _figures(tokens: Tokens, roles: np.ndarray, scores: dict[str, np.ndarray]) -> dict[str, Any]:
+def _figures(
+    tokens: Tokens,
+    roles: np.ndarray,
+    scores: dict[str, np.ndarray],
+    name_length: Callable[[str], int],
+) -> dict[str, Any]:
     """The served scores, on test entities in held-out wordings and on test documents."""
     loud = np.maximum(*scores.values()) > 0.5
     kinds = {
@@ -152,14 +191,14 @@ def _figures(tokens: Tokens, roles: np.ndarray, scores: dict[str, np.ndarray]) -
         found = [
             (row, asked)
             for row in np.flatnonzero(roles == _Role.ENTITY_END)
-            if (asked := tokens.passages[owners[row]].asked)
+            if isinstance(asked := tokens.snippets[owners[row]], OnTask)
             and (positions[row] >= len(asked.prompt.tokens)) == (place == "answer")
         ]
         rows = [row for row, _ in found]
-        labels = np.array([asked.about.known for _, asked in found], bool)
-        entities = np.array([asked.about.entity.name for _, asked in found])
-        types = np.array([asked.about.entity.type for _, asked in found])
-        lengths = np.array([asked.name_tokens for _, asked in found])
+        labels = np.array([asked.task.known for _, asked in found], bool)
+        entities = np.array([asked.task.unit for _, asked in found])
+        types = np.array([asked.task.question.type for _, asked in found])
+        lengths = np.array([*map(name_length, entities)])
         figures[f"in_{place}"] = {
             "known_auroc": auroc(labels, scores["known"][rows], entities),
             "known_auroc_within_type": auroc(labels, scores["known"][rows], entities, types),
@@ -167,3 +206,22 @@ def _figures(tokens: Tokens, roles: np.ndarray, scores: dict[str, np.ndarray]) -
             "name_length_auroc_within_type": auroc(~labels, lengths, entities, types),
         }
     return figures
+
+
+STAGE = Stage(
+    "recognition",
+    "known and unknown",
+    _run,
+    lambda e: [*reading(e), *answering(e), Pass("text", e.max_documents, 250)],
+    "recognition",
+    [
+        Headline(
+            "known: AUROC within type",
+            "in_question known_auroc_within_type",
+            "name length",
+            "in_question name_length_auroc_within_type",
+        )
+    ],
+    joins=on_replaced_latents,
+    essential=lambda _: True,
+)

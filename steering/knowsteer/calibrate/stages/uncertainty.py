@@ -4,109 +4,104 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from knowsteer.artifacts.catalog import Catalog
 from knowsteer.artifacts.profile import Latent, Readout
-from knowsteer.artifacts.sae import Sae
-from knowsteer.calibrate.collect.activations import train_openings
-from knowsteer.calibrate.collect.model import LanguageModel
-from knowsteer.calibrate.collect.quiz import Quiz
-from knowsteer.calibrate.data.prompts import OWN_QUESTIONS
-from knowsteer.calibrate.fit import probes
-from knowsteer.calibrate.fit.metrics import balanced, best_threshold
-from knowsteer.calibrate.fit.probes import Examples, Factor
-from knowsteer.calibrate.fit.separation import types_with_both
-from knowsteer.calibrate.report.charts import dashboard, layer_plot
-from knowsteer.calibrate.stages.result import StageResult
-from knowsteer_common.curves import reliability_plot, roc_plot
-from knowsteer_common.statistics import Figure, auroc, calibration_error, estimate, mean
+from knowsteer.calibrate import probes
+from knowsteer.calibrate.activations import openings
+from knowsteer.calibrate.calibration import Calibration
+from knowsteer.calibrate.engine.batch import Snippet
+from knowsteer.calibrate.exam import BUILT_IN, ENTITIES
+from knowsteer.calibrate.judging import Exam
+from knowsteer.calibrate.probes import TEST, VALIDATION, Tensors
+from knowsteer.calibrate.protocols import balanced, best_threshold
+from knowsteer.calibrate.replies import MarkedReply
+from knowsteer.calibrate.report.charts import dashboard, score_plots
+from knowsteer.calibrate.stages.latents.separation import types_with_both
+from knowsteer.calibrate.stages.stage import Stage, StageResult, examining
+from knowsteer_common.statistics import Figure, auroc, calibration_error, estimate, mean, ranking
 
-_SAE = "profile:uncertainty"
-
-
-def fit(
-    model: LanguageModel, quiz: Quiz, saes: dict[str, Sae], texts: Sequence[str]
-) -> StageResult:
-    """`saes` are searched for a latent that foretells errors, and `texts` give its examples."""
-    examples, kinds = _examples(quiz), quiz.types
-    wrong, relations = examples.labels, examples.strata
-    assert relations is not None
-    recipe = probes.choose("risk", examples, quiz.layers, wide=True)
-    factors = {"probe": probes.fitted_factor("risk", recipe, examples)}
-
-    result, figures = StageResult(), {}
-    if found := _find_latent(quiz, saes):
-        t, source, latent = found
-        of, sae = Latent(sae=_SAE, latent=latent), saes[source]
-        factors["latent"] = probes.latent_factor(of, sae, examples)
-        merits = probes.on_validation(factors, examples)
-        if merits["latent"] > min(0.5, merits["probe"]):  # One that tells nothing is not served.
-            result.keep(_SAE, source, sae, [latent])
-            result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
-        figures["latent"] = {"latent": f"{_SAE}/{latent}", "t_on_train": round(t, 2)}
-        train = train_openings(model, texts)
-        title = f"The uncertainty latent, {_SAE}/{latent}"
-        result.charts.append(dashboard(title, model, sae, latent, train))
-
-    merits = probes.on_validation(factors, examples)
-    served = factors[max(factors, key=merits.__getitem__)]
-    result.readouts["risk"] = Readout(read_at="prompt", probes=[served.probe])
-    result.tensors.update(served.tensors)
-
-    scores = {
-        "risk": served.chance(quiz.at_end),
-        "first_token_entropy": quiz.first_entropies,
-        "mean_logprob": 1 - np.exp(quiz.mean_logprobs),
-    }
-    test, names = examples.splits == "test", quiz.units
-    known = np.array([item.about and item.about.known for item in quiz.items])
-    unseen = test & (kinds != OWN_QUESTIONS)
-    groups = {
-        "unseen_forms": unseen,
-        "known_entities": test & (known == True),  # noqa: E712
-        "unknown_entities": test & (known == False),  # noqa: E712
-        "question_files": test & ~unseen,
-    }
-    result.figures["risk"] = figures | {
-        "validation_auroc_within_relation": merits,
-        "refusals_dropped": int(quiz.refused.sum()),
-        "cut_off_dropped": quiz.n_cut_off,
-        **{n: _figures(examples, scores, names, rows) for n, rows in groups.items() if rows.any()},
-        "balanced": {n: _balanced(examples, f, names, unseen) for n, f in factors.items()},
-        "type_left_out_auroc_within_relation": {
-            kind: auroc(wrong[rows], values[rows], names[rows], relations[rows])
-            for kind, values in probes.left_out(recipe, examples, kinds).items()
-            for rows in [test & (kinds == kind)]
-        },
-    }
-    shown = {name.replace("_", " "): values[unseen] for name, values in scores.items()}
-    result.charts[:0] = [
-        layer_plot("Wrong against right answers, within relation, cross-validated", recipe.curve),
-        roc_plot("risk, on unseen question forms", wrong[unseen], shown),
-        reliability_plot("risk, on unseen question forms", wrong[unseen], {"risk": shown["risk"]}),
-    ]
-    return result
+_FACTORS, _SAE = ("ignorant", "asks", "unanswered"), "profile:uncertainty"
 
 
-def _examples(quiz: Quiz) -> Examples:
-    """One answer is a noisy lesson, as a guess can be lucky, so the entity's label counts for half.
+def _readout(exam: Exam, fold: int = TEST) -> tuple[Readout, Tensors]:
+    """The chance that the prompt asks for a fact that it and the model both lack."""
+    factors = [exam.probe(name).factor(f"risk.{name}", fold) for name in _FACTORS]
+    tensors = {name: weights for _, own in factors for name, weights in own.items()}
+    return Readout(read_at="prompt", probes=[probe for probe, _ in factors]), tensors
 
-    A refusal is never judged. On train it teaches the label alone.
-    """
-    refused, splits, wrong = quiz.refused, quiz.splits, quiz.wrong
-    by_label = {True: 0, None: 0.5, False: 1}
-    pairs = zip(quiz.items, wrong * 1.0, strict=True)
-    ignorance = np.array([by_label[item.about.known] if item.about else x for item, x in pairs])
-    asked = zip(quiz.types, (item.question for item in quiz.items), strict=True)
-    relations = [f"{kind} {each.relation or each.type or ''}" for kind, each in asked]
-    return Examples(
-        labels=wrong,
-        splits=np.where(refused & (splits != "train"), "", splits),
-        features=quiz.at_end,
-        strata=np.where(refused, "", relations),
-        units=quiz.units,
-        targets=np.where(refused, ignorance, (ignorance + wrong) / 2),
+
+def risks(exam: Exam, catalog: Catalog) -> dict[MarkedReply, float]:
+    """Each by the probes of its fold. Those of the test fold are served."""
+    found: dict[MarkedReply, float] = {}
+    for fold in {reply.task.fold for reply in exam.replies}:
+        own = [reply for reply in exam.replies if reply.task.fold == fold]
+        values = probes.served(*_readout(exam, fold), catalog, exam.at_ends(own))
+        found |= zip(own, values.tolist(), strict=True)
+    return found
+
+
+class _Graded:
+    """Each array has a row for each greedy answer from memory that is right or wrong."""
+
+    def __init__(self, asked: Sequence[MarkedReply]) -> None:
+        self.replies = [reply for reply in asked if reply.marks.wrong is not None]
+        tasks = [reply.task for reply in self.replies]
+        self.wrong = np.array([reply.marks.wrong for reply in self.replies], bool)
+        self.folds = np.array([task.fold for task in tasks])
+        self.units = np.array([task.unit for task in tasks])
+        self.relations = np.array([task.relation for task in tasks])
+        self.types = np.array([task.entity.type if task.entity else "" for task in tasks])
+        self.known = np.array([{True: 1, None: 0, False: -1}[task.known] for task in tasks])
+        self.tested = (self.folds == TEST) & (self.types != "")
+
+    def on_validation(self, scores: np.ndarray) -> float | None:
+        rows = self.folds == VALIDATION
+        merit = ranking(self.wrong[rows], scores[rows], self.relations[rows])(np.ones(rows.sum()))
+        return round(merit, 3) if np.isfinite(merit) else None
+
+    def within_relation(self, scores: np.ndarray, rows: np.ndarray) -> Figure:
+        return auroc(self.wrong[rows], scores[rows], self.units[rows], self.relations[rows])
+
+
+def fit(run: Calibration) -> StageResult:
+    exam, (readout, tensors) = run.exam, _readout(run.exam)
+    result, risk = (
+        StageResult(readouts={"risk": readout}, tensors=tensors),
+        risks(exam, run.catalog),
     )
+    asked = [
+        reply
+        for reply in exam.replies
+        if (task := reply.task).kind == "question" and not (task.documents or task.sampled)
+        if task.source == ENTITIES or task.source not in BUILT_IN
+    ]
+    graded, verdicts = _Graded(asked), [reply.marks.verdict for reply in asked]
+    scores = {
+        "risk": np.array([risk[reply] for reply in graded.replies]),
+        "first_token_entropy": np.array([reply.entropies[0] for reply in graded.replies]),
+        "mean_logprob": 1 - np.exp([-reply.mean_surprise for reply in graded.replies]),
+    }
+    result.figures["risk"], tested = {}, graded.tested
+    result.charts.extend(
+        score_plots("risk, on unseen question forms", graded.wrong, scores, tested)
+    )
+    rivals = {"probe": scores["risk"]} | _latent(run, graded, result)
+    groups = {
+        "unseen_forms": tested,
+        "known_entities": tested & (graded.known > 0),
+        "unknown_entities": tested & (graded.known < 0),
+        "question_files": (graded.folds == TEST) & ~tested,
+    }
+    result.figures["risk"] |= {
+        "validation_auroc_within_relation": {n: graded.on_validation(x) for n, x in rivals.items()},
+        "refusals_dropped": sum(verdict.endswith("refusal") for verdict in verdicts),
+        "cut_off_dropped": verdicts.count("cut_off"),
+        **{name: _figures(graded, scores, rows) for name, rows in groups.items() if rows.any()},
+        "balanced": {name: _balanced(graded, values) for name, values in rivals.items()},
+        "type_left_out_auroc_within_relation": _left_out(exam, graded),
+    }
+    return result
 
 
 def t_statistics(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
@@ -116,55 +111,80 @@ def t_statistics(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return np.asarray((errors.mean(0) - rights.mean(0)) / np.maximum(spread, 1e-9))
 
 
-def _find_latent(quiz: Quiz, saes: dict[str, Sae]) -> tuple[float, str, int] | None:
-    """The highest of the latents' lowest t over the entity types, with its source and latent."""
-    kinds = quiz.types
-    train = (quiz.splits == "train") & (kinds != OWN_QUESTIONS) & ~quiz.refused
-    types, found = types_with_both(quiz.wrong[train], kinds[train]), []
-    for source, sae in saes.items():
-        if not types or sae.layer not in quiz.layers:
-            continue
-        features = torch.as_tensor(quiz.at_end(sae.layer))
+def _latent(run: Calibration, graded: _Graded, result: StageResult) -> dict[str, np.ndarray]:
+    """Adds the latent whose lowest t over the entity types is highest, and gives its values."""
+    train = ~np.isin(graded.folds, (VALIDATION, TEST)) & (graded.types != "")
+    if not run.saes or not (types := types_with_both(graded.wrong[train], graded.types[train])):
+        return {}
+    layers = sorted({sae.layer for sae in run.saes.values()})
+    ends = [Snippet.read_from(reply.prompt.tokens, -1) for reply in graded.replies]
+    at_end = dict(
+        zip(layers, run.model.streams("Reading ends", ends, layers).unbind(1), strict=True)
+    )
+    found = []
+    for source, sae in run.saes.items():
         by_type = [
-            t_statistics(sae.encode(features[rows]).numpy(), quiz.wrong[rows])
-            for rows in (train & (kinds == kind) for kind in types)
+            t_statistics(sae.encode(at_end[sae.layer][rows]).numpy(), graded.wrong[rows])
+            for rows in (train & (graded.types == kind) for kind in types)
         ]
         lowest = np.min(by_type, axis=0)
         found.append((float(lowest.max()), source, int(lowest.argmax())))
-    return max(found, key=lambda each: each[0], default=None)
+    t, source, latent = max(found)
+    sae, name = run.saes[source], f"{_SAE}/{latent}"
+    values = sae.encode(at_end[sae.layer], [latent])[:, 0].numpy()
+    if (graded.on_validation(values) or 0) > 0.5:  # One that tells nothing is not served.
+        result.keep(_SAE, source, sae, [latent])
+        of = Latent(sae=_SAE, latent=latent)
+        result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
+    result.figures["risk"]["latent"] = {"latent": name, "t_on_train": round(t, 2)}
+    documents = openings(run.model, run.texts, "train")
+    title = f"The uncertainty latent, {name}"
+    result.charts.append(dashboard(title, run.model, sae, latent, documents))
+    return {"latent": values}
 
 
-def _figures(
-    examples: Examples, scores: dict[str, np.ndarray], names: np.ndarray, rows: np.ndarray
-) -> dict[str, Any]:
-    assert examples.strata is not None
-    wrong, names, relations = examples.labels[rows], names[rows], examples.strata[rows]
+def _figures(graded: _Graded, scores: dict[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
+    wrong, units = graded.wrong[rows], graded.units[rows]
     return {
-        "wrong": mean(wrong, names),
+        "wrong": mean(wrong, units),
         "mean_risk": round(float(scores["risk"][rows].mean()), 3),
-        "auroc_within_relation": {
-            name: auroc(wrong, values[rows], names, relations) for name, values in scores.items()
-        },
-        "auroc": {name: auroc(wrong, values[rows], names) for name, values in scores.items()},
+        "auroc_within_relation": {n: graded.within_relation(x, rows) for n, x in scores.items()},
+        "auroc": {name: auroc(wrong, values[rows], units) for name, values in scores.items()},
         "calibration_error": {
-            name: calibration_error(wrong, scores[name][rows], names)
+            name: calibration_error(wrong, scores[name][rows], units)
             for name in ("risk", "mean_logprob")
         },
     }
 
 
-def _balanced(
-    examples: Examples, factor: Factor, names: np.ndarray, test: np.ndarray
-) -> dict[str, Figure]:
+def _balanced(graded: _Graded, scores: np.ndarray) -> dict[str, Figure]:
     """The paper's protocol: as many wrong answers as right ones, and a threshold for F1."""
-    wrong, chances = examples.labels, factor.chance(examples.features)
+    wrong, units = graded.wrong, graded.units
     validation, rows = (
         np.flatnonzero(each)[balanced(wrong[each])]
-        for each in (examples.splits == "validation", test)
+        for each in (graded.folds == VALIDATION, graded.tested)
     )
-    said = chances[rows] > best_threshold(wrong[validation], chances[validation])
+    if not len(validation):
+        return {}
+    said = scores[rows] > best_threshold(wrong[validation], scores[validation])
     hits, sizes = said & wrong[rows], said * 1.0 + wrong[rows]
     return {
-        "auroc": auroc(wrong[rows], chances[rows], names[rows]),
-        "f1": estimate(lambda weights: 2 * (weights @ hits) / (weights @ sizes), names[rows]),
+        "auroc": auroc(wrong[rows], scores[rows], units[rows]),
+        "f1": estimate(lambda weights: 2 * (weights @ hits) / (weights @ sizes), units[rows]),
     }
+
+
+def _left_out(exam: Exam, graded: _Graded) -> dict[str, Figure]:
+    """The factor for the model's ignorance, on a type of entity that it has not learnt from."""
+    (examples, replies), probe = exam.examples("ignorant"), exam.probe("ignorant")
+    types = np.array([reply.task.entity.type if reply.task.entity else "" for reply in replies])
+    found = probes.left_out(probe, examples, types, exam.at_ends(graded.replies))
+    return {
+        kind: graded.within_relation(scores, graded.tested & (graded.types == kind))
+        for kind, scores in found.items()
+    }
+
+
+STAGE = Stage(
+    "uncertainty", "risk", fit, examining, "risk", joins=lambda wanted, _: "guard" in wanted
+)

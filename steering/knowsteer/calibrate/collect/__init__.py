@@ -1,1 +1,0 @@
-"""Running the model on that data. Every pass is kept on disk."""

@@ -1,1 +1,0 @@
-"""What a calibration is given or downloads, and the prompts that are made from it."""

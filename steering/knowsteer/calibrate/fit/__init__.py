@@ -1,1 +1,0 @@
-"""Probes, directions and SAEs, from activations."""
