@@ -305,3 +305,11 @@ def test_a_real_servers_replies_carry_what_it_says_it_serves(evaluate, real, tmp
     )
     served = json.loads((run.folder / "run.json").read_text())["served"]
     assert (run.code, {each["fingerprint"] for each in run.results}) == (0, {served["fingerprint"]})
+
+
+def test_results_csv_is_read_back_as_it_was_said(evaluate):
+    texts = ["- It is Paris.", "=1 or 2.", "'=It is.", "'Tis in Paris."]
+    with mock(lambda r: judged(r, texts[number(r)], 0.5), CLAIMS_PROFILE) as server:
+        run = evaluate("detect", server.url, rows=questions(4))
+        again = evaluate("detect", server.url, f"--log={run.folder / 'results.csv'}", out="again")
+    assert sorted(each["reply"] for each in again.results) == sorted(texts)

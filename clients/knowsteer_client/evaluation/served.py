@@ -39,7 +39,7 @@ class Weights:
         if _IDENTITY.match(self.expected or "") and identity != self.expected:
             raise KnowsteerError(
                 f"{self.whose} now has other weights or another profile: its fingerprint was "
-                f"{self.expected}, and is {identity or 'missing'}. No reply of theirs was used. "
+                f"{self.expected}, and is {identity or 'missing'}. That reply was not used. "
                 "Start it as before, or begin a new run."
             )
         self.expected, self._met = identity, True
