@@ -32,7 +32,8 @@ def questions(count):
 
 
 def number(request):
-    return int(request["messages"][-1]["content"].partition(":")[0])
+    (asked,) = (each["content"] for each in request["messages"] if each["role"] == "user")
+    return int(asked.partition(":")[0])
 
 
 def wrong_below(count):
