@@ -1,6 +1,7 @@
 """The one split into train, validation and test."""
 
 import random
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal, TypeVar, get_args
 
@@ -11,7 +12,8 @@ Form = TypeVar("Form")
 
 def split_of(unit: str) -> Split:
     """60%, 15% and 25%, by a hash of the name or document alone, so that it never changes."""
-    return random.Random(unit.casefold()).choices(SPLITS, [60, 15, 25])[0]
+    seed = unicodedata.normalize("NFC", unit.casefold())
+    return random.Random(seed).choices(SPLITS, [60, 15, 25])[0]
 
 
 def forms_of(forms: Sequence[Form], split: Split) -> Sequence[Form]:

@@ -1,5 +1,7 @@
 """The exam's prompts and marks, and the probes that are fitted on it."""
 
+from unicodedata import normalize
+
 import numpy as np
 import pytest
 import torch
@@ -92,9 +94,14 @@ def test_a_larger_exam_keeps_a_smaller_ones_prompts_and_a_unit_has_one_split():
 
 
 def test_a_test_entity_is_in_the_test_split_wherever_it_is_asked_about():
-    (name,) = exams.named("Film {}", "test", 1)
+    (name,) = exams.named("Amélie {}", "test", 1)
     rows = [
-        Question(question="Who made it?", entity=name.upper(), answers=["x"], context=context)
+        Question(
+            question="Who made it?",
+            entity=normalize("NFD", name.upper()),
+            answers=["x"],
+            context=context,
+        )
         for context in (None, *exams.named("Passage {}", "train", 1))
     ]
     assert [exam.on_question(row, "file").split for row in rows] == ["test", "test"]

@@ -163,7 +163,9 @@ def _texts(path: Path, name: str) -> Iterator[str]:
     needed = f"a column named {name} (or named by --column text=NAME)"
     for place, row in tables.rows(path, lambda names: name in names, needed):
         if not isinstance(row.get(name), str):
-            raise KnowsteerError(f"{place}: it lacks {needed}.")
+            raise KnowsteerError(
+                f"{place}: it has no {name}. Name its column with --column text=NAME."
+            )
         yield row[name]
 
 
