@@ -63,6 +63,11 @@ def calibrate(model, tmp_path_factory):
     answers = ["Spain", "Spain", "France", "Spain"] * 5
     asked = [{"question": f"Where is {i}?", "answers": each} for i, each in enumerate(answers)]
     (folder / "questions").write_text("\n".join(map(json.dumps, asked)))
+    given = [row | {"context": f"Note {i}: it is in France."} for i, row in enumerate(asked)]
+    given[::3] = [row | {"answers": []} for row in given[::3]]
+    (folder / "passages").write_text("\n".join(map(json.dumps, given)))
+    (folder / "prompts.csv").write_text("prompt\nSay hello.\nWho was Zed?\n")
+    (folder / "unseen.csv").write_text("question,answer\nWhence?,France\nWhither?,Peru\n")
 
     def run(out, *flags):
         """A second --entities or --text replaces the first."""
@@ -96,6 +101,8 @@ def calibrate(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def flags(folder_of):
     more = ["--questions=HERE/questions", "--transfer=HERE/other.txt", "--max-documents=30"]
+    more += ["--passages=HERE/passages", "--unseen=HERE/unseen.csv"]
+    more += ["--requests=HERE/prompts.csv", "--open-prompts=HERE/prompts.csv"]
     return [f"--reference={folder_of('mistral')}", "--sae-tokens=20000", "--quote-text", *more]
 
 
@@ -135,6 +142,8 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     for own in (figures["guard"], figures["claims"]["guard"]):
         assert own["entities"]["auroc"]["value"] > 0.6
         assert own["requests"]["fired"]["value"] < own["entities"]["fired"]["value"]
+    assert figures["claims"]["answer_risk"]["unseen"]["positive"]["n"] == 2
+    assert figures["guard"].keys() > {"passages_with_answer", "passages_without_answer"}
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
     for kind in ("known", "unknown"):
         assert figures["latents"][kind]["separation"]["value"] > 0.5
@@ -150,8 +159,9 @@ def test_the_grader_marks_the_models_own_answers(whole):
     assert manifest.provenance["entities_labelled"] == {f"{TYPE} known": 40, f"{TYPE} unknown": 40}
     risk, refusals = manifest.figures["risk"], manifest.figures["refusals"]
     wrong = [i % 4 != 2 for i in range(20) if split_of(f"Where is {i}?") == "test"]
+    wrong += [False, True]  # The unseen file.
     groups = ("known_entities", "unknown_entities", "question_files")
-    assert [risk[group]["wrong"]["value"] for group in groups] == [0, 1, np.mean(wrong)]
+    assert [risk[group]["wrong"]["value"] for group in groups] == [0, 1, round(np.mean(wrong), 3)]
     assert (risk["refusals_dropped"], risk["cut_off_dropped"]) == (0, 0)
     assert refusals["right_answers_few_shot"]["plain"]["value"] == 1
 

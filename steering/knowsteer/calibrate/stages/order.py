@@ -1,32 +1,8 @@
 """The stages, in the order in which they run."""
 
-from knowsteer.calibrate.stages import (
-    claims,
-    dose,
-    epistemic,
-    guard,
-    keen,
-    label,
-    latents,
-    names,
-    recognition,
-    refusal,
-    uncertainty,
-)
+from importlib import import_module
 
-STAGES = [
-    each.STAGE
-    for each in (
-        label,
-        latents,
-        dose,
-        refusal,
-        recognition,
-        names,
-        uncertainty,
-        guard,
-        claims,
-        keen,
-        epistemic,
-    )
-]
+from knowsteer.calibrate.stages.stage import Stage
+
+_NAMES = "label latents dose refusal recognition names uncertainty guard claims keen epistemic"
+STAGES: list[Stage] = [import_module(f"{__package__}.{name}").STAGE for name in _NAMES.split()]
