@@ -85,10 +85,8 @@ class Data:
         return [task for flag in flags for task in self._tasks(flag, self.paths(flag))]
 
     def _tasks(self, flag: str, paths: Sequence[Path]) -> Iterator[Task]:
-        size, columns = (
-            self._effort.exam_size,
-            self._columns if flag in self._config.files else None,
-        )
+        size = self._effort.exam_size
+        columns = self._columns if flag in self._config.files else None
         for path in paths:
             source = path.name if path.stem in exam.BUILT_IN else path.stem
             if flag == "questions":

@@ -99,6 +99,7 @@ def report(manifest: Manifest, charts: Charts) -> dict[str, bytes]:
         model=manifest.model,
         headlines=headlines(manifest),
         skipped=manifest.provenance.get("skipped", {}),
+        unreached=manifest.provenance.get("unreached", {}),
         sections=sections,
     )
     return {_FILE: _CHARTS.dump_json(charts), "report.html": page.encode()}

@@ -89,10 +89,8 @@ class _Message:
         places, (starts, ends) = np.zeros(len(self.region.edges) + 1), np.array(self.region.edges).T
         for name in self.task.names:
             for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", self.task.message):
-                first, *_, last = 2 * [
-                    *np.flatnonzero((ends > match.start()) & (starts < match.end()))
-                ]
-                places[first : last + 2] = [1, *[2] * (last - first), 3]
+                covered = np.flatnonzero((ends > match.start()) & (starts < match.end()))
+                places[covered[0] : covered[-1] + 2] = [1, *[2] * (covered[-1] - covered[0]), 3]
         return places[self._sinks : len(self._read.pieces) - self.region.first]
 
     def found(self, layers: Sequence[int], fit: Odds) -> list[str]:
