@@ -144,7 +144,8 @@ class Service:
         }
         bulky = {"saes": {"__all__": {"labels", "examples"}}}
         body, config = manifest.model_dump(exclude_none=True, exclude=bulky), self.config
-        body["directions"] |= {name: each.describe() for name, each in self.catalog.own.items()}
+        for name, each in self.catalog.directions.items():
+            body["directions"][name] = body["directions"].get(name, {}) | each.describe()
         return body | {
             "presets": {
                 name: [item.model_dump(exclude_none=True) for item in items]

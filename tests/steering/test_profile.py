@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import BUNDLED, FORMAT_VERSION, Profile, find_profile, load_profile
 from knowsteer.models.shape import ModelShape
 from knowsteer.scoring.features import FEATURES, Context, Evidence
 from knowsteer.scoring.sources import Sources
 from knowsteer.scoring.spans import Span
+from knowsteer.steering.plan import resolve
+from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.spec import Item
 
 # One profile for each format that was ever released. They must open for good, so never edit them.
 STORED = Path(__file__).parent / "stored_profiles"
@@ -50,6 +54,7 @@ def test_a_profile_is_the_same_after_saving(folder, tmp_path):
         ({"format_version": None}, "not a profile"),
         ({"directions": {"other": {"layer": 0}}}, "direction.other"),
         ({"directions": {"known": {"layer": 9}}}, "layer 9"),
+        ({"directions": {"known": {"layer": 0, "activation": 2.0}}}, "no latent"),
         ({"saes": {}}, "profile:1/3, which `saes` does not list"),
         ({"saes": {"profile:1": {"layer": 1, "n_latents": 48, "latents": [3]}}}, "1 by 64"),
         ({"direction": {}}, "unknown key 'direction'"),
@@ -70,12 +75,11 @@ def test_a_truncated_file_gives_its_cause(folder, name):
 
 
 @pytest.mark.parametrize("n_bytes", [64, 1000, 4096])
-@pytest.mark.parametrize("kind", ["saved", "stored", "bundled"])
-def test_a_zeroed_tail_is_refused(folder, tmp_path, kind, n_bytes):
-    if kind == "saved":
-        load_profile(folder).save(folder)
-    elif kind == "bundled":
-        folder = shutil.copytree(BUNDLED / "smollm2-360m-instruct", tmp_path / "bundled")
+@pytest.mark.parametrize(
+    "source", [STORED / "format-4", STORED / "format-5", BUNDLED / "smollm2-360m-instruct"]
+)
+def test_a_zeroed_tail_is_refused(tmp_path, source, n_bytes):
+    folder = shutil.copytree(source, tmp_path / "copy")
     path = folder / "tensors.safetensors"
     path.write_bytes(path.read_bytes()[:-n_bytes] + bytes(n_bytes))
     with pytest.raises(KnowsteerError, match="Copy it again"):
@@ -146,6 +150,17 @@ def test_a_bundled_profile_is_picked_by_name():
     assert not find_profile("HuggingFaceTB/SmolLM2-360M", shape).manifest.readouts
     with pytest.raises(KnowsteerError, match=r"Bundled profiles: gemma.*smollm2"):
         find_profile(name, shape, "nope")
+
+
+def test_a_latents_dose_can_be_a_multiple_of_its_decoder_row():
+    profile = load_profile(STORED / "format-5")
+    catalog = Catalog(profile, saes_of(profile))
+    (action,) = resolve([Item(direction="published", strength=2.0)], catalog, Layout(3, 2))
+    row = profile.tensors["sae.profile:1.decoder"][0]
+    assert abs(np.linalg.norm(row) - 1) > 0.1
+    np.testing.assert_allclose(action.size * action.vector, 2 * 20 * row, rtol=1e-5)
+    llama = load_profile(BUNDLED / "llama-3.1-8b-instruct").manifest.directions
+    assert (llama["known"].activation, llama["unknown"].activation) == (15, 20)
 
 
 def test_the_second_model_has_a_profile_for_answers_without_thinking():

@@ -71,7 +71,9 @@ class Catalog:
     @cached_property
     def directions(self) -> dict[str, NamedDirection]:
         fitted = {
-            name: NamedDirection((LayerVector(self.vector(name), each.layer, each.dose),), each.at)
+            name: NamedDirection(
+                (LayerVector(self.vector(name), each.layer, self._dose(name)),), each.at
+            )
             for name, each in self.profile.manifest.directions.items()
         }
         return self.own | self.defined | fitted
@@ -85,6 +87,12 @@ class Catalog:
             sae = self.saes[of.sae]
             return sae.decoder[sae.row(of.latent)].numpy()
         return self.profile.vector(direction)
+
+    def _dose(self, direction: str) -> float | None:
+        fitted = self.profile.manifest.directions[direction]
+        if fitted.dose is None and fitted.activation is not None:
+            return fitted.activation * float(np.linalg.norm(self.vector(direction)))
+        return fitted.dose
 
     def sae(self, name: str, latent: int | None, param: str) -> Sae:
         """The loaded SAE of this name, if it has this latent. None asks for every latent."""

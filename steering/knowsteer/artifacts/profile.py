@@ -18,7 +18,7 @@ from knowsteer.scoring.features import FEATURES
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.spec import Closed, Item, Position
 
-FORMAT_VERSION = 4  # Earlier formats are subsets of it, and open unchanged.
+FORMAT_VERSION = 5  # Earlier formats are subsets of it, and open unchanged.
 BUNDLED = Path(__file__).parents[1] / "profiles"
 SAE_PARTS = {"encoder": 2, "bias": 1, "threshold": 1, "decoder": 2}  # And the rank of each.
 _JSON, _TENSORS = "profile.json", "tensors.safetensors"
@@ -58,6 +58,7 @@ class Direction(Closed):
     at: Position = "all"
     dose: float | None = None
     of: Latent | None = None
+    activation: float | None = None  # With no `dose`, that is this many times the decoder row.
 
 
 class Term(Closed):
@@ -196,6 +197,9 @@ class Profile:
         for name, layer in [*layers, *((name, sae.layer) for name, sae in manifest.saes.items())]:
             if not 0 <= layer < shape.n_layers:
                 raise KnowsteerError(f"{name!r} names layer {layer} of a {shape}")
+        for name, direction in manifest.directions.items():
+            if direction.activation is not None and not direction.of:
+                raise KnowsteerError(f"the direction {name!r} has an activation, but no latent")
         for name, readout in manifest.readouts.items():
             if readout.of and readout.probes:
                 raise KnowsteerError(f"the readout {name!r} has both probes and a raw latent")
