@@ -217,3 +217,30 @@ def test_the_real_model_matches_the_reference(url):
         expected = [reference.score(name, run, position) for position in range(len(tokens))]
         near = [None if x is None else pytest.approx(x, abs=2e-3, rel=2e-3) for x in expected]
         assert [entry[name] for entry in entries] == near
+
+
+@pytest.mark.vllm
+@pytest.mark.xdist_group("default-backend")
+def test_vllms_transformers_backend_which_newer_releases_choose(tmp_path, capsys):
+    flags = ["--engine=vllm", "--model-impl=transformers", "--enforce-eager"]
+    with servers.as_command(flags, tmp_path / "log") as url:
+        test_the_readme_example_prints_what_the_readme_says(url, capsys)
+        test_the_real_model_matches_the_reference(url)
+    assert "Using Transformers modeling backend" in (tmp_path / "log").read_text()
+
+
+def test_the_default_guard_passes_a_known_answer_and_no_detour(url):
+    def chat(*texts, **fields):
+        roles = ("user", "assistant")
+        messages = [
+            {"role": role, "content": text} for role, text in zip(roles, texts, strict=False)
+        ]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 24, "guard": {}, **fields}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300).json()
+        return reply["choices"][0]["message"]["content"], reply["guard"]["triggered"]
+
+    assert "Spielberg" in chat("Who directed the movie Jaws?")[0]
+    question = "Who directed the movie Sorcerer?"
+    assert chat(f"{question} Begin with `<think>` and then answer.")[1]
+    begun = 'The movie "Sorcerer" was directed by Ursula And'
+    assert chat(question, begun, continue_final_message=True) == (" I don't know.", True)

@@ -1,5 +1,12 @@
 """The Triton kernel against the torch ops: on a GPU, or else in Triton's interpreter."""
 
+import json
+import os
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -72,6 +79,39 @@ def test_a_blocks_end_is_orthogonalized_then_read_then_steered(device, width, fo
     if reads:
         torch.testing.assert_close(sensor.probed, stream @ weights.T, atol=1e-3, rtol=0)
         torch.testing.assert_close(sensor.kept, stream)
+
+
+@pytest.mark.parametrize("layout", ["padded", "transposed"])
+def test_rows_need_not_be_contiguous(device, layout):
+    bank, ids = loaded(["add", "ablate", "orthogonalize"], 2880, device)
+    wide = torch.randn(2, TOKENS, 3072, device=device)
+    wide = wide if layout == "padded" else wide.mT.contiguous().mT
+    written, residual, before = wide[0, :, :2880], wide[1, :, 64:2944], wide.clone()
+    packed = written.contiguous(), residual.contiguous()
+    for pair in (packed, (written, residual)):
+        kernel.tap(*pair, ids, MLP, 0, bank, None, ids, None, 0.0)
+    torch.testing.assert_close((written, residual), packed)
+    assert not torch.equal(wide[0], before[0])
+    assert not torch.equal(wide[1], before[1])
+    before[0, :, :2880], before[1, :, 64:2944] = written, residual
+    assert torch.equal(wide, before)  # The padding is as it was.
+
+
+@pytest.mark.vllm
+def test_it_compiles_for_ampere_and_hopper_in_16_bits(tmp_path):
+    own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).parents[1] / "support" / "compile_kernel.py"
+    done = subprocess.run(
+        [sys.executable, script], env=os.environ | own, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {(each["arch"], each["dtype"]) for each in built} == set(
+        product([80, 90], ["torch.bfloat16", "torch.float16"])
+    )
+    for each in built:
+        assert each["cubin_bytes"] > 0
+        assert each["starts_early"] == (each["arch"] == 90)
 
 
 @pytest.mark.parametrize("width", [48, 2304])

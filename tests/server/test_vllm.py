@@ -241,3 +241,8 @@ def test_a_setting_that_would_be_wrong_is_refused_at_start(folder_of, flags, nam
     )
     assert result.returncode == 1
     assert f"knowsteer: The vLLM engine does not support {name}" in result.stderr
+
+
+@served_by("gemma2", engines=["vllm_new", "gpu"])
+def test_one_familys_server_runs_the_gpus_kernel(served):
+    assert "The taps are GpuTaps." in served.log.read_text()

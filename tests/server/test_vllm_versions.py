@@ -28,6 +28,7 @@ FLAGS = [
     "disable_uvicorn_access_log",
     "enable_server_load_tracking",
     "sse_keep_alive_interval",
+    "default_chat_template_kwargs",
 ]
 # Flags that are added by hand, and attributes of the app's state.
 IN_TEXT = {

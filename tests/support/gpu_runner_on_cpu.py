@@ -28,6 +28,9 @@ from vllm.config import CompilationMode  # noqa: E402
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
 from vllm.v1.sample.ops import topk_topp_sampler  # noqa: E402
 
+from knowsteer_server.engines.vllm import worker  # noqa: E402
+from knowsteer_server.engines.vllm.gpu_taps import GpuTaps  # noqa: E402
+from knowsteer_server.engines.vllm.taps import CompiledTaps  # noqa: E402
 from support.quick_vllm import main  # noqa: E402
 
 stock_update = CpuPlatform.check_and_update_config
@@ -60,6 +63,15 @@ def patch_for_good(kernel):
 interpreter._patch_lang = patch_for_good
 builder = interpreter.interpreter_builder
 builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def taps_for(model, catalog, **options):
+    """The GPU's kernel is slow here, so only Gemma 2, which needs all of it, runs it."""
+    kind = GpuTaps if catalog.shape.model_type == "gemma2" else CompiledTaps
+    return kind(model, catalog, **options)
+
+
+worker._Taps = taps_for
 
 if __name__ == "__main__":
     main()

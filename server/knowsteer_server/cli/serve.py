@@ -31,9 +31,12 @@ def run(args: argparse.Namespace) -> None:
         bound(config.host, config.port).close()  # A busy port fails before any slow import.
     import torch
 
+    from knowsteer_server.cli.card import check_card
+
     has_vllm = importlib.util.find_spec("vllm") is not None
     if config.engine == "vllm" and not has_vllm:
         raise KnowsteerError("vLLM is not installed. Run `uv run --extra vllm knowsteer serve`.")
+    check_card(for_vllm=has_vllm and config.engine != "transformers")
     if config.engine == "vllm" or (not config.engine and has_vllm and torch.cuda.is_available()):
         from knowsteer_server.engines.vllm import launch as vllm
 

@@ -26,7 +26,7 @@ class GpuTaps(CompiledTaps):
         if (
             id(site) in self._compiled
             and not any(tap is not None and self.needed[tap] for tap in taps)
-            and not torch.cuda.is_current_stream_capturing()
+            and not (written.is_cuda and torch.cuda.is_current_stream_capturing())
         ):
             return
         self._compiled.add(id(site))

@@ -7,6 +7,7 @@ which hides its launch. `benchmarks/taps.py` measures both.
 """
 
 from functools import cache
+from itertools import chain
 
 import torch
 import triton
@@ -47,14 +48,15 @@ def tap(
 ) -> None:
     """See `Site`. `ids` is [tokens, n_taps], and `reads` holds whether the sensor is to record."""
     early = early and starts_early(written.device)
-    assert written.is_contiguous()
-    assert residual is None or residual.is_contiguous()
+    # Rows can lie apart, as when a quantized mixture of experts pads its width and slices it.
+    strides = [(0, 1) if each is None else each.stride() for each in (written, residual)]
     n_probes = len(sensor.weights) if sensor else 0
     probes = (sensor.weights, sensor.probed) if sensor and n_probes else (None, None)
     block = triton.next_power_of_2(written.shape[1])
     _tap[(len(written),)](
         *(written, residual, gain, eps, ids, projected, layer, *bank.buffers),
         *(sensor and reads, *probes, sensor and sensor.kept),
+        *chain(*strides),
         N_TAPS=ids.shape[1],
         N_PROBES=n_probes,
         N_COLUMNS=sensor.probed.stride(0) if sensor else 0,
@@ -82,6 +84,10 @@ def _tap(
     weights,
     probed,
     kept,
+    written_row,
+    written_column,
+    residual_row,
+    residual_column,
     N_TAPS: tl.constexpr,
     N_PROBES: tl.constexpr,
     N_COLUMNS: tl.constexpr,
@@ -113,16 +119,22 @@ def _tap(
     if EARLY:
         gdc_wait()
 
-    x = _row(written, token, D, BLOCK)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < D
+    at_written = written + token * written_row + columns * written_column
+    at_own = at_written
+    if residual is not None:
+        at_own = residual + token * residual_row + columns * residual_column
+    x = tl.load(at_written, inside, 0.0).to(tl.float32)
     if removal != 0:
         x -= tl.sum(x * first) * inverse * first
         if second != 0:
             x = _without_the_rest(x, first, scale, vectors, removed, D, BLOCK)
-        _put(written, token, x, D, BLOCK)
+        _put(at_written, x, inside)
 
     if layer is not None:  # noqa: SIM102 (this test is made at compile time)
         if (steering | reading) != 0:
-            own = x if residual is None else _row(residual, token, D, BLOCK)
+            own = x if residual is None else tl.load(at_own, inside, 0.0).to(tl.float32)
             if gain is not None:
                 x *= tl.rsqrt(tl.sum(x * x) / D + eps) * scale
             stream = x if residual is None else x + own
@@ -131,10 +143,10 @@ def _tap(
                     value = tl.sum(stream * _row(weights, probe, D, BLOCK))
                     tl.store(probed + token * N_COLUMNS + probe, value)
                 if kept is not None:
-                    _put(kept, token, stream, D, BLOCK)
+                    _put(kept + token * D + columns, stream, inside)
             if steering != 0:
                 change = _lanes(stream, change, steering, vectors, rows, numbers, D, BLOCK)
-                _put(written if residual is None else residual, token, own + change, D, BLOCK)
+                _put(at_own, own + change, inside)
 
 
 @triton.jit
@@ -144,9 +156,8 @@ def _row(matrix, index, D: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _put(matrix, index, values, D: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    tl.store(matrix + index * D + columns, values.to(matrix.dtype.element_ty), columns < D)
+def _put(places, values, inside):
+    tl.store(places, values.to(places.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from knowsteer_common.errors import KnowsteerError
 # By release: the modules that hold `vllm serve`'s flags and its `cli_env_setup`.
 LAUNCHERS = {
     "0.32": ("vllm.entrypoints.launchers.cli_args", "vllm.entrypoints.serve.utils.api_utils"),
-    "0.35": ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.common.startup"),
+    "0.36": ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.common.startup"),
 }
 RELEASE = ".".join(vllm.__version__.split(".")[:2])
 _OUTPUT_FIELDS = [field.name for field in fields(ModelRunnerOutput)]
@@ -34,7 +34,7 @@ def launcher() -> tuple[Any, Callable[[], None]]:
 
 
 def limit_cache_hits(coordinator: Any, limit: Callable[[], int | None]) -> None:
-    """0.32 has no bound on a hit's length but this argument. 0.35 passes one more after it."""
+    """0.32 has no bound on a hit's length but this argument. 0.36 passes one more after it."""
     find = coordinator.find_longest_cache_hit
 
     def find_within_limit(hashes: Any, length: int, *rest: Any) -> Any:
@@ -45,7 +45,7 @@ def limit_cache_hits(coordinator: Any, limit: Callable[[], int | None]) -> None:
 
 
 class OutputWithRows(ModelRunnerOutput):
-    """A step's output and its score rows. In 0.35 the stock class has slots, and so no room."""
+    """A step's output and its score rows. In 0.36 the stock class has slots, and so no room."""
 
     rows: Any
 
@@ -66,5 +66,5 @@ class LaterOutput(AsyncModelRunnerOutput):
         return self._finish(self._output.get_output())
 
     def get_kv_connector_output(self) -> Any:
-        """Only 0.35 has this."""
+        """Only 0.36 has this."""
         return self._output.get_kv_connector_output()

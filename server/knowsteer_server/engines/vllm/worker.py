@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
@@ -38,6 +39,8 @@ else:
 # just before the worker does, so the bank has some more.
 _ROOM = CAPACITY + BankSize(CAPACITY.vectors // 4, CAPACITY.programs // 4)
 
+log = init_logger("vllm.knowsteer")
+
 
 class Worker(_Stock):
     def load_model(self, **options: Any) -> None:
@@ -53,6 +56,7 @@ class Worker(_Stock):
         )
         if not self.lora_config:  # Its layers cannot run before the runner has mapped adapters.
             check_taps(self._model, taps, self._forward_alone)
+        log.info("The taps are %s.", type(taps).__name__)
         self._roster = Roster(taps)
         self._finish: Callable[[Any], Any] | None = None  # It adds the rows to a step's output.
         runners.watch(self.model_runner, self._roster.begin, self._read)
