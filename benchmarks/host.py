@@ -1,8 +1,7 @@
 """The host time that our code adds to each step of vLLM's worker and scheduler.
 
 vLLM runs in this process, on a narrow model. Our methods are timed, less the stock methods that
-they wrap. That leaves out the taps' arithmetic, which on a GPU is inside the CUDA graph.
-On a CPU, the entropy's arithmetic counts as time after the pass.
+they wrap. That leaves out the arithmetic of the taps and of the entropy, which is a GPU's work.
 """
 
 import argparse
@@ -27,6 +26,7 @@ from benchmarks import models
 from benchmarks.cases import CASES
 from benchmarks.waves import Body
 from knowsteer.artifacts.catalog import Catalog, open_catalog
+from knowsteer.scoring import sensors
 from knowsteer.scoring.scores import scorer_for
 from knowsteer.steering.plan import resolve
 from knowsteer.steering.program import lower
@@ -65,6 +65,7 @@ def _add_timers() -> None:
 
     roster.begin = _timed(roster.begin, "before the pass")
     ours._read = _timed(ours._read, "after the pass")
+    sensors.entropy = _timed(sensors.entropy, "after the pass", -1)
     worker._with_rows = _timed(worker._with_rows, "rows")
     ours.execute_model = _timed(ours.execute_model, "before the pass")
     stock.execute_model = _timed(stock.execute_model, "before the pass", -1)

@@ -34,22 +34,28 @@ def test_each_token_gets_its_own_program_and_each_request_its_own_rows(seed):
     catalog = Catalog(profile, saes_of(profile))
     taps = Taps(model, catalog, max_tokens=64)
     roster, idle, live, positions, n_rows = Roster(taps), taps.bank.free(), {}, {}, 0
-    for step in range(20):
-        live[name := str(step)], positions[name] = request(rng, catalog.shape), 0
-        if live[name][0].reading or live[name][1]:
-            roster.add(name, live[name][0])
+    for step in range(40):
+        if changes := step % 10 < 5:  # In the other steps, the same requests go on.
+            live[name := f"{step}_id"], positions[name] = request(rng, catalog.shape), 0
+            if live[name][0].reading or live[name][1]:
+                roster.add(name, live[name][0])
         if len(live) > 6:
             roster.remove(gone := rng.choice(list(live)))
             del live[gone]
-        names = rng.permutation(list(live)).tolist()
-        starts, lengths = np.array([positions[n] for n in names]), rng.choice([1, 1, 4], len(names))
+        if changes:
+            names = rng.permutation(list(live)).tolist()
+        starts = np.array([positions[n] for n in names])
+        lengths = rng.choice([1, 1, 4] if changes else [1], len(names))
         roster.begin(names, starts, lengths)
         model(torch.tensor(rng.integers(50, size=(1, lengths.sum()))))
 
         read, sent = roster.read(None), {}
         output = SimpleNamespace(ec_transfer_params=read and {KEY: [read()]})
-        for ticket_id, name, start, rows in take_rows([output]):
-            assert ticket_id == live[name][0].id
+        named = {ticket.id: name for name, (ticket, _) in live.items()}
+        scorers = {t.id: t.reading and taps.sensors.scorer_of(t.reading) for t, _ in live.values()}
+        for ticket_id, choice, start, rows in take_rows([output], scorers.get):
+            name = named[ticket_id]
+            assert name.startswith(f"{choice}_")
             sent |= {(name, at): row for at, row in enumerate(rows, start)}
 
         tokens = [
@@ -65,7 +71,7 @@ def test_each_token_gets_its_own_program_and_each_request_its_own_rows(seed):
             assert shift.numpy() == pytest.approx(action.vector if steered else 0, abs=1e-6)
             if ticket.reading and at >= ticket.reading.first:
                 scorer = scorer_for(ticket.reading.wanted, catalog, ticket.reading.finds)
-                raw = taps.sensors._probed[index : index + 1].numpy()
+                raw = taps.sensors._probed[index : index + 1, :-1].numpy()
                 expected[name, at] = pytest.approx(scorer.rows(raw, [] if at else [0])[0])
         assert sent == expected
         n_rows += len(sent)

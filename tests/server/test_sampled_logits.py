@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.models.packed import PackedModel
-from knowsteer.scoring.scores import scorer_for
-from knowsteer.scoring.sensors import Sampled, Sensors, by_run, summary_of
+from knowsteer.scoring.scores import Capture, scorer_for
+from knowsteer.scoring.sensors import Run, Sampled, Sensors
 from support import tiny
 
 
@@ -37,20 +38,49 @@ def test_only_needed_tokens_that_the_sampler_skips_pass_through_the_head(seed):
                 expected[run, position] = pytest.approx(nats, abs=1e-5) if needed else None
             token += 1
 
-    asked = []
-    collect = Sensors(catalog, 64, torch.device("cpu"), keep_all=False).start(
-        (starts, lengths, *np.array([*map(summary_of, readings)]).T),
+    asked, sensors = [], Sensors(catalog, 64, torch.device("cpu"), keep_all=False)
+    collect = sensors.start(
+        (starts, lengths, *np.array([*map(sensors.summary_of, readings)]).T),
         readings.__getitem__,
         lambda tokens: asked.extend(tokens.tolist()) or logits[tokens],
         Sampled(n_sampled, logits[sampled]),
     )
     found = {
         (run, position): scorers[run].value("entropy", row)
-        for run, start, rows in by_run(collect(rejected))
+        for run, start, rows in collect()._replace(rejected=rejected).rows(scorers.__getitem__)
         for position, row in enumerate(rows, start)
     }
     assert found == expected
     assert asked == through_head
+
+
+class Largest(TorchDispatchMode):
+    """The largest tensor that is made on the device, which here is all but `torch.empty`'s."""
+
+    size = 0
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        made = op(*args, **kwargs or {})
+        if isinstance(made, torch.Tensor) and not op.is_view and "empty" not in str(op):
+            self.size = max(self.size, made.numel())
+        return made
+
+
+def test_a_capture_takes_little_of_the_devices_memory_however_large_it_is():
+    profile, n_tokens, vocabulary = tiny.profile(tiny.model("llama").config), 4096, 200
+    catalog = Catalog(profile, saes_of(profile))
+    sensors = Sensors(catalog, n_tokens, torch.device("cpu"), keep_all=True)
+    streams = torch.randn(tiny.N_LAYERS, n_tokens, tiny.D_MODEL)
+    for layer, stream in enumerate(streams):
+        sensors.by_layer[layer].record(stream)
+    capture = Capture((2, 0, 1), np.arange(n_tokens).tobytes())
+    reading = scorer_for(("entropy",), catalog, False).reading(0)._replace(capture=capture)
+    with Largest() as largest:
+        run = Run(0, n_tokens, None, reading)
+        ((_, _, rows),) = sensors.read([run], lambda at: torch.zeros(len(at), vocabulary))()
+    found = np.frombuffer(b"".join(row[-1] for row in rows), np.float32)
+    assert np.array_equal(found, streams[[2, 0, 1]].transpose(0, 1).numpy().ravel())
+    assert largest.size <= max(256 * tiny.D_MODEL, sensors._probed.numel()) < streams.numel() / 8
 
 
 def test_the_embedded_engine_multiplies_by_its_head_once_for_each_token(embedded, monkeypatch):

@@ -5,8 +5,8 @@ probe that a caller has defined, then each SAE reading. Its row has one value fo
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -230,6 +230,17 @@ class Scorer:
 
 
 scorer_for = lru_cache(256)(Scorer)
+
+
+def scorers_of(catalog: Catalog) -> Callable[[Reading], Scorer]:
+    """A reading carries its caller's probes, so the catalog of the start serves every one."""
+
+    @lru_cache(256)
+    def made(wanted: Wanted, finds: bool, judges: bool, probes: tuple[LinearProbe, ...]) -> Scorer:
+        own = replace(catalog, probes={probe.name: probe for probe in probes})
+        return Scorer(wanted, own, finds, judges)
+
+    return lambda reading: made(reading.wanted, reading.finds, reading.judges, reading.probes)
 
 
 def _takes_entropy(probe: Probe | LatentProbe | EntropyProbe) -> bool:

@@ -1,27 +1,26 @@
-"""What the taps record during a forward pass, and the score rows that are made of it afterwards."""
+"""What the taps record during a forward pass, and how that gets to the host afterwards."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import accumulate, compress, pairwise
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from knowsteer.artifacts.catalog import Catalog, LinearProbe
-from knowsteer.scoring.scores import Reading, Row, Scorer, scorer_for
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.scoring.readings import Extras, Readings, StepRows, last_tokens
+from knowsteer.scoring.scores import Capture, Reading, Scorer, scorers_of
 from knowsteer.steering.bank import Loaded, to_device
 
-_CHUNK = 256  # Tokens whose whole vocabulary or SAE width is in memory at once.
+# vLLM sizes its cache to leave little of a card free, and knows nothing of these readings. So only
+# so many tokens at once have their stream or their SAE's width in new memory, or pass the head.
+_CHUNK, _HEAD_CHUNK = 256, 64
+_NEVER = 2**31 - 1
 
 # The logits of these tokens of the pass. Under tensor parallelism, some ranks have none.
 LogitsAt = Callable[[Tensor], Tensor | None]
-# For each run that reads: its index, its first position with a row, and its rows.
-StepRows = Iterator[tuple[int, int, list[Row]]]
-# Runs that read alike: their indices, first positions with a row, counts of rows, and all the rows.
-Group = tuple[list[int], list[int], list[int], list[Row]]
 
 
 class Run(NamedTuple):
@@ -40,18 +39,13 @@ class Sampled(NamedTuple):
     logits: Tensor | None  # Before any penalty or grammar.
 
 
-def summary_of(reading: Reading | None) -> tuple[int, int, int]:
-    """Its two first positions, and a number that all readings of the same scores share."""
-    if reading is None:
-        return 2**31 - 1, 0, 0
-    kind = hash(reading._replace(first=0, first_entropy=0))
-    return reading.first, reading.first_entropy, kind
+class Summary(NamedTuple):
+    """A reading as numbers, which a step takes in arrays."""
 
-
-def by_run(groups: Sequence[Group]) -> StepRows:
-    for indices, starts, counts, rows in groups:
-        own = (rows[start:end] for start, end in pairwise(accumulate(counts, initial=0)))
-        yield from zip(indices, starts, own, strict=True)
+    first: int = _NEVER
+    first_entropy: int = _NEVER
+    kind: int = 0  # All readings of the same scores share it.
+    has_extras: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,36 +63,6 @@ class Sensor:
             self.kept[: len(stream)] = stream
 
 
-@dataclass(frozen=True)
-class _Alike:
-    """The runs of a step that read the same scores, and what is on its way to the host for them."""
-
-    runs: np.ndarray
-    scorer: Scorer
-    owners: np.ndarray  # For each token that has a row: its run,
-    tokens: np.ndarray  # its place in the pass,
-    positions: np.ndarray  # and its place in its sequence.
-    extras: Tensor | None  # [tokens, columns]
-    captured: np.ndarray | None  # Which of the tokens have their streams in the next field.
-    streams: Tensor | None  # [captured, layers, d_model]
-
-    def group(self, raw: np.ndarray, ends: np.ndarray | None) -> Group:
-        """`raw` is the pass's first columns. A run has no rows from its position in `ends` on."""
-        raw = raw[self.tokens, : raw.shape[1] - 1 + self.scorer.entropy]
-        raw = raw if self.extras is None else np.hstack([raw, self.extras.numpy()])
-        rows = self.scorer.rows(raw, np.flatnonzero(self.positions == 0).tolist())
-        if self.captured is not None and self.streams is not None:
-            for index, stream in zip(self.captured.tolist(), self.streams.numpy(), strict=True):
-                rows[index].append(stream.tobytes())
-        owners = self.owners
-        if ends is not None:
-            stands = self.positions < ends[owners]
-            rows, owners = list(compress(rows, stands)), owners[stands]
-        starts = self.positions[self.owners.searchsorted(self.runs)]
-        counts = np.bincount(owners, minlength=self.runs[-1] + 1)[self.runs]
-        return self.runs.tolist(), starts.tolist(), counts.tolist(), rows
-
-
 class Sensors:
     def __init__(
         self, catalog: Catalog | None, max_tokens: int, device: torch.device, *, keep_all: bool
@@ -108,13 +72,13 @@ class Sensors:
         self.by_layer: dict[int, Sensor] = {}
         if catalog is None:
             return
-        self._with_probes = lru_cache(256)(partial(_with_probes, catalog))
+        self.scorer_of = scorers_of(catalog)
         self._weights_of = lru_cache(256)(lambda probe: to_device(probe.vector(), device))
         self._saes = {name: sae.encoder_on(device) for name, sae in catalog.saes.items()}
         d_model, layers = catalog.shape.d_model, [term.layer for term in catalog.terms]
         vectors = np.array([catalog.profile.tensors[t.weight] for t in catalog.terms], np.float32)
         weights = to_device(vectors.reshape(len(layers), d_model), device)
-        self._probed = weights.new_zeros(max_tokens, len(layers))
+        self._probed = weights.new_zeros(max_tokens, len(layers) + 1)  # The last is the entropy.
         kept = range(catalog.shape.n_layers) if keep_all else {s.layer for s in self._saes.values()}
         self._streams = {layer: weights.new_zeros(max_tokens, d_model) for layer in kept}
         for layer in {*layers, *self._streams}:
@@ -122,15 +86,28 @@ class Sensors:
             sensor = Sensor(weights[own], self._probed[:, own], self._streams.get(layer))
             self.by_layer[layer] = sensor
 
+    def summary_of(self, reading: Reading | None) -> Summary:
+        if reading is None:
+            return Summary()
+        scorer, capture = self.scorer_of(reading), reading.capture
+        everywhere = scorer.entropy and not capture
+        return Summary(
+            reading.first,
+            max(reading.first, reading.first_entropy) if everywhere else _NEVER,
+            hash(reading._replace(first=0, first_entropy=0)),
+            bool(scorer.probes or scorer.latents or scorer.tops or capture),
+        )
+
     def read(
         self, runs: Sequence[Run], logits_at: LogitsAt, sampled: Sampled | None = None
     ) -> Callable[[], StepRows] | None:
         """Start the last pass's rows on their way to the host. The result waits for them."""
-        if not any(run.reading for run in runs):
+        readings: list[Any] = [run.reading for run in runs]
+        if not any(readings):
             return None
-        columns = np.array([(at, n, *summary_of(reading)) for at, n, _, reading in runs]).T
-        groups = self.start(tuple(columns), lambda index: runs[index].reading, logits_at, sampled)
-        return lambda: by_run(groups(None))
+        columns = np.array([(at, n, *self.summary_of(reading)) for at, n, _, reading in runs]).T
+        collect = self.start(tuple(columns), readings.__getitem__, logits_at, sampled)
+        return lambda: collect().rows(lambda index: self.scorer_of(readings[index]))
 
     def start(
         self,
@@ -138,86 +115,88 @@ class Sensors:
         reading_of: Callable[[int], Any],
         logits_at: LogitsAt,
         sampled: Sampled | None,
-    ) -> Callable[[np.ndarray | None], list[Group]]:
-        """`read`, with no Python for each run. Those that read alike are read together.
+    ) -> Callable[[], Readings]:
+        """`read`, with no Python for each run.
 
-        `runs` is five arrays [runs]: their starts, their lengths, and `summary_of` their readings.
-        The result takes how many of each run's last tokens were drafts that have been rejected.
+        `runs` is six arrays [runs]: their starts, their lengths, and each field of their `Summary`.
         """
-        starts, lengths, firsts, first_entropies, kinds = runs
-        ends = lengths.cumsum()
-        counts = lengths - np.maximum(firsts - starts, 0)
-        needs_entropy = np.zeros(ends[-1], bool)
-        pending, unread = [], np.flatnonzero(counts > 0)
+        starts, lengths, firsts, first_entropies, kinds, has_extras = runs
+        ends, stops = lengths.cumsum(), starts + lengths
+        starts = np.minimum(np.maximum(starts, firsts), stops)
+        counts, n_tokens = stops - starts, int(ends[-1])
+        needs_entropy = (stops - first_entropies - ends).repeat(lengths) >= -np.arange(n_tokens)
+
+        extras, unread = [], np.flatnonzero(has_extras * counts)
         while len(unread):
-            same = kinds[unread] == kinds[unread[0]]
+            same = kinds[unread] == (kind := kinds[unread[0]])
             own, unread = unread[same], unread[~same]
-            owners, tokens = own.repeat(counts[own]), _last_tokens(ends[own], counts[own])
-            positions = tokens + (starts + lengths - ends)[owners]
-            alike = self._alike(reading_of(own[0]), own, owners, tokens, positions)
-            if alike.captured is not None:
-                needs_entropy[tokens[alike.captured]] = alike.scorer.entropy
-            elif alike.scorer.entropy:
-                needs_entropy[tokens] = positions >= first_entropies[owners]
-            pending.append(alike)
-        probed = self._probed[: ends[-1]].to("cpu", non_blocking=self._on_gpu, copy=True)
-        entropies = [
-            (tokens, self._to_host(nats))
-            for tokens, nats in self._entropies(needs_entropy, ends, logits_at, sampled)
-        ]
+            tokens, reading = last_tokens(ends[own], counts[own]), reading_of(own[0])
+            scorer, captured, streams = self.scorer_of(reading), None, None
+            if capture := reading.capture:
+                positions = tokens + (stops - ends)[own].repeat(counts[own])
+                wanted = np.frombuffer(capture.positions, np.int64)
+                captured = np.flatnonzero(np.isin(positions, wanted))
+                needs_entropy[tokens[captured]] = scorer.entropy
+                streams = self._captured(capture, tokens[captured])
+            extras.append(Extras(int(kind), self._extras(scorer, tokens), captured, streams))
+
+        probed = self._probed[:n_tokens]
+        self._write_entropies(probed[:, -1], needs_entropy, ends, logits_at, sampled)
+        raw = probed.to("cpu", non_blocking=self._on_gpu, copy=True).numpy()
         copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
-        def collect(rejected: np.ndarray | None) -> list[Group]:
+        def collect() -> Readings:
             if copied:
                 copied.synchronize()
-            raw = np.full((len(probed), probed.shape[1] + 1), np.nan, np.float32)
-            raw[:, :-1] = probed.numpy()
-            for tokens, nats in entropies:
-                raw[tokens, -1] = nats.numpy()
-            last = None if rejected is None else starts + lengths - rejected
-            return [alike.group(raw, last) for alike in pending]
+            own = raw if counts.sum() == n_tokens else raw[last_tokens(ends, counts)]
+            return Readings(starts, counts, kinds, own, extras)
 
         return collect
 
-    def _alike(self, reading: Reading, runs: np.ndarray, *places: np.ndarray) -> _Alike:
-        owners, tokens, positions = places
-        catalog = self._with_probes(reading.probes)
-        scorer = scorer_for(reading.wanted, catalog, reading.finds, reading.judges)
-        extras = captured = streams = None
-        if scorer.probes or scorer.latents or scorer.tops:
-            extras = self._to_host(self._extras(scorer, tokens))
-        if capture := reading.capture:
-            wanted = np.frombuffer(capture.positions, np.int64)
-            captured = np.flatnonzero(np.isin(positions, wanted))
-            at = to_device(tokens[captured], self._device)
-            layers = [self._streams[layer][at] for layer in capture.layers]
-            streams = self._to_host(torch.stack(layers, dim=1))
-        return _Alike(runs, scorer, owners, tokens, positions, extras, captured, streams)
-
-    def _to_host(self, tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", non_blocking=self._on_gpu)
-
-    def _entropies(
-        self, needed: np.ndarray, ends: np.ndarray, logits_at: LogitsAt, sampled: Sampled | None
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Tokens and their entropies. Only those that the sampler skips go through the head."""
+    def _write_entropies(
+        self,
+        column: Tensor,
+        needed: np.ndarray,
+        ends: np.ndarray,
+        logits_at: LogitsAt,
+        sampled: Sampled | None,
+    ) -> None:
+        """Only the tokens that the sampler skips go through the head."""
+        logits = sampled.logits if sampled else None
+        if logits is not None and len(logits) == len(needed) and needed.all():  # As in most steps.
+            column.copy_(entropy(logits))
+            return
+        column.fill_(torch.nan)
         if sampled and needed.any():
-            tokens = _last_tokens(ends, sampled.counts)
+            tokens = last_tokens(ends, sampled.counts)
             rows = np.flatnonzero(needed[tokens])
             needed[tokens] = False
-            if (logits := sampled.logits) is not None and len(rows):
+            if logits is not None and len(rows):
                 assert len(logits) == len(tokens), "the sampler's logits are of other tokens"
                 if len(rows) < len(tokens):
                     logits = logits[to_device(rows, logits.device)]
-                yield tokens[rows], torch.cat([*map(entropy, logits.split(_CHUNK))])
+                column[to_device(tokens[rows], self._device)] = entropy(logits)
         tokens = np.flatnonzero(needed)
-        for start in range(0, len(tokens), _CHUNK):
-            chunk = tokens[start : start + _CHUNK]
-            if (logits := logits_at(to_device(chunk, self._device))) is not None:
-                yield chunk, entropy(logits.detach())
+        for start in range(0, len(tokens), _HEAD_CHUNK):
+            chunk = to_device(tokens[start : start + _HEAD_CHUNK], self._device)
+            if (logits := logits_at(chunk)) is not None:
+                column[chunk] = entropy(logits.detach())
 
-    def _extras(self, scorer: Scorer, tokens: np.ndarray) -> Tensor:
+    def _captured(self, capture: Capture, tokens: np.ndarray) -> np.ndarray:
+        """[layers, tokens, d_model], which is whole once the device's queue has come this far."""
+        streams = [self._streams[layer] for layer in capture.layers]
+        size = len(streams), len(tokens), streams[0].shape[1]
+        host = torch.empty(size, dtype=torch.float32, device="cpu", pin_memory=self._on_gpu)
+        chunks = to_device(tokens, self._device).split(_CHUNK)
+        for stream, own in zip(streams, host, strict=True):
+            for chunk, place in zip(chunks, own.split(_CHUNK), strict=True):
+                place.copy_(stream[chunk], non_blocking=self._on_gpu)
+        return host.numpy()
+
+    def _extras(self, scorer: Scorer, tokens: np.ndarray) -> np.ndarray | None:
         """The columns that are read from the kept streams, after the forward pass."""
+        if not (scorer.probes or scorer.latents or scorer.tops):
+            return None
         chunks = []
         for chunk in to_device(tokens, self._device).split(_CHUNK):
             columns = [
@@ -232,24 +211,16 @@ class Sensors:
                 activations, latents = self._saes[name].encode(streams[name]).topk(k)
                 columns += [latents.float(), activations]
             chunks.append(torch.cat(columns, dim=1))
-        return torch.cat(chunks)
-
-
-def _with_probes(catalog: Catalog, probes: tuple[LinearProbe, ...]) -> Catalog:
-    return replace(catalog, probes={probe.name: probe for probe in probes}) if probes else catalog
-
-
-def _last_tokens(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The last `counts` tokens of the runs that end at `ends`."""
-    stops = counts.cumsum()
-    tokens: np.ndarray = (ends - stops).repeat(counts) + np.arange(stops[-1])
-    return tokens
+        return torch.cat(chunks).to("cpu", non_blocking=self._on_gpu).numpy()
 
 
 def entropy(logits: Tensor) -> Tensor:
     """[tokens, vocabulary] -> [tokens], in nats."""
+    if len(logits) > _CHUNK:
+        return torch.cat([*map(entropy, logits.split(_CHUNK))])
     if logits.is_cuda:  # It moves the least memory. On a CPU, its logarithm is slow.
         nats: Tensor = torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1)
         return nats
-    logits = logits.float().clamp(min=-1e30)  # A banned token's 0 * -inf would be NaN.
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    # A banned token's 0 * -inf would be NaN, and the exponential of less than this is slow.
+    logs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-80)
+    return -logs.exp().mul_(logs).sum(-1)

@@ -39,7 +39,7 @@ class VllmEngine:
     def __init__(self, service: Service, state: Any) -> None:
         """`state` is that of vLLM's app, which holds its handlers."""
         self.service, self.state = service, state
-        self.frontend = Frontend(state.engine_client)
+        self.frontend = Frontend(state.engine_client, service.catalog)
         for handler in (state.openai_serving_chat, state.openai_serving_completion):
             own = handler.system_fingerprint or ""
             handler.system_fingerprint = f"{own} {service.fingerprint}".lstrip()

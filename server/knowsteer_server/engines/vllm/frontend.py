@@ -6,7 +6,8 @@ from contextlib import aclosing
 from copy import copy
 from typing import Any
 
-from knowsteer.scoring.scores import Reading, Rows
+from knowsteer.artifacts.catalog import Catalog
+from knowsteer.scoring.scores import Reading, Rows, Scorer, scorers_of
 from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.program import Programs
 from knowsteer_common.errors import RequestError
@@ -18,11 +19,12 @@ _LONGEST_HOLD = 0.05  # Seconds.
 
 
 class Frontend:
-    def __init__(self, client: Any) -> None:
-        self._client = client
+    def __init__(self, client: Any, catalog: Catalog) -> None:
+        self._client, self._scorer_of = client, scorers_of(catalog)
         self.context: int = client.model_config.max_model_len
         self._admission = Admission(CAPACITY)
         self._rows: dict[bytes, list[Rows]] = {}  # By ticket, for each choice.
+        self._scorers: dict[bytes, Scorer] = {}  # By ticket.
         self._backlog = client.engine_core.outputs_queue
         self.caught_up = asyncio.Event()
         self.caught_up.set()
@@ -49,8 +51,9 @@ class Frontend:
         """The last arguments are those of vLLM's `generate`. A delta's source is vLLM's output."""
         ticket, params, first = Ticket.issue(programs, reading), copy(params), None
         params.extra_args = {**(params.extra_args or {}), KEY: ticket}
-        if rows := [Rows(reading.first) for _ in range(params.n)] if reading else []:
-            self._rows[ticket.id] = rows
+        rows = [Rows(reading.first) for _ in range(params.n)] if reading else []
+        if reading:
+            self._rows[ticket.id], self._scorers[ticket.id] = rows, self._scorer_of(reading)
         results = self._client.generate(prompt, params, request_id, **options)
         try:
             async with self._admission.holding(BankSize.needed_by(programs)), aclosing(results):
@@ -72,14 +75,14 @@ class Frontend:
                         )
         finally:
             self._rows.pop(ticket.id, None)
+            self._scorers.pop(ticket.id, None)
 
     def _take_rows(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         if self._rows:
             self._pace()
-        for ticket, request_id, start, new in take_rows(outputs):
+        for ticket, choice, start, new in take_rows(outputs, self._scorers.get):
             if rows := self._rows.get(ticket):
-                # The children of `n > 1` are named INDEX_ID.
-                rows[int(request_id.partition("_")[0]) if len(rows) > 1 else 0].extend(start, new)
+                rows[choice if len(rows) > 1 else 0].extend(start, new)
         return self._process(outputs, *args, **kwargs)
 
     def _pace(self) -> None:

@@ -2,20 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.weights import Removal
-from knowsteer.scoring.scores import Capture, Reading, Row
-from knowsteer.scoring.sensors import by_run
+from knowsteer.scoring.readings import Extras, Readings
+from knowsteer.scoring.scores import Capture, Reading, Row, Scorer
 from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
@@ -27,7 +27,7 @@ class Ticket(NamedTuple):
 
     id: bytes
     reading: Reading | None
-    packed_programs: bytes | None = None
+    packed_programs: list[Any] | None = None
     digest: bytes = b""
     first_steered: int | None = None
 
@@ -35,12 +35,11 @@ class Ticket(NamedTuple):
     def issue(programs: Programs | None, reading: Reading | None) -> "Ticket":
         if programs is None:
             return Ticket(os.urandom(16), reading)
-        packed = safetensors.numpy.save(vars(programs))
-        return Ticket(os.urandom(16), reading, packed, programs.digest(), programs.first_steered())
+        arrays = packed([*vars(programs).values()])
+        return Ticket(os.urandom(16), reading, arrays, programs.digest(), programs.first_steered())
 
     def programs(self) -> Programs | None:
-        packed = self.packed_programs
-        return None if packed is None else Programs(**safetensors.numpy.load(packed))
+        return Programs(*unpacked(self.packed_programs)) if self.packed_programs else None
 
     @staticmethod
     def of(sampling_params: Any) -> "Ticket | None":
@@ -62,17 +61,43 @@ def _with_tuples(reading: Reading) -> Reading:
     )
 
 
-def take_rows(outputs: list[Any]) -> Iterator[tuple[bytes, str, int, list[Row]]]:
-    """The score rows in these engine outputs, as (ticket id, request id, first position, rows).
+# Whose run it is: its ticket's id, and which of that ticket's choices.
+OWNER = struct.Struct("16sq")
+
+
+def packed(value: Any) -> Any:
+    """Nested tuples of arrays, in the types that vLLM's processes can pass in a free-form field."""
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+    return [*map(packed, value)] if isinstance(value, list | tuple) else value
+
+
+def unpacked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return np.ndarray(value["shape"], value["dtype"], value["data"])
+    return [*map(unpacked, value)] if isinstance(value, list | tuple) else value
+
+
+def take_rows(
+    outputs: list[Any], scorer_of: Callable[[bytes], Scorer | None]
+) -> Iterator[tuple[bytes, int, int, list[Row]]]:
+    """The score rows in these engine outputs, as (ticket id, choice, first position, rows).
 
     All of a step's rows ride on its first output, so each comes no later than the token after it.
     A preempted request sends some positions again, and a finished one can send a row too many.
     """
     if outputs and (extra := outputs[0].ec_transfer_params):
         outputs[0].ec_transfer_params = None
-        for tickets, request_ids, groups in extra[KEY]:
-            for index, start, rows in by_run(groups):
-                yield tickets[16 * index : 16 * index + 16], request_ids[index], start, rows
+        for owners, step in extra[KEY]:
+            yield from _rows_of([*OWNER.iter_unpack(owners)], Readings(*unpacked(step)), scorer_of)
+
+
+def _rows_of(
+    owners: list[Any], readings: Readings, scorer_of: Callable[[bytes], Scorer | None]
+) -> Iterator[tuple[bytes, int, int, list[Row]]]:
+    readings = readings._replace(extras=[Extras(*each) for each in readings.extras])
+    for run, start, rows in readings.rows(lambda run: scorer_of(owners[run][0])):
+        yield *owners[run], start, rows
 
 
 @dataclass(frozen=True)
