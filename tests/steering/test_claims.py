@@ -8,6 +8,7 @@ import pytest
 from knowsteer.artifacts.profile import ClaimProbes, Claims, Head, Probe
 from knowsteer.scoring.claims import Evidence, Judge, Token, tokens_in
 from knowsteer.scoring.sources import Sources, words_of
+from knowsteer_common.refusal import classify
 
 PLAIN = Evidence(*[0.0] * len(Evidence._fields))._replace(documents=-9, asks=30, describes=-30)
 JAWS = "Jaws is a 1975 film directed by Roman Polanski."
@@ -80,6 +81,12 @@ def test_a_refusal_and_a_story_have_no_risk():
     assert judge("Who made it?").answer_risk(refusal, tokens(refusal, Zorb=9)) == 0
     story, read = judge("Write a story.", asks=-30), tokens(JAWS, Polanski=9)
     assert story.answer_risk(JAWS, read) == story.sentence(JAWS, read, 0, len(JAWS))[0] == 0
+
+
+def test_a_refusal_that_goes_on_has_the_risk_of_what_it_claims():
+    text = "I don't have any information about Zorb. Ask its maker, Roman Polanski."
+    assert classify(text) == "knowledge_refusal"
+    assert judge("Who made it?").answer_risk(text, tokens(text, Zorb=9, Polanski=2)) == chance(2)
 
 
 def test_only_an_opening_with_no_claim_is_judged_as_an_answer():
