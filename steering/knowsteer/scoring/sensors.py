@@ -1,6 +1,6 @@
 """What the taps record during a forward pass, and how that gets to the host afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -78,7 +78,8 @@ class Sensors:
         d_model, layers = catalog.shape.d_model, [term.layer for term in catalog.terms]
         vectors = np.array([catalog.profile.tensors[t.weight] for t in catalog.terms], np.float32)
         weights = to_device(vectors.reshape(len(layers), d_model), device)
-        self._probed = weights.new_zeros(max_tokens, len(layers) + 1)  # The last is the entropy.
+        self._probed = weights.new_zeros(max_tokens, len(layers) + 1)
+        self._probed[:, -1] = torch.nan  # On the host, the entropies go here.
         kept = range(catalog.shape.n_layers) if keep_all else {s.layer for s in self._saes.values()}
         self._streams = {layer: weights.new_zeros(max_tokens, d_model) for layer in kept}
         for layer in {*layers, *self._streams}:
@@ -140,47 +141,41 @@ class Sensors:
                 streams = self._captured(capture, tokens[captured])
             extras.append(Extras(int(kind), self._extras(scorer, tokens), captured, streams))
 
-        probed = self._probed[:n_tokens]
-        self._write_entropies(probed[:, -1], needs_entropy, ends, logits_at, sampled)
-        raw = probed.to("cpu", non_blocking=self._on_gpu, copy=True).numpy()
+        raw = self._probed[:n_tokens].to("cpu", non_blocking=self._on_gpu, copy=True).numpy()
+        entropies = [
+            (tokens, nats.to("cpu", non_blocking=self._on_gpu).numpy())
+            for tokens, nats in self._entropies(needs_entropy, ends, logits_at, sampled)
+        ]
         copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
         def collect() -> Readings:
             if copied:
                 copied.synchronize()
+            for tokens, nats in entropies:
+                raw[tokens, -1] = nats
             own = raw if counts.sum() == n_tokens else raw[last_tokens(ends, counts)]
             return Readings(starts, counts, kinds, own, extras)
 
         return collect
 
-    def _write_entropies(
-        self,
-        column: Tensor,
-        needed: np.ndarray,
-        ends: np.ndarray,
-        logits_at: LogitsAt,
-        sampled: Sampled | None,
-    ) -> None:
-        """Only the tokens that the sampler skips go through the head."""
-        logits = sampled.logits if sampled else None
-        if logits is not None and len(logits) == len(needed) and needed.all():  # As in most steps.
-            column.copy_(entropy(logits))
-            return
-        column.fill_(torch.nan)
+    def _entropies(
+        self, needed: np.ndarray, ends: np.ndarray, logits_at: LogitsAt, sampled: Sampled | None
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Tokens and their entropies. Only those that the sampler skips go through the head."""
         if sampled and needed.any():
             tokens = last_tokens(ends, sampled.counts)
             rows = np.flatnonzero(needed[tokens])
             needed[tokens] = False
-            if logits is not None and len(rows):
+            if (logits := sampled.logits) is not None and len(rows):
                 assert len(logits) == len(tokens), "the sampler's logits are of other tokens"
                 if len(rows) < len(tokens):
                     logits = logits[to_device(rows, logits.device)]
-                column[to_device(tokens[rows], self._device)] = entropy(logits)
+                yield tokens[rows], entropy(logits)
         tokens = np.flatnonzero(needed)
         for start in range(0, len(tokens), _HEAD_CHUNK):
-            chunk = to_device(tokens[start : start + _HEAD_CHUNK], self._device)
-            if (logits := logits_at(chunk)) is not None:
-                column[chunk] = entropy(logits.detach())
+            chunk = tokens[start : start + _HEAD_CHUNK]
+            if (logits := logits_at(to_device(chunk, self._device))) is not None:
+                yield chunk, entropy(logits.detach())
 
     def _captured(self, capture: Capture, tokens: np.ndarray) -> np.ndarray:
         """[layers, tokens, d_model], which is whole once the device's queue has come this far."""

@@ -58,7 +58,7 @@ class Loaded:
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy without making the host wait for the GPU's queue."""
     if device.type != "cuda":
-        return torch.tensor(array, device=device)
+        return torch.from_numpy(array.copy()).to(device)
     pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
     pinned.numpy()[...] = array
     return pinned.to(device, non_blocking=True)
@@ -85,10 +85,10 @@ class Bank:
         program_ids = [self._free_programs.pop() for _ in range(need.programs)]
         vector_map = np.array([0, *vector_ids], np.int32)
         program_map = np.array([0, *program_ids], np.int32)
-        table = [row.tobytes() for row in program_map[programs.table]]
+        table = [row.tobytes() for row in program_map.take(programs.table)]
         loaded = Loaded(vector_ids, program_ids, programs.starts.tolist(), table)
-        parts = vector_map, programs.vectors, program_map, vector_map[programs.rows]
-        self._unwritten[loaded] = tuple(part[1:] for part in (*parts, programs.numbers))
+        rows = vector_map.take(programs.rows[1:])
+        self._unwritten[loaded] = programs.vectors[1:], rows, programs.numbers[1:]
         return loaded
 
     def unload(self, loaded: Loaded) -> None:
@@ -100,10 +100,15 @@ class Bank:
         """Copy all new plans to the device together."""
         if not self._unwritten:
             return
-        vector_ids, vectors, program_ids, rows, numbers = (
-            to_device(np.concatenate(parts), self.vectors.device)
-            for parts in zip(*self._unwritten.values(), strict=True)
+        plans, device = self._unwritten, self.vectors.device
+        vector_ids = to_device(np.array([i for p in plans for i in p.vector_ids], np.int64), device)
+        program_ids = to_device(
+            np.array([i for p in plans for i in p.program_ids], np.int64), device
+        )
+        vectors, rows, numbers = (
+            to_device(np.concatenate(parts), device) for parts in zip(*plans.values(), strict=True)
         )
         self._unwritten.clear()
-        self.vectors[vector_ids] = vectors
-        self.rows[program_ids], self.numbers[program_ids] = rows, numbers
+        self.vectors.index_copy_(0, vector_ids, vectors)
+        self.rows.index_copy_(0, program_ids, rows)
+        self.numbers.index_copy_(0, program_ids, numbers)

@@ -47,7 +47,7 @@ class Taps:
         self.untouched, self._written = bytes(4 * shape.n_taps), b""
         # For each tap, one byte: whether this step steers there, and whether it steers or reads.
         self._steers = self.needed = bytes(shape.n_taps)
-        self._senses = bytes(tap in self.sensors.by_layer for tap in range(shape.n_taps))
+        self._senses = np.array([tap in self.sensors.by_layer for tap in range(shape.n_taps)])
         self.reading = False
         self._basis: tuple[Any, list[Tensor]] = None, []  # The last one, and what it is for.
 
@@ -74,9 +74,10 @@ class Taps:
         elif self._written:
             self.ids.zero_()
         self._written, self.reading = ids, reading
-        self._steers = self.needed = (table.max(axis=0, initial=0) > 0).tobytes()
+        steers = table.max(axis=0, initial=0) > 0
+        self._steers = self.needed = steers.tobytes()
         if reading:
-            self.needed = bytes(map(max, self._steers, self._senses))
+            self.needed = (steers | self._senses).tobytes()
 
     def steered(self, layer: int, stream: Tensor) -> Tensor | None:
         """Read a block's output [tokens, d_model], and return what to add to it, if anything."""
