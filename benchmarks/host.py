@@ -65,7 +65,9 @@ def _add_timers() -> None:
 
     roster.begin = _timed(roster.begin, "before the pass")
     ours._read = _timed(ours._read, "after the pass")
-    sensors.entropy = _timed(sensors.entropy, "after the pass", -1)
+    ours._note_chosen = _timed(ours._note_chosen, "after the pass")
+    for name in ("chances_of", "entropy"):
+        setattr(sensors, name, _timed(getattr(sensors, name), "after the pass", -1))
     worker._with_rows = _timed(worker._with_rows, "rows")
     ours.execute_model = _timed(ours.execute_model, "before the pass")
     stock.execute_model = _timed(stock.execute_model, "before the pass", -1)

@@ -12,7 +12,7 @@ from knowsteer.steering.plan import Action, random_direction
 from knowsteer.steering.program import SHIFT, lower
 from knowsteer.steering.taps import Taps
 from knowsteer_server.engines.vllm.roster import Roster
-from knowsteer_server.engines.vllm.wire import KEY, Ticket, take_rows
+from knowsteer_server.engines.vllm.wire import KEY, Ticket, packed, take_readings
 from support import tiny
 
 KINDS = [(None, False), (None, True), (("known",), False)]
@@ -50,13 +50,14 @@ def test_each_token_gets_its_own_program_and_each_request_its_own_rows(seed):
         model(torch.tensor(rng.integers(50, size=(1, lengths.sum()))))
 
         read, sent = roster.read(None), {}
-        output = SimpleNamespace(ec_transfer_params=read and {KEY: [read()]})
+        wired = read and {KEY: [(read[0], packed(read[1].collect()))]}
         named = {ticket.id: name for name, (ticket, _) in live.items()}
-        scorers = {t.id: t.reading and taps.sensors.scorer_of(t.reading) for t, _ in live.values()}
-        for ticket_id, choice, start, rows in take_rows([output], scorers.get):
-            name = named[ticket_id]
-            assert name.startswith(f"{choice}_")
-            sent |= {(name, at): row for at, row in enumerate(rows, start)}
+        scorers = [live[n][0].reading and taps.sensors.scorer_of(live[n][0].reading) for n in names]
+        for owners, readings in take_readings([SimpleNamespace(ec_transfer_params=wired)]):
+            for run, start, rows in readings.rows(scorers.__getitem__):
+                name, choice = named[owners[run][0]], owners[run][1]
+                assert name == f"{choice}_id"
+                sent |= {(name, at): row for at, row in enumerate(rows, start)}
 
         tokens = [
             (name, at)
@@ -71,7 +72,7 @@ def test_each_token_gets_its_own_program_and_each_request_its_own_rows(seed):
             assert shift.numpy() == pytest.approx(action.vector if steered else 0, abs=1e-6)
             if ticket.reading and at >= ticket.reading.first:
                 scorer = scorer_for(ticket.reading.wanted, catalog, ticket.reading.finds)
-                raw = taps.sensors._probed[index : index + 1, :-1].numpy()
+                raw = taps.sensors._probed[index : index + 1, :-2].numpy()
                 expected[name, at] = pytest.approx(scorer.rows(raw, [] if at else [0])[0])
         assert sent == expected
         n_rows += len(sent)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.models.packed import PackedModel
 from knowsteer.scoring.scores import Capture, scorer_for
-from knowsteer.scoring.sensors import Run, Sampled, Sensors
+from knowsteer.scoring.sensors import Run, Sampled, Sensors, entropy
 from support import tiny
 
 
@@ -20,12 +20,14 @@ def test_only_needed_tokens_that_the_sampler_skips_pass_through_the_head(seed):
     n_sampled = rng.integers(lengths + 1)
     rejected = rng.integers(np.maximum(n_sampled, 1))
     scorers = [
-        scorer_for(("entropy",) if rng.random() < 0.7 else (), catalog, False) for _ in starts
+        scorer_for(("entropy",) if rng.random() < 0.7 else (), catalog, False, seed % 2 == 1)
+        for _ in starts
     ]
     readings = [each.reading(*sorted(rng.integers(10, size=2).tolist())) for each in scorers]
     logits = torch.tensor(rng.normal(size=(lengths.sum(), 20)), dtype=torch.float32)
 
-    sampled, through_head, expected, token = [], [], {}, 0
+    chosen = torch.tensor(rng.integers(20, size=(8, 6)), dtype=torch.int32)
+    sampled, through_head, expected, surprises, token = [], [], {}, {}, 0
     for run, (start, end) in enumerate(zip(starts, starts + lengths, strict=True)):
         for position in range(start, end):
             needed = scorers[run].entropy and position >= readings[run].first_entropy
@@ -36,22 +38,38 @@ def test_only_needed_tokens_that_the_sampler_skips_pass_through_the_head(seed):
             if readings[run].first <= position < end - rejected[run]:
                 nats = float(torch.distributions.Categorical(logits=logits[token]).entropy())
                 expected[run, position] = pytest.approx(nats, abs=1e-5) if needed else None
+                if needed and seed % 2 and (draft := position - end + n_sampled[run]) >= 0:
+                    nats = -float(logits[token].log_softmax(-1)[chosen[run, draft]])
+                    surprises[run, position + 1] = pytest.approx(nats, abs=1e-5)
             token += 1
 
     asked, sensors = [], Sensors(catalog, 64, torch.device("cpu"), keep_all=False)
-    collect = sensors.start(
+    pending = sensors.start(
         (starts, lengths, *np.array([*map(sensors.summary_of, readings)]).T),
         readings.__getitem__,
         lambda tokens: asked.extend(tokens.tolist()) or logits[tokens],
         Sampled(n_sampled, logits[sampled]),
     )
+    pending.note_chosen(chosen)
+    readings = pending.collect()._replace(rejected=rejected)
+    assert {(run, at): value for run, at, value in readings.surprises()} == surprises
     found = {
-        (run, position): scorers[run].value("entropy", row)
-        for run, start, rows in collect()._replace(rejected=rejected).rows(scorers.__getitem__)
+        (run, position): row[-1] if seed % 2 else scorers[run].value("entropy", row)
+        for run, start, rows in readings.rows(scorers.__getitem__)
         for position, row in enumerate(rows, start)
     }
     assert found == expected
     assert asked == through_head
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("scale", "shift"), [(0.1, 0), (5, 30), (300, -100)])
+def test_entropy_is_exact_for_any_logits(dtype, scale, shift):
+    logits = torch.randn(6, 50_000, generator=torch.Generator().manual_seed(0)) * scale + shift
+    logits[1, 7:], logits[2, 3], logits[3, 3] = -torch.inf, torch.nan, torch.inf
+    logits = logits.to(dtype)
+    exact = torch.special.entr(logits.double().softmax(-1)).sum(-1).float()
+    torch.testing.assert_close(entropy(logits), exact, atol=2e-4, rtol=0, equal_nan=True)
 
 
 class Largest(TorchDispatchMode):

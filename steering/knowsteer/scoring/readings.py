@@ -13,6 +13,7 @@ from knowsteer.scoring.scores import Row, Scorer
 
 # For each run that reads: its index, its first position with a row, and its rows.
 StepRows = Iterator[tuple[int, int, list[Row]]]
+ENTROPY, SURPRISE = -2, -1  # Columns of the raw readings. Both are of the next token.
 
 
 class Extras(NamedTuple):
@@ -28,7 +29,7 @@ class Readings(NamedTuple):
     starts: np.ndarray  # For each run: its first position with a row,
     counts: np.ndarray  # its number of rows,
     kinds: np.ndarray  # and a number that all runs share which read the same scores.
-    raw: np.ndarray  # [rows, terms + 1]: the profile's terms, and the entropy.
+    raw: np.ndarray  # [rows, terms + 2]: the profile's terms, the entropy and the surprise.
     extras: list[Extras]
     rejected: np.ndarray | None = None  # Each run's last rows, which are of drafts that never were.
 
@@ -43,12 +44,23 @@ class Readings(NamedTuple):
                 raw = self.raw[last_tokens(ends[own], self.counts[own])]
                 yield from self._alike(scorer, own, raw, extras.get(int(kind)))
 
+    def surprises(self) -> Iterator[tuple[int, int, float]]:
+        """Of each token that was sampled and read: its run, its position, and its surprise."""
+        ends, rows = self.counts.cumsum(), np.flatnonzero(~np.isnan(self.raw[:, SURPRISE]))
+        runs = ends.searchsorted(rows, "right")
+        if self.rejected is not None:
+            stands = rows < (ends - self.rejected)[runs]
+            rows, runs = rows[stands], runs[stands]
+        positions = rows + (self.starts + self.counts - ends + 1)[runs]
+        values = self.raw[rows, SURPRISE]
+        return zip(runs.tolist(), positions.tolist(), values.tolist(), strict=True)
+
     def _alike(
         self, scorer: Scorer, runs: np.ndarray, raw: np.ndarray, extras: Extras | None
     ) -> StepRows:
         starts, counts = self.starts[runs], self.counts[runs]
         firsts = counts.cumsum() - counts
-        raw = raw if scorer.entropy else raw[:, :-1]
+        raw = raw[:, : SURPRISE if scorer.entropy else ENTROPY]
         if extras and extras.columns is not None:
             raw = np.hstack([raw, extras.columns])
         rows = scorer.rows(raw, firsts[starts == 0].tolist())

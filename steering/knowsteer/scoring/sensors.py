@@ -1,6 +1,6 @@
 """What the taps record during a forward pass, and how that gets to the host afterwards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.scoring.readings import Extras, Readings, StepRows, last_tokens
+from knowsteer.scoring.readings import ENTROPY, SURPRISE, Extras, Readings, StepRows, last_tokens
 from knowsteer.scoring.scores import Capture, Reading, Scorer, scorers_of
 from knowsteer.steering.bank import Loaded, to_device
 
@@ -18,6 +18,7 @@ from knowsteer.steering.bank import Loaded, to_device
 # so many tokens at once have their stream or their SAE's width in new memory, or pass the head.
 _CHUNK, _HEAD_CHUNK = 256, 64
 _NEVER = 2**31 - 1
+_RAREST = 1e-37  # A grammar can force a token whose chance float32 cannot hold.
 
 # The logits of these tokens of the pass. Under tensor parallelism, some ranks have none.
 LogitsAt = Callable[[Tensor], Tensor | None]
@@ -37,6 +38,7 @@ class Sampled(NamedTuple):
 
     counts: np.ndarray  # For each run, how many of its last tokens they cover.
     logits: Tensor | None  # Before any penalty or grammar.
+    hidden: bool = False  # The sampler keeps its logits to itself, so the head must give them.
 
 
 class Summary(NamedTuple):
@@ -46,6 +48,7 @@ class Summary(NamedTuple):
     first_entropy: int = _NEVER
     kind: int = 0  # All readings of the same scores share it.
     has_extras: int = 0
+    judges: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,48 @@ class Sensor:
             self.kept[: len(stream)] = stream
 
 
+class Pending:
+    """A pass's readings, on their way to the host."""
+
+    def __init__(self, readings: Readings, ends: np.ndarray, device: torch.device) -> None:
+        """`readings` still has a raw row for each token of the pass."""
+        self._readings, self._ends, self._device = readings, ends, device
+        self._late: list[tuple[np.ndarray, int, np.ndarray]] = []  # Tokens, a column, and values.
+        self._copied: Any = None
+        # If surprises are wanted: the tokens that are sampled from, where their choices will lie
+        # among the sampler's, and their distributions [tokens, vocabulary].
+        self.awaited: tuple[np.ndarray, np.ndarray, np.ndarray, Tensor] | None = None
+
+    def add(self, tokens: np.ndarray, column: int, values: Tensor) -> None:
+        self._late.append((tokens, column, _to_host(values)))
+
+    def mark(self) -> None:
+        """All that is to be collected has been asked of the device."""
+        if self._device.type == "cuda":
+            self._copied = torch.cuda.current_stream().record_event()
+
+    def note_chosen(self, chosen: Tensor) -> None:
+        """`chosen` is [runs, most drafts + 1]. After a rejected draft, it can hold any number."""
+        if self.awaited:
+            (tokens, runs, drafts, chances), self.awaited = self.awaited, None
+            at = to_device(runs * chosen.shape[1] + drafts, self._device)
+            ids = chosen.take(at).long().clamp_(0, chances.shape[1] - 1)
+            self.add(
+                tokens, SURPRISE, -chances.gather(1, ids[:, None])[:, 0].clamp_(_RAREST).log_()
+            )
+            self.mark()
+
+    def collect(self) -> Readings:
+        if self._copied:
+            self._copied.synchronize()
+        raw, counts = self._readings.raw, self._readings.counts
+        for tokens, column, values in self._late:
+            raw[tokens, column] = values
+        if counts.sum() < len(raw):
+            return self._readings._replace(raw=raw[last_tokens(self._ends, counts)])
+        return self._readings
+
+
 class Sensors:
     def __init__(
         self, catalog: Catalog | None, max_tokens: int, device: torch.device, *, keep_all: bool
@@ -78,8 +123,8 @@ class Sensors:
         d_model, layers = catalog.shape.d_model, [term.layer for term in catalog.terms]
         vectors = np.array([catalog.profile.tensors[t.weight] for t in catalog.terms], np.float32)
         weights = to_device(vectors.reshape(len(layers), d_model), device)
-        self._probed = weights.new_zeros(max_tokens, len(layers) + 1)
-        self._probed[:, -1] = torch.nan  # On the host, the entropies go here.
+        self._probed = weights.new_zeros(max_tokens, len(layers) + 2)
+        self._probed[:, ENTROPY:] = torch.nan  # These two columns are filled on the host.
         kept = range(catalog.shape.n_layers) if keep_all else {s.layer for s in self._saes.values()}
         self._streams = {layer: weights.new_zeros(max_tokens, d_model) for layer in kept}
         for layer in {*layers, *self._streams}:
@@ -97,6 +142,7 @@ class Sensors:
             max(reading.first, reading.first_entropy) if everywhere else _NEVER,
             hash(reading._replace(first=0, first_entropy=0)),
             bool(scorer.probes or scorer.latents or scorer.tops or capture),
+            reading.judges,
         )
 
     def read(
@@ -107,8 +153,8 @@ class Sensors:
         if not any(readings):
             return None
         columns = np.array([(at, n, *self.summary_of(reading)) for at, n, _, reading in runs]).T
-        collect = self.start(tuple(columns), readings.__getitem__, logits_at, sampled)
-        return lambda: collect().rows(lambda index: self.scorer_of(readings[index]))
+        pending = self.start(tuple(columns), readings.__getitem__, logits_at, sampled)
+        return lambda: pending.collect().rows(lambda index: self.scorer_of(readings[index]))
 
     def start(
         self,
@@ -116,12 +162,12 @@ class Sensors:
         reading_of: Callable[[int], Any],
         logits_at: LogitsAt,
         sampled: Sampled | None,
-    ) -> Callable[[], Readings]:
+    ) -> Pending:
         """`read`, with no Python for each run.
 
-        `runs` is six arrays [runs]: their starts, their lengths, and each field of their `Summary`.
+        `runs` is arrays [runs]: their starts, their lengths, and each field of their `Summary`.
         """
-        starts, lengths, firsts, first_entropies, kinds, has_extras = runs
+        starts, lengths, firsts, first_entropies, kinds, has_extras, judges = runs
         ends, stops = lengths.cumsum(), starts + lengths
         starts = np.minimum(np.maximum(starts, firsts), stops)
         counts, n_tokens = stops - starts, int(ends[-1])
@@ -142,40 +188,43 @@ class Sensors:
             extras.append(Extras(int(kind), self._extras(scorer, tokens), captured, streams))
 
         raw = self._probed[:n_tokens].to("cpu", non_blocking=self._on_gpu, copy=True).numpy()
-        entropies = [
-            (tokens, nats.to("cpu", non_blocking=self._on_gpu).numpy())
-            for tokens, nats in self._entropies(needs_entropy, ends, logits_at, sampled)
-        ]
-        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
-
-        def collect() -> Readings:
-            if copied:
-                copied.synchronize()
-            for tokens, nats in entropies:
-                raw[tokens, -1] = nats
-            own = raw if counts.sum() == n_tokens else raw[last_tokens(ends, counts)]
-            return Readings(starts, counts, kinds, own, extras)
-
-        return collect
-
-    def _entropies(
-        self, needed: np.ndarray, ends: np.ndarray, logits_at: LogitsAt, sampled: Sampled | None
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Tokens and their entropies. Only those that the sampler skips go through the head."""
-        if sampled and needed.any():
-            tokens = last_tokens(ends, sampled.counts)
-            rows = np.flatnonzero(needed[tokens])
-            needed[tokens] = False
-            if (logits := sampled.logits) is not None and len(rows):
-                assert len(logits) == len(tokens), "the sampler's logits are of other tokens"
-                if len(rows) < len(tokens):
-                    logits = logits[to_device(rows, logits.device)]
-                yield tokens[rows], entropy(logits)
-        tokens = np.flatnonzero(needed)
+        pending = Pending(Readings(starts, counts, kinds, raw, extras), ends, self._device)
+        if sampled and needs_entropy.any():
+            self._read_sampled(pending, needs_entropy, ends, sampled, logits_at, judges.any())
+        tokens = np.flatnonzero(needs_entropy)
         for start in range(0, len(tokens), _HEAD_CHUNK):
             chunk = tokens[start : start + _HEAD_CHUNK]
             if (logits := logits_at(to_device(chunk, self._device))) is not None:
-                yield chunk, entropy(logits.detach())
+                pending.add(chunk, ENTROPY, entropy(logits.detach()))
+        pending.mark()
+        return pending
+
+    def _read_sampled(
+        self,
+        pending: Pending,
+        needed: np.ndarray,
+        ends: np.ndarray,
+        sampled: Sampled,
+        logits_at: LogitsAt,
+        judges: np.bool,
+    ) -> None:
+        """The tokens that the sampler has logits of leave `needed`, and skip the head."""
+        counts, logits = sampled.counts, sampled.logits
+        every = last_tokens(ends, counts)
+        tokens = every[rows := np.flatnonzero(needed[every])]
+        needed[every] = False
+        if sampled.hidden and len(rows):
+            logits = logits_at(to_device(tokens, self._device))
+        elif logits is not None and len(rows) < len(every):
+            logits = logits[to_device(rows, logits.device)]
+        if logits is None or not len(rows):
+            return
+        assert len(logits) == len(rows), "the sampler's logits are of other tokens"
+        chances = chances_of(logits)
+        pending.add(tokens, ENTROPY, entropy(logits, chances))
+        if judges:
+            runs = ends.searchsorted(tokens, "right")
+            pending.awaited = tokens, runs, tokens - (ends - counts)[runs], chances
 
     def _captured(self, capture: Capture, tokens: np.ndarray) -> np.ndarray:
         """[layers, tokens, d_model], which is whole once the device's queue has come this far."""
@@ -206,16 +255,26 @@ class Sensors:
                 activations, latents = self._saes[name].encode(streams[name]).topk(k)
                 columns += [latents.float(), activations]
             chunks.append(torch.cat(columns, dim=1))
-        return torch.cat(chunks).to("cpu", non_blocking=self._on_gpu).numpy()
+        return _to_host(torch.cat(chunks))
 
 
-def entropy(logits: Tensor) -> Tensor:
+def _to_host(values: Tensor) -> np.ndarray:
+    """It is whole once the device's queue has come this far."""
+    return values.to("cpu", non_blocking=values.is_cuda).numpy()
+
+
+def chances_of(logits: Tensor) -> Tensor:
+    return logits.softmax(-1, dtype=torch.float32)
+
+
+def entropy(logits: Tensor, chances: Tensor | None = None) -> Tensor:
     """[tokens, vocabulary] -> [tokens], in nats."""
-    if len(logits) > _CHUNK:
-        return torch.cat([*map(entropy, logits.split(_CHUNK))])
-    if logits.is_cuda:  # It moves the least memory. On a CPU, its logarithm is slow.
-        nats: Tensor = torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1)
-        return nats
-    # A banned token's 0 * -inf would be NaN, and the exponential of less than this is slow.
-    logs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-80)
-    return -logs.exp().mul_(logs).sum(-1)
+    chances = chances_of(logits) if chances is None else chances
+    if logits.is_cuda:  # It moves the least memory.
+        return torch.cat([torch.special.entr(each).sum(-1) for each in chances.split(_CHUNK)])
+    # A CPU's logarithm is slow, so only the likeliest token's is taken. The sum skips a banned
+    # token's 0 * -inf, and a few rows at a time stay in the processor's cache.
+    n_rows = max(2**17 // logits.shape[1], 1)
+    parts = logits.split(n_rows), logits.amax(-1, True).float().split(n_rows), chances.split(n_rows)
+    gaps = [(top - own).mul_(each).nansum(-1) for own, top, each in zip(*parts, strict=True)]
+    return torch.cat(gaps) - chances.amax(-1).log()

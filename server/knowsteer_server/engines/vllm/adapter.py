@@ -147,8 +147,8 @@ class VllmPrompt:
     ) -> AsyncGenerator[Delta]:
         if prompt_only:
             return self._run(programs, reading, SamplingParams(max_tokens=1, temperature=0))
-        if self._request.follows_answer:
-            return self._run_for_answer(programs, reading)
+        if len(self.tokens) > len(self._asked):
+            return self._run_branch(programs, reading)
         return self._run(programs, reading, self._params)
 
     def _run(
@@ -159,25 +159,18 @@ class VllmPrompt:
         frontend = self._engine.frontend
         return frontend.generate(programs, reading, self._prompt, params, name, **self._options)
 
-    async def _run_for_answer(
+    async def _run_branch(
         self, programs: Programs | None, reading: Reading | None
     ) -> AsyncGenerator[Delta]:
-        """With each token's surprise, and with results that speak of the caller's own prompt."""
-        params, judges, n_asked = copy(self._params), self._request.judges, len(self._asked)
-        shows_logprobs = params.num_logprobs is not None
-        if judges and not shows_logprobs:
-            params.logprobs = 0
-        async with aclosing(self._run(programs, reading, params)) as deltas:
+        """With results that speak of the caller's own prompt, whatever a branch has said."""
+        n_asked = len(self._asked)
+        async with aclosing(self._run(programs, reading, self._params)) as deltas:
             async for delta in deltas:
-                if judges:
-                    delta.surprises = _surprises(delta.tokens, delta.logprobs or ())
-                delta.logprobs = delta.logprobs if shows_logprobs else None
-                if len(self.tokens) > n_asked:
-                    result, _ = delta.source
-                    result.prompt_token_ids = self._asked
-                    result.num_cached_tokens = min(result.num_cached_tokens or 0, n_asked)
-                    if result.prompt_logprobs:
-                        result.prompt_logprobs = result.prompt_logprobs[:n_asked]
+                result, _ = delta.source
+                result.prompt_token_ids = self._asked
+                result.num_cached_tokens = min(result.num_cached_tokens or 0, n_asked)
+                if result.prompt_logprobs:
+                    result.prompt_logprobs = result.prompt_logprobs[:n_asked]
                 yield delta
 
     def branch(self, branch: Branch) -> "VllmPrompt":
@@ -198,7 +191,8 @@ class VllmPrompt:
         whole = self.branch(Branch(0, answer))
         (last,) = [delta async for delta in whole._run(None, reading, params)]
         result, _ = last.source
-        surprises = _surprises(answer, result.prompt_logprobs[len(self.tokens) :])
+        pairs = zip(answer, result.prompt_logprobs[len(self.tokens) :], strict=True)
+        surprises = [-each[token].logprob for token, each in pairs]
         return Delta(0, "", list(answer), rows=last.rows, surprises=surprises)
 
     def parser(self) -> ContentParser | None:
@@ -217,7 +211,3 @@ class VllmPrompt:
             result = await self._engine.state.online_renderer.render_chat(chat)
         _, (prompt,) = errors.raise_if_error(result)
         return list(prompt["prompt_token_ids"])
-
-
-def _surprises(tokens: Sequence[int], logprobs: Sequence[Any]) -> list[float]:
-    return [-each[token].logprob for token, each in zip(tokens, logprobs, strict=True)]

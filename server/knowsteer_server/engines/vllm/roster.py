@@ -7,16 +7,16 @@ needs of a request is packed into one record as it arrives, and the step joins t
 import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from knowsteer.scoring.sensors import LogitsAt, Sampled, Summary
+from knowsteer.scoring.sensors import LogitsAt, Pending, Sampled, Summary
 from knowsteer.steering.bank import Loaded
 from knowsteer.steering.taps import Taps
-from knowsteer_server.engines.vllm.wire import OWNER, Ticket, packed
+from knowsteer_server.engines.vllm.wire import OWNER, Ticket
 
 # From position `settled` on, each token has the programs in the record's last field, `ids`.
 _NUMBERS = struct.Struct(f"{len(Summary._fields) + 1}q")
@@ -109,18 +109,14 @@ class Roster:
 
     def read(
         self, logits_at: LogitsAt, sampled: Sampled | None = None
-    ) -> Callable[..., object] | None:
-        """Start the pass's readings on their way. The result gives what `wire.take_rows` unpacks.
-
-        It takes each run's count of rejected drafts, whose rows are of tokens that never were.
-        """
+    ) -> tuple[bytes, Pending] | None:
+        """Start the pass's readings on their way. They come after the owners of their runs."""
         if self._step is None:
             return None
         (batch, starts, lengths), self._step = self._step, None
-        collect = self._taps.sensors.start(
+        return batch.owners, self._taps.sensors.start(
             (starts, lengths, *batch.summaries),
             lambda index: self._tickets[batch.names[index]].reading,
             logits_at,
             sampled,
         )
-        return lambda rejected=None: (batch.owners, packed(collect()._replace(rejected=rejected)))

@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae import Sae
 from knowsteer.models.weights import Removal
 from knowsteer.scoring.readings import Extras, Readings
-from knowsteer.scoring.scores import Capture, Reading, Row, Scorer
+from knowsteer.scoring.scores import Capture, Reading
 from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
@@ -78,10 +78,8 @@ def unpacked(value: Any) -> Any:
     return [*map(unpacked, value)] if isinstance(value, list | tuple) else value
 
 
-def take_rows(
-    outputs: list[Any], scorer_of: Callable[[bytes], Scorer | None]
-) -> Iterator[tuple[bytes, int, int, list[Row]]]:
-    """The score rows in these engine outputs, as (ticket id, choice, first position, rows).
+def take_readings(outputs: list[Any]) -> Iterator[tuple[list[tuple[bytes, int]], Readings]]:
+    """Each step's readings in these engine outputs, after the owner of each of its runs.
 
     All of a step's rows ride on its first output, so each comes no later than the token after it.
     A preempted request sends some positions again, and a finished one can send a row too many.
@@ -89,15 +87,9 @@ def take_rows(
     if outputs and (extra := outputs[0].ec_transfer_params):
         outputs[0].ec_transfer_params = None
         for owners, step in extra[KEY]:
-            yield from _rows_of([*OWNER.iter_unpack(owners)], Readings(*unpacked(step)), scorer_of)
-
-
-def _rows_of(
-    owners: list[Any], readings: Readings, scorer_of: Callable[[bytes], Scorer | None]
-) -> Iterator[tuple[bytes, int, int, list[Row]]]:
-    readings = readings._replace(extras=[Extras(*each) for each in readings.extras])
-    for run, start, rows in readings.rows(lambda run: scorer_of(owners[run][0])):
-        yield *owners[run], start, rows
+            readings = Readings(*unpacked(step))
+            extras = [Extras(*each) for each in readings.extras]
+            yield [*OWNER.iter_unpack(owners)], readings._replace(extras=extras)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """vLLM's worker, with taps on the model. They are added before torch.compile traces it."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,12 +18,13 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from knowsteer.models.architecture import anatomy_of
 from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
+from knowsteer.scoring.sensors import Pending
 from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.check import check_taps
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.engines.vllm import runners, versions
 from knowsteer_server.engines.vllm.roster import Roster
-from knowsteer_server.engines.vllm.wire import Bundle, Ticket
+from knowsteer_server.engines.vllm.wire import Bundle, Ticket, packed
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as _Stock
@@ -40,6 +40,14 @@ else:
 _ROOM = CAPACITY + BankSize(CAPACITY.vectors // 4, CAPACITY.programs // 4)
 
 log = init_logger("vllm.knowsteer")
+
+
+class _Reading(NamedTuple):
+    """The present step's, until it joins that step's output."""
+
+    owners: bytes
+    pending: Pending
+    n_sampled: np.ndarray
 
 
 class Worker(_Stock):
@@ -58,8 +66,8 @@ class Worker(_Stock):
             check_taps(self._model, taps, self._forward_alone)
         log.info("The taps are %s.", type(taps).__name__)
         self._roster = Roster(taps)
-        self._finish: Callable[[Any], Any] | None = None  # It adds the rows to a step's output.
-        runners.watch(self.model_runner, self._roster.begin, self._read)
+        self._reading: _Reading | None = None
+        runners.watch(self.model_runner, self._roster.begin, self._read, self._note_chosen)
 
     def _forward_alone(self, ids: torch.Tensor) -> Any:
         """An uncompiled pass with no cache yet, in which no token attends to another."""
@@ -112,20 +120,26 @@ class Worker(_Stock):
             # A head with adapters takes only the sampler's rows, so other tokens have no entropy.
             return None if self.lora_config else self._model.compute_logits(done.hidden[tokens])
 
-        if rows := self._roster.read(logits_at, done.sampled):
-            self._finish = partial(_with_rows, rows, done.n_sampled)
+        if read := self._roster.read(logits_at, done.sampled):
+            self._reading = _Reading(*read, done.sampled.counts)
+
+    @torch.inference_mode()
+    def _note_chosen(self, chosen: torch.Tensor) -> None:
+        if self._reading:
+            self._reading.pending.note_chosen(chosen)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         output = super().sample_tokens(grammar_output)
-        finish, self._finish = self._finish, None
-        if finish is None or output is None:
+        reading, self._reading = self._reading, None
+        if reading is None or output is None:
             return output
-        later = isinstance(output, AsyncModelRunnerOutput)
+        later, finish = isinstance(output, AsyncModelRunnerOutput), partial(_with_rows, reading)
         return versions.LaterOutput(output, finish) if later else finish(output)
 
 
-def _with_rows(rows: Callable[..., Any], n_sampled: np.ndarray, output: Any) -> Any:
-    rejected = None
+def _with_rows(reading: _Reading, output: Any) -> Any:
+    readings, n_sampled = reading.pending.collect(), reading.n_sampled
     if n_sampled.max() > 1:  # A prompt's unfinished chunk has no token, and no draft either.
         rejected = n_sampled - [max(len(tokens), 1) for tokens in output.sampled_token_ids]
-    return versions.OutputWithRows.of(output, rows(rejected))
+        readings = readings._replace(rejected=rejected)
+    return versions.OutputWithRows.of(output, (reading.owners, packed(readings)))
