@@ -32,11 +32,17 @@ groups:
         annotations: {summary: "One knowledge check in twenty takes over 5 seconds."}
       - alert: KnowsteerGuardFiresOften
         expr: >
-          sum(rate(knowsteer_guard_total{triggered="true"}[30m]))
-          / sum(rate(knowsteer_guard_total[30m])) > 0.5
+          (sum(rate(knowsteer_answer_guard_total{outcome!="passed"}[30m]))
+          + sum(rate(knowsteer_guard_total{triggered="true"}[30m])))
+          / (sum(rate(knowsteer_answer_guard_total[30m])) + sum(rate(knowsteer_guard_total[30m]))) > 0.5
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "The guard fires on most prompts. Run `knowsteer eval detect`."}
+        annotations: {summary: "The guard fires on most requests. Run `knowsteer eval detect`."}
+      - alert: KnowsteerGuardCannotRead
+        expr: sum by (instance) (rate(knowsteer_guard_unreadable_total[10m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The guard keeps firing for want of a reading. The model may be overflowing."}
       - alert: KnowsteerRiskHasDrifted
         expr: >
           abs(sum(rate(knowsteer_score_sum{score="risk"}[1h]))

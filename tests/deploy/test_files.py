@@ -76,6 +76,11 @@ def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path):
     checked = run("promtool", "check", "config", DEPLOY / "prometheus.yaml")
     assert checked.returncode == 0, checked.stderr
     series = {("a", 200): 100, ("a", 500): 5, ("b", 200): 100, ("b", 400): 50}
+    guards = {
+        'guard_total{triggered="true"}': 0,
+        'answer_guard_total{outcome="passed"}': 1,
+        'answer_guard_total{outcome="abstained"}': 9,
+    }
     case = {
         "input_series": [
             {
@@ -83,7 +88,8 @@ def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path):
                 "values": f"0+{n}x20",
             }
             for (i, s), n in series.items()
-        ],
+        ]
+        + [{"series": f"knowsteer_{name}", "values": f"0+{n}x40"} for name, n in guards.items()],
         "promql_expr_test": [
             {
                 "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
@@ -91,7 +97,12 @@ def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path):
                 "exp_samples": [
                     {"labels": '{alertname="KnowsteerErrors",instance="a"}', "value": 1}
                 ],
-            }
+            },
+            {
+                "expr": 'count(ALERTS{alertstate="firing",alertname="KnowsteerGuardFiresOften"})',
+                "eval_time": "40m",
+                "exp_samples": [{"labels": "{}", "value": 1}],
+            },
         ],
     }
     tests = {"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": [case | {"interval": "1m"}]}

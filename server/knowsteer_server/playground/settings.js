@@ -53,7 +53,7 @@ export class Settings {
   #offerGuard() {
     const { guard, claims, readouts, directions } = this.profile;
     const can = { answer: Boolean(claims), prompt: Boolean(readouts.risk) };
-    if (guard) can[guard.on ?? "prompt"] = true;
+    if (guard) can[guard.on] = true;
     for (const each of byId("on").options) each.disabled = !can[each.value];
     byId("on").value = can.answer ? "answer" : "prompt";
     option("action", "steer").disabled = !hasDose(directions.unknown);
@@ -64,7 +64,7 @@ export class Settings {
     if (!guard) return;
     option("action", "").remove();
     byId("action").value = guard.action;
-    byId("on").value = guard.on ?? "prompt";
+    byId("on").value = guard.on;
     byId("abstention").value = guard.message;
     if (guard.retries) byId("retries").value = guard.retries;
     byId("guard-policy").textContent = this.locked
@@ -117,7 +117,7 @@ export class Settings {
     show("max-risk", action);
     show("retries", action === "retry");
     show("abstention", action && action !== "flag");
-    const inherits = guard && (guard.on ?? "prompt") === on;
+    const inherits = guard && guard.on === on;
     const limit = inherits ? guard.max_risk : thresholds[on === "answer" ? "claims" : "risk"];
     byId("max-risk").placeholder = limit == null ? "" : score(limit);
   }
