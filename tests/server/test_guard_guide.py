@@ -26,5 +26,5 @@ def test_the_guide_runs_from_the_claims_to_the_report(folder_of, tmp_path, monke
 
     printed = capsys.readouterr().out
     assert "The guard fired:" in printed
-    assert "at least 19 right answers" in printed
+    assert re.search(r"60 right.* 10 wrong", printed)
     assert Path("check/report.html").exists()
