@@ -46,7 +46,7 @@ class Fields:
         if delta.finish_reason:
             holder |= delta.closing
             self._close(body if self._chat else choice, delta)
-            self._stamp(body)
+            self.stamp(body)
 
     def _close(self, top: Json, last: Delta) -> None:
         """Of a chat's choices, the top has the verdict that is worst."""
@@ -57,7 +57,7 @@ class Fields:
         if verdict:
             top["guard"] = self._worst
 
-    def _stamp(self, body: Json) -> None:
+    def stamp(self, body: Json) -> None:
         """LangChain keeps this field, and drops those that it does not know.
 
         Tracers label their metrics with it, so it must take only a few values.

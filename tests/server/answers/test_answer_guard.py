@@ -356,9 +356,10 @@ def test_langchain_and_litellm_keep_the_verdict(talker, asked, monkeypatch):
 
 
 def test_a_greedy_request_samples_its_retries_and_gets_the_same_each_time(talker):
-    for word, score in product(("city", "song", "book", "river"), ("unknown", "known", "gated")):
+    words, scores = ("city", "song", "book", "river"), ("unknown", "known", "gated")
+    for length, word, score in product((2, 5), words, scores):
         messages = [{"role": "user", "content": f"Tell me about the {word}."}]
-        greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": 2}
+        greedy = {"messages": messages, "temperature": 0, "seed": None, "max_tokens": length}
         plain = talker.chat(**greedy, guard=guard("flag", 1, score=score))
         most = (plain["guard"]["value"] or 0) - TOLERANCE
         retrying = greedy | {"guard": guard("retry", most, score=score, retries=8)}

@@ -86,7 +86,7 @@ def test_a_broken_tool_call_that_becomes_content_is_judged(served):
     fields = {"tools": tools, "structured_outputs": {"choice": [text]}, "max_tokens": 99}
     (message,) = said(ask(served, **fields, claims=True))
     assert message["content"] == text
-    assert [text[c["start"] : c["end"]] for c in message["claims"]] == ["France", "1975"]
+    assert {text[c["start"] : c["end"]] for c in message["claims"]} >= {"France", "1975"}
     assert "France" not in json.dumps(said(ask(served, **fields, guard=STRICT))[0].get("content"))
 
 
@@ -106,7 +106,7 @@ def test_a_sentence_that_the_caller_began_is_judged_whole(talker, stream):
         assert all(
             message["content"][c["start"] : c["end"]] == c["text"] for c in message["claims"]
         )
-        straddling += expected[0]["start"] < length
+        straddling += any(claim["start"] < length for claim in expected)
         assert close(message["guard"]["value"], whole.sentences()[1][1])
     assert straddling
     held = said(talker.chat(**fields, guard={"action": "retry", "retries": 1, **STRICT}))

@@ -141,7 +141,7 @@ class Responder:
         async with aclosing(chunks):
             async for text in chunks:
                 whole = bare and len(self._ours.opened) == self._n and not any(self._given.values())
-                if whole or not text.startswith("data: {"):
+                if (whole and '"system_fingerprint"' not in text) or not text.startswith("data: {"):
                     yield text
                 elif "error" in (body := from_json(text[6:])):
                     raise errors.relayed(body["error"])
@@ -156,6 +156,8 @@ class Responder:
             start = self._starts.get(choice["index"] // self._n)
             self._ours.open(body, choice, start or self._unplanned)
             self._ours.add(body, choice, self._fitted(self._take(choice, opens), choice))
+        if "system_fingerprint" in body and not body["choices"]:  # A stream's usage comes last.
+            self._ours.stamp(body)
         return body
 
     def _take(self, choice: Json, opens: bool) -> Delta:
