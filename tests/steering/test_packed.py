@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from knowsteer.models import linear
 from knowsteer.models.fused import FUSABLE
+from knowsteer.models.linear import pack_linears
 from knowsteer.models.packed import Context, PackedModel
 from support import tiny
 from support.served import prompt_of
@@ -31,11 +31,15 @@ def test_weights_are_kept_in_16_bits_only_if_that_loses_nothing(saved_as, scale)
     torch.manual_seed(0)
     layer, x = nn.Linear(64, 48, bias=False).requires_grad_(False), torch.randn(3, 64)
     layer.weight.copy_((layer.weight * scale).to(saved_as))
-    assert torch.allclose(linear.PackedLinear(layer)(x), layer(x), atol=1e-5 * scale, rtol=0)
+    expected = layer(x)
+    pack_linears(layer, rounded=False)
+    assert torch.allclose(layer(x), expected, atol=1e-5 * scale, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_layer_in_16_bits_stays_in_them(dtype):
     torch.manual_seed(0)
     layer, x = nn.Linear(64, 48, dtype=dtype), torch.randn(2, 3, 64, dtype=dtype)
-    torch.testing.assert_close(linear.PackedLinear(layer)(x), layer(x), atol=0.02, rtol=0)
+    expected = layer(x)
+    pack_linears(layer, rounded=False)
+    torch.testing.assert_close(layer(x), expected, atol=0.02, rtol=0)

@@ -10,7 +10,7 @@ import uvicorn
 from benchmarks.processes import free_port, started, wait_for
 from knowsteer_server.cli.serve import embedded_config
 from knowsteer_server.config import ServerConfig
-from knowsteer_server.engines.transformers.launch import load_app
+from knowsteer_server.engines.transformers.app import load_app
 
 
 def eventually(holds):

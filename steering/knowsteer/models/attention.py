@@ -66,23 +66,25 @@ class _Group:
         for padded, (*_, own) in zip(slots, members, strict=True):
             padded[: len(own)] = own
         steps = np.minimum(np.arange(count.max()), count - 1)  # Padding repeats the last query.
-        self.n_keys = slots.shape[1]
+        self._n_sequences, self._n_keys = slots.shape
         self.writing = bool(count.max() == 1)
         self.queries = torch.tensor(first + steps, device=device)  # [sequences, queries]
         self._slots = torch.tensor(slots.flatten(), device=device)  # [sequences * keys]
         self._positions = length - count + steps
         self._masks: dict[int | None, Tensor | None] = {}
 
-    def pairs(self, pool: Tensor) -> Sequence[Tensor]:
+    def pairs(self, pool: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and the values, each [sequences, kv_heads, keys, d_head]."""
-        found = pool.index_select(0, self._slots)
-        return found.view(-1, self.n_keys, *pool.shape[1:]).transpose(1, 2).chunk(2, 1)
+        found, (_, n_rows, d_head) = pool.index_select(0, self._slots), pool.shape
+        shape, width = (self._n_sequences, n_rows // 2, self._n_keys, d_head), n_rows * d_head
+        strides = self._n_keys * width, d_head, width, 1
+        return found.as_strided(shape, strides), found.as_strided(shape, strides, width // 2)
 
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         """[sequences, 1, queries, keys] Minus infinity where a query may not look, if anywhere."""
         if window not in self._masks:
-            positions, keys = self._positions[:, None, :, None], np.arange(self.n_keys)
-            hidden = (keys > positions) | (keys <= positions - (window or self.n_keys))
+            positions, keys = self._positions[:, None, :, None], np.arange(self._n_keys)
+            hidden = (keys > positions) | (keys <= positions - (window or self._n_keys))
             mask = torch.from_numpy(hidden).to(like.device) if hidden.any() else None
             self._masks[window] = mask if mask is None else like.new_zeros(()).where(~mask, -inf)
         return self._masks[window]
@@ -130,7 +132,7 @@ class PackedBatch:
         pool = self._pool.store(layer, self._new_slots, pairs)
         watch, plain = self._watch, softcap is None and not self._watch
         if plain and len(self._groups) == 1 and (only := self._groups[0]).writing:
-            return _one_each(query, *only.pairs(pool), only.mask(window, query), scale=scale)
+            return _one_each(query, *only.pairs(pool), only.mask(window, query), scale)
         output = query.new_empty(query.shape)
         if watch:
             watch.paid.append(query.new_empty(query.shape[:2], dtype=torch.float32))
@@ -143,7 +145,7 @@ class PackedBatch:
                 if watch:
                     watch.paid[-1][group.queries] = weights[..., watch.position].flatten(1, 2).mT
             elif group.writing:
-                mixed = _one_each(queries, keys, values, mask, scale=scale)
+                mixed = _one_each(queries, keys, values, mask, scale)
             else:
                 mixed = scaled_dot_product_attention(
                     queries, keys, values, mask, scale=scale, enable_gqa=True
@@ -153,7 +155,7 @@ class PackedBatch:
 
 
 def _one_each(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, scale: float
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     """For one query a sequence. The heads that share keys go in as rows, which is far faster."""
     n_sequences, n_shared, _, d_head = keys.shape

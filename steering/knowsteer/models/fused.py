@@ -1,6 +1,6 @@
-"""The blocks of Llama and its close kin, in a third of the operations, for float32 on a CPU.
+"""The blocks of Llama and its close kin, in far fewer operations, for float32 on a CPU.
 
-When one token is written, each small operation costs as much as reading 100 kB of weights. The
+When one token is written, much of the time goes on starting small operations. The
 blocks, attentions, MLPs and attentions' output projections keep their hooks.
 """
 
@@ -61,15 +61,15 @@ def _fuse_attention(module: Any, window: int | None) -> None:
     paired = torch.arange(d_head).view(2, -1).T.flatten()
     rows = torch.arange((n_heads + 2 * n_shared) * d_head).view(-1, d_head)
     rows[:-n_shared] = rows[:-n_shared, paired]
-    module.qkv_proj = _joined(module, ("q_proj", "k_proj", "v_proj"), rows.flatten())
+    module.qkv_proj = qkv = _joined(module, ("q_proj", "k_proj", "v_proj"), rows.flatten())
     head_norm = None
     if hasattr(module, "q_norm"):
         gains = [module.q_norm.weight] * n_heads + [module.k_norm.weight] * n_shared
         head_norm = _norm_terms(torch.stack(gains)[:, paired], module.q_norm.variance_epsilon)
-    turns = getattr(module, "use_rope", True)
+    turns, out = getattr(module, "use_rope", True), module.o_proj
 
     def forward(x: Tensor, angles: Tensor, packed: PackedBatch) -> tuple[Tensor, None]:
-        joined = module.qkv_proj.forward(x)
+        joined = qkv.forward(x)
         heads = joined.view(-1, n_heads + 2 * n_shared, d_head)
         if head_norm:
             heads[:, :-n_shared] = _normed(*head_norm, heads[:, :-n_shared])
@@ -77,17 +77,18 @@ def _fuse_attention(module: Any, window: int | None) -> None:
             joined.view(torch.complex64).mul_(angles)
         query, pairs = heads.split_with_sizes((n_heads, 2 * n_shared), 1)
         mixed = packed.attend(module.layer_idx, query, pairs, module.scaling, window, None)
-        return module.o_proj(mixed.reshape(1, -1, n_heads * d_head)), None
+        return out(mixed.reshape(1, -1, n_heads * d_head)), None
 
     module.forward = forward
 
 
 def _fuse_mlp(module: Any) -> None:
-    module.gate_up_proj = _joined(module, ("gate_proj", "up_proj"), slice(None))
+    module.gate_up_proj = joined = _joined(module, ("gate_proj", "up_proj"), slice(None))
+    activation, down, sizes = module.act_fn, module.down_proj, [module.intermediate_size] * 2
 
     def forward(x: Tensor) -> Any:
-        gate, up = module.gate_up_proj.forward(x).chunk(2, -1)
-        return module.down_proj.forward(module.act_fn.forward(gate).mul_(up))
+        gate, up = joined.forward(x).split_with_sizes(sizes, -1)
+        return down.forward(activation.forward(gate).mul_(up))
 
     module.forward = forward
 

@@ -40,8 +40,11 @@ class NotPackable(KnowsteerError):
 
 
 class PackedModel:
-    def __init__(self, model: Any) -> None:
-        """Takes the model over: it no longer runs through Transformers' own `generate`."""
+    def __init__(self, model: Any, *, rounded: bool = False) -> None:
+        """Takes the model over: it no longer runs through Transformers' own `generate`.
+
+        With `rounded`, a float32 model on a CPU takes its blocks' matrix products in bfloat16.
+        """
         self.model, self._config = model, model.config.get_text_config()
         self.device: torch.device = model.device
         self.reset()
@@ -51,7 +54,7 @@ class PackedModel:
             own = model(torch.tensor([tokens], device=self.device), use_cache=False).logits[0]
         model.set_attn_implementation(attention.NAME)
         try:
-            fault = self._fault(tokens, own)
+            fault = self._fault(tokens, own, model.dtype)
         except Exception as error:
             fault = f"it has what the packed pass lacks ({error})"
         if fault:
@@ -60,8 +63,8 @@ class PackedModel:
         if self._config.model_type in FAMILIES and self.device.type == "cpu":
             if model.config.model_type in FUSABLE and model.dtype == torch.float32:
                 fuse(model.base_model, self.pool.windows)
-            pack_linears(model)
-            if fault := self._fault(tokens, own):
+            pack_linears(model, rounded=rounded)
+            if fault := self._fault(tokens, own, torch.bfloat16 if rounded else model.dtype):
                 raise KnowsteerError(f"This CPU's kernels are at fault, since {fault}.")
         self.bytes_per_token = self.pool.bytes_per_token()
         self.reset()
@@ -70,7 +73,7 @@ class PackedModel:
         """Start a new key-value pool, for at most so many tokens. No context may be in use."""
         self.pool = attention.KvPool(capacity)
 
-    def _fault(self, tokens: list[int], own: Tensor) -> str | None:
+    def _fault(self, tokens: list[int], own: Tensor, dtype: torch.dtype) -> str | None:
         """`own` is the model's logits for them. Here they come in two parts, behind another."""
         config, other, context = self._config, Context(), Context()
         first = self.forward([(other, tokens[::-1]), (context, tokens[:5])])[len(tokens) :]
@@ -82,7 +85,7 @@ class PackedModel:
         kinds = getattr(config, "layer_types", None) or usual
         if self.pool.windows != {layer: windows.get(kind, 0) for layer, kind in enumerate(kinds)}:
             return "not all of its layers are plain or sliding attention"
-        if not agree(self.logits(torch.cat([first, rest])), own, self.model.dtype):
+        if not agree(self.logits(torch.cat([first, rest])), own, dtype):
             return "the packed pass does not give its own logits"
         return None
 

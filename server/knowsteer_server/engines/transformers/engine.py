@@ -32,14 +32,21 @@ log = logging.getLogger(__name__)
 
 class StepLoop:
     def __init__(
-        self, model: Any, catalog: Catalog, own: EmbeddedConfig, context: int, *, keep_all: bool
+        self,
+        model: Any,
+        catalog: Catalog,
+        own: EmbeddedConfig,
+        context: int,
+        *,
+        keep_all: bool,
+        rounded: bool,
     ) -> None:
         self._max_tokens = own.max_num_batched_tokens
         self._taps = Taps(model, catalog, max_tokens=self._max_tokens, keep_all=keep_all)
         check_taps(model, self._taps)
         self._model: PackedModel | UnpackedModel
         try:
-            self._model = PackedModel(model)
+            self._model = PackedModel(model, rounded=rounded)
         except NotPackable as reason:
             log.warning("%s Its requests will take turns, which is slower.", reason)
             self._model = UnpackedModel(model)

@@ -1,96 +1,28 @@
-"""Starting the embedded engine, and the few routes that vLLM has of its own."""
+"""Starting the embedded engine's server."""
 
-import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
 
-from knowsteer.models import loading
-from knowsteer.models.weights import orthogonalize, removals_of
-from knowsteer_common.errors import KnowsteerError, RequestError
 from knowsteer_server.config import EmbeddedConfig, ServerConfig
-from knowsteer_server.engines.transformers.adapter import EmbeddedEngine
-from knowsteer_server.engines.transformers.engine import StepLoop
-from knowsteer_server.engines.transformers.protocol import Chat, Completion
-from knowsteer_server.http import openapi, routes
-from knowsteer_server.http.paths import CHAT, COMPLETIONS
 from knowsteer_server.http.ports import bound
-from knowsteer_server.http.responses import error_response, json_response
-from knowsteer_server.service import Loaded, Service
 
 log = logging.getLogger(__name__)
 
 
 def serve(name: str, config: ServerConfig, own: EmbeddedConfig) -> None:
-    with bound(config.host, config.port) as listener:
-        app = load_app(name, config, own)
-        gc.freeze()  # Or each full collection would hold up every stream, to walk the libraries.
-        log.info("Serving %s on http://%s:%d", name, *listener.getsockname()[:2])
-        options = uvicorn.Config(app, timeout_graceful_shutdown=own.shutdown_timeout)
-        uvicorn.Server(options).run([listener])
+    # Each full collection walks the libraries. That would slow the start, then hold up streams.
+    gc.disable()
+    try:
+        with bound(config.host, config.port) as listener:
+            from knowsteer_server.engines.transformers.app import load_app
 
-
-def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
-    model_config = loading.load_config(name, own.revision)
-    if not (context := loading.context_of(model_config) or own.max_model_len):
-        raise KnowsteerError(f"{name} states no context length, so give --max-model-len.")
-    if (own.max_model_len or 0) > context:
-        raise KnowsteerError(f"--max-model-len can be at most {context} for {name}.")
-    tokenizer = loading.load_tokenizer(name, own.revision)
-    service = Service(name, config, [*own.served_model_name] or [name], model_config, tokenizer)
-    model = loading.load_model(name, own.revision, dtype=own.dtype)
-    context, dtype = own.max_model_len or context, str(model.dtype).removeprefix("torch.")
-    quantization, commit = (
-        loading.quantization_of(model_config),
-        loading.commit_of(name, own.revision),
-    )
-    service.note(Loaded("transformers", dtype, quantization, commit, context))
-    if service.edits:
-        orthogonalize(model, removals_of(service.edits), as_published=config.as_published)
-    loop = StepLoop(model, service.catalog, own, context, keep_all=config.enable_research_api)
-    service.metrics.waiting.set_function(loop.n_waiting)
-    service.metrics.slots.set_function(loop.slots_in_use)
-    loop.on_step = service.metrics.steps.inc
-    app = _own_routes(service, loop)
-    engine = EmbeddedEngine(service, model, loop, context, own)
-    routes.install(app, service, engine)
-    return app
-
-
-def _own_routes(service: Service, loop: StepLoop) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        yield
-        await asyncio.to_thread(loop.close)
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-
-    @app.exception_handler(HTTPException)
-    async def as_openai_error(http: Request, error: Any) -> Response:
-        cause = f"{http.method} {http.url.path}: {error.detail}."
-        return error_response(RequestError(None, cause, status=error.status_code))
-
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=200 if loop.healthy() else 503)
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = generate_latest() + generate_latest(service.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/openapi.json")
-    async def schema() -> Response:
-        document = openapi.document({CHAT: Chat, COMPLETIONS: Completion})
-        return json_response(
-            openapi.extended(document, research=service.config.enable_research_api)
-        )
-
-    return app
+            app = load_app(name, config, own)
+            gc.freeze()
+            gc.enable()
+            log.info("Serving %s on http://%s:%d", name, *listener.getsockname()[:2])
+            options = uvicorn.Config(app, timeout_graceful_shutdown=own.shutdown_timeout)
+            uvicorn.Server(options).run([listener])
+    finally:
+        gc.enable()
