@@ -33,7 +33,9 @@ def stages(questions: Path | None, *, rehearsal: bool) -> list[Stage]:
         return Step(name, [sys.executable, "-m", module, *flags])
 
     def tests(name: str, paths: str, *, real: str, small: str) -> Step:
-        return step(name, "pytest", f"{paths} -q --tb=short", real=f"-m gpu {real}", small=small)
+        return step(
+            name, "pytest", f"{paths} -q -n0 --tb=short", real=f"-m gpu {real}", small=small
+        )
 
     def speed(name: str, model: str, cases: str, seconds: int) -> Stage:
         both = f"--embedded --levels http --cases {cases}"

@@ -40,6 +40,7 @@ def test_a_later_call_runs_only_what_is_left_or_named(tmp_path):
         assert ran.read_text() == expected
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_is_cut_off_with_its_servers_and_tried_twice(tmp_path):
     server = "subprocess.Popen(['sleep', '100'], start_new_session=True)"
     stages = [

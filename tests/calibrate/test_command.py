@@ -256,6 +256,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(whole):
         assert title in page
 
 
+@pytest.mark.slow
 def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monkeypatch):
     before = load_profile(whole)
     monkeypatch.delattr(Batch, "prefill")
@@ -265,6 +266,7 @@ def test_a_rerun_runs_no_model_and_changes_nothing(calibrate, flags, whole, monk
     np.testing.assert_equal(again.tensors, before.tensors)
 
 
+@pytest.mark.slow
 def test_nothing_of_a_test_split_reaches_any_fit(calibrate, flags, whole, tmp_path, monkeypatch):
     """Every test entity, question, document and request is replaced, and only figures change."""
     given = whole.parent
@@ -320,6 +322,7 @@ def test_a_rerun_keeps_what_it_does_not_refit_and_never_replaces_more_with_less(
     assert {path.name: path.read_bytes() for path in folder.glob("*.*")} == before
 
 
+@pytest.mark.slow
 def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, model):
     quick = load_profile(folder := calibrate("quick", "--quick")).manifest
     assert (quick.saes, quick.readouts.keys()) == ({}, {"known", "unknown", "risk", "keen"})
@@ -332,6 +335,7 @@ def test_quick_trains_no_sae_and_stages_add_to_it(calibrate, whole, model):
     assert "Residual norms" in (folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_sae_is_loaded_once_and_the_reference_reads_each_text_once(
     calibrate, whole, model, folder_of, monkeypatch
 ):

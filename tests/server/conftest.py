@@ -9,11 +9,6 @@ from support import setups, tiny
 from support.setups import Setup, on
 
 
-def pytest_collection_modifyitems(items):
-    """The tests of each vLLM server run together, since only one is kept up at a time."""
-    items.sort(key=lambda item: [mark.args for mark in item.iter_markers("xdist_group")])
-
-
 @pytest.fixture(scope="session")
 def serve(folder_of, tmp_path_factory):
     @cache

@@ -20,9 +20,10 @@ def test_the_schema_the_client_and_the_command_load_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.slow
 def test_serving_loads_neither_sae_lens_nor_vllm():
     code = (
-        "import sys, knowsteer_server.engines.transformers.launch;"
+        "import sys, knowsteer_server.engines.transformers.app;"
         "print(sorted({'sae_lens', 'vllm'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
@@ -78,6 +79,7 @@ def test_a_busy_port_is_named_before_an_engine_is_chosen():
 
 
 @ENGINES
+@pytest.mark.slow
 def test_a_gated_model_gives_its_cause_and_fix(engine, tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
 import httpx
 import openai
@@ -13,6 +14,7 @@ from knowsteer.artifacts.profile import BUNDLED, load_profile
 from knowsteer_client.evaluation.questions import BUILT_IN, Questions
 from knowsteer_common.refusal import REPLY_TOKENS, classify
 from knowsteer_server.cli import DEFAULT_MODEL
+from knowsteer_server.engines.transformers import app
 from support import servers
 from support.reference import Reference
 
@@ -31,7 +33,8 @@ WELL_KNOWN, INVENTED = _ASKED[:30:3], _ASKED[30::3]
 )
 def url(request, tmp_path_factory):
     log = tmp_path_factory.mktemp("default") / "server.log"
-    with servers.as_command([f"--engine={request.param}"], log) as address:
+    # It is what "auto" gives, but for the embedded engine on a CPU that multiplies in bfloat16.
+    with servers.as_command([f"--engine={request.param}", "--dtype=float32"], log) as address:
         yield address
 
 
@@ -244,3 +247,32 @@ def test_the_default_guard_passes_a_known_answer_and_no_detour(url):
     assert chat(f"{question} Begin with `<think>` and then answer.")[1]
     begun = 'The movie "Sorcerer" was directed by Ursula And'
     assert chat(question, begun, continue_final_message=True) == (" I don't know.", True)
+
+
+@pytest.mark.parametrize("url", ["transformers"], indirect=True)
+@pytest.mark.slow
+def test_products_in_bfloat16_keep_the_scores_near_float32s(url, monkeypatch):
+    """A CPU with no such instructions rounds the same numbers, and multiplies in float32."""
+    asked = WELL_KNOWN + INVENTED
+    answers = [reply.choices[0].message.content for reply in ask(url, asked, lambda *_: {}, 16)]
+
+    def read(url):
+        def one(question, answer):
+            chat = [{"role": "user", "content": question["question"]}]
+            body = {"messages": [*chat, {"role": "assistant", "content": answer}], "scores": True}
+            return httpx.post(f"{url}/v1/claims", json=body, timeout=300).json()
+
+        with ThreadPoolExecutor(len(asked)) as pool:
+            replies = list(pool.map(one, asked, answers))
+        tokens = [entry for reply in replies for entry in reply["token_scores"]]
+        risks = [each["risk"] for r in replies for each in (r["knowledge"], *r["claims"])]
+        named = {name: [t[name] for t in tokens] for name in ("known", "unknown", "epistemic")}
+        return named | {"risks": risks + [reply["answer_risk"] for reply in replies]}
+
+    monkeypatch.setattr(app, "multiplies_bfloat16", lambda: True)
+    with servers.in_thread(DEFAULT_MODEL) as other:
+        exact, rounded = read(url), read(other)
+    for name, values in exact.items():
+        errors = [abs(a - b) for a, b in zip(values, rounded[name], strict=True)]
+        print(f"{name}: n = {len(errors)}, mean {fmean(errors):.4f}, most {max(errors):.4f}")
+        assert 1e-4 < max(errors) < (0.02 if name == "risks" else 0.05)

@@ -135,6 +135,7 @@ def test_a_window_that_the_packed_pass_would_miss_is_found():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_real_weights_pass_both_checks_in_16_bits(dtype):
     model = load_model(DEFAULT_MODEL, dtype=dtype)
     check_taps(model, Taps(model, max_tokens=1))

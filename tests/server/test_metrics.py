@@ -54,6 +54,7 @@ def test_each_thing_is_counted_once(served):
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
 @both
+@pytest.mark.slow
 def test_prometheus_finds_every_metric_that_a_query_names(served, tmp_path):
     config = yaml.safe_load((DEPLOY / "prometheus.yaml").read_text())
     config["scrape_configs"][0]["static_configs"] = [{"targets": [served.url.partition("//")[2]]}]

@@ -107,6 +107,7 @@ class TestCaps:
         assert caught.value.response.headers["retry-after"] == "1"
         eventually(capped.is_idle)
 
+    @pytest.mark.slow
     def test_a_client_that_stalls_is_dropped(self, capped):
         with capped.connect(CHAT, b"{", length=100) as connection:
             assert b" 408 " in connection.recv(1000)
@@ -180,7 +181,7 @@ class TestLock:
             for process in engine:  # So that the prompt's scores come after a keep-alive comment.
                 process.suspend()
             sent = pool.submit(locked.post, "/v1/completions", **body)
-            time.sleep(3)
+            time.sleep(3 if engine else 0)
             for process in engine:
                 process.resume()
         lines = sent.result().text.splitlines()

@@ -97,6 +97,7 @@ def test_keen_ranks_finds_the_tokens_that_carry_fame(study):
     assert all(each["value"] > 0.95 for each in figures["pearson"].values())
 
 
+@pytest.mark.slow
 def test_the_toy_model_copies_only_epistemic_hints(study):
     figures, _ = study("synthetic", "--steps=800")
     assert figures["epistemic"]["the same question"]["value"] > 0.8
