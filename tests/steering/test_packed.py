@@ -43,3 +43,14 @@ def test_a_layer_in_16_bits_stays_in_them(dtype):
     expected = layer(x)
     pack_linears(layer, rounded=False)
     torch.testing.assert_close(layer(x), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
+def test_products_are_rounded_only_for_weights_that_were_saved_in_bfloat16(saved_as):
+    model, tokens = tiny.model("qwen2"), prompt_of(30, 0)
+    for parameter in model.parameters():
+        parameter.copy_(parameter.to(saved_as))
+    expected = model(torch.tensor([tokens])).logits[0]
+    packed = PackedModel(model, rounded=True)
+    error = (packed.logits(packed.forward([(Context(), tokens)])) - expected).abs().max()
+    assert (1e-3 < error < 0.1) if saved_as == torch.bfloat16 else (error < 1e-4)
