@@ -40,6 +40,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "go", "parameters": TRIP}},
     {"type": "function", "function": {"name": 'wait "here"'}},
 ]
+ENDLESS = {"type": "array", "minItems": 10**9}
 ARGUMENTS = {"to": {"city": "Paris"}, "back": True}
 CALL = f"<tool_call>\n{json.dumps({'name': 'go', 'arguments': ARGUMENTS})}\n</tool_call>"
 CALLED = {"name": "go", "arguments": json.dumps(ARGUMENTS)}
@@ -113,6 +114,7 @@ def test_json_with_no_schema_is_an_object(embedded):
     [
         ({"response_format": with_schema({"type": "colour"})}, "response_format", "colour"),
         ({"response_format": with_schema({"enum": []})}, "response_format", "schema"),
+        ({"response_format": with_schema(ENDLESS)}, "response_format", "too much"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs json_schema"),
         ({"response_format": with_schema({}), "tools": TOOLS}, "response_format", "any tool"),
         ({"logit_bias": {tiny.VOCABULARY: 1}}, "logit_bias", "token ids run"),

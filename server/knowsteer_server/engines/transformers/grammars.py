@@ -1,8 +1,10 @@
 """Holding a choice to JSON, with llguidance."""
 
+import subprocess
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from json import dumps
 from typing import Any
 
@@ -17,6 +19,17 @@ from knowsteer_server.generation.events import Json
 # Where any white space is allowed, a small model can write it until it runs out of tokens.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)
+_TRIAL_SECONDS = 5
+_TRIAL = """
+import sys, threading
+from llguidance import LLMatcher
+if sys.platform == "linux":
+    import resource
+    resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+threading.stack_size(2**20)
+threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+"""
 
 
 def of_schema(schema: Json) -> str:
@@ -34,6 +47,16 @@ def of_calls(schemas: Mapping[str, Json], *, several: bool) -> str:
 
 def _value(schema: Json) -> str:
     return f"%json {dumps(schema | {'x-guidance': _STYLE})}"
+
+
+@lru_cache(16)
+def _compiles_safely(source: str) -> bool:
+    """Some schemas end the process that compiles them, so a small one of its own tries first."""
+    command = [sys.executable, "-c", _TRIAL]
+    trial = subprocess.run(
+        command, input=source.encode(), capture_output=True, timeout=_TRIAL_SECONDS
+    )
+    return trial.returncode == 0
 
 
 @dataclass(frozen=True)
@@ -74,6 +97,13 @@ class Grammars:
 
     def compile(self, param: str, lark: str) -> Grammar:
         source = LLMatcher.grammar_from_lark(lark)
+        try:
+            safe = _compiles_safely(source)
+        except subprocess.TimeoutExpired:
+            safe = False
+        if not safe:
+            cause = "the schema takes too much time or memory to compile. Lower its counts."
+            raise RequestError(param, cause)
         grammar = Grammar(param, LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS))
         grammar.banned()  # It raises if the schema is at fault.
         return grammar
