@@ -115,8 +115,9 @@ def _chosen(run: Calibration, named: Sequence[str]) -> list[Stage]:
 def _sizes_of(manifest: Manifest) -> dict[str, dict[str, int]]:
     """What each stage was fitted with. Where that is not recorded, the entities stand for it."""
     asked = {"max_entities": manifest.provenance.get("entities_asked", 0)}
-    fitted = {stage.name: asked for stage in STAGES if stage.figures in manifest.figures}
-    return {**fitted, **manifest.provenance.get("sizes", {})}
+    recorded = dict(manifest.provenance.get("sizes", {}))
+    fitted = (stage.name for stage in STAGES if stage.figures in manifest.figures)
+    return recorded | {name: asked for name in fitted if name not in recorded}
 
 
 def _how_it_ran(model: LanguageModel) -> dict[str, Any]:

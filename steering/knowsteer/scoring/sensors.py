@@ -268,7 +268,9 @@ def chances_of(logits: Tensor) -> Tensor:
 
 
 def entropy(logits: Tensor, chances: Tensor | None = None) -> Tensor:
-    """[tokens, vocabulary] -> [tokens], in nats."""
+    """[tokens, vocabulary] -> [tokens], or [vocabulary] -> [], in nats."""
+    if logits.dim() == 1:
+        return entropy(logits[None])[0]
     chances = chances_of(logits) if chances is None else chances
     if logits.is_cuda:  # It moves the least memory.
         return torch.cat([torch.special.entr(each).sum(-1) for each in chances.split(_CHUNK)])
