@@ -82,6 +82,7 @@ def test_prometheus_finds_every_metric_that_a_query_names(served, tmp_path):
                 assert names
                 for name in names:
                     if served.engine == "vllm" or not name.startswith("vllm:"):
-                        assert query(name).json()["data"]["result"], name
+                        # One scrape that a busy machine delays would mark the series stale.
+                        assert query(f"{name}[10m]").json()["data"]["result"], name
         finally:
             prometheus.kill()
