@@ -142,12 +142,97 @@ def test_a_chat_keeps_its_turns_its_system_prompt_and_its_document(ui):
     expect(ui.page.locator(".question")).to_have_text([JAWS, "When was he born?"])
     assert ui.titles() == ["Steered"]
 
+
+def test_a_plain_answer_has_a_plain_history_or_says_that_it_has_not(ui):
+    note = ui.page.locator("article:last-child .note")
+    ui.set(steer_with="unknown", strength=9)
+    plain, steered = ui.ask("One?")
+    assert plain != steered
+    ui.set(steer_with="nothing")
+    ui.ask("Two?")
+    assert ui.requests[-1]["messages"] == chat_of("One?", plain, "Two?")
+    expect(note).to_be_hidden()
+
+    ui.again(steer_with="unknown", compare_with_plain=False)
+    assert ui.requests[-1]["messages"] == chat_of("One?", steered, "Two?")
+    ui.set(compare_with_plain=True)
+    ui.ask("Three?")
+    expect(note).to_have_text([re.compile("earlier answers that were steered"), ""])
+
     ui.click("New chat")
-    ui.set(document="")
-    ui.page.get_by_role("button", name="Mark the doubtful claims").click()
+    ui.set(steer_with="nothing", action="abstain", max_risk=0, compare_with_plain=False)
+    ui.ask("One?")
+    ui.set(action="off")
+    ui.ask("Two?")
+    expect(note).to_contain_text("earlier answers that were guarded")
+
+
+def test_an_example_sets_everything_and_gives_written_text_back(ui, script):
+    script.greedy, example = SAFE, ui.page.get_by_role("button", name="Steer it to forget")
+    ui.page.reload()
+    example.click()
     ui.finished()
-    assert ui.titles() == ["Plain"]
-    assert ui.requests[-1]["messages"] == [system, *chat_of("Tell me about the movie Jaws.")]
+    ui.set(mark="tokens, by entropy")
+    ui.click("New chat")
+    ui.page.get_by_text("More settings").click()
+    ui.set(operation="add", strength=5, layers="0", max_tokens=3, temperature=1, names="Qzx")
+    ui.set(operation="ablate", action="flag", compare_with_plain=False, read_claims=False)
+    ui.set(system_prompt="Be brief.", document="Jaws is a movie.")
+    example.dblclick()
+    assert ui.finished() == [SAFE, SAFE]
+    assert sorted(ui.requests[2:], key=len) == sorted(ui.requests[:2], key=len)
+    assert ui.page.evaluate("document.activeElement.id") == "chat"
+    expect(ui.control("Mark")).to_have_value("")
+    ui.click("Put it back")
+    expect(ui.control("Document")).to_have_value("Jaws is a movie.")
+    expect(ui.control("System prompt")).to_have_value("Be brief.")
+
+
+def test_a_double_click_is_one_click(ui, script):
+    script.greedy, script.pause_after = "It is the city of the book.", "city of"
+    ui.control("Message").fill(JAWS)
+    ui.button("Send").dblclick()
+    expect(ui.answers).to_contain_text("It is the")
+    expect(ui.control("Message")).to_be_focused()
+    script.resume.set()
+    assert ui.finished() == [script.greedy]
+
+    script.resume.clear()
+    ui.send("Two?")
+    ui.control("Message").fill("A draft")
+    ui.button("Stop").dblclick(delay=100)
+    ui.finished()
+    expect(ui.control("Message")).to_have_value("A draft")
+    expect(ui.page.locator(".question")).to_have_text([JAWS, "Two?"])
+
+
+def test_stopping_a_second_try_keeps_the_first_answer_and_the_focus(ui, script, embedded):
+    script.greedy = SAFE
+    ui.ask("One?")
+    script.greedy, script.pause_after = "It is the city of the book.", "city of"
+    ui.click("Ask again")
+    expect(ui.answers).to_contain_text("It is the")
+    expect(ui.button("Ask again")).to_be_focused()
+    ui.page.keyboard.press("Enter")
+    ui.click("Stop")
+    ui.finished()
+    expect(ui.page.locator(".text")).to_have_text([SAFE, re.compile("^It is the")])
+    expect(ui.answers.first).to_be_in_viewport()
+    expect(ui.button("Ask again")).to_be_focused()
+    script.resume.set()
+    servers.eventually(embedded.is_idle)
+
+    script.resume.clear()
+    ui.set(mark="tokens, by entropy")
+    ui.send("Two?")
+    expect(ui.answers.last).to_contain_text("It is the")
+    token = ui.answers.last.locator(".text span").nth(1)
+    token.focus()
+    script.resume.set()
+    ui.finished()
+    expect(token).to_be_focused()
+    expect(ui.page.locator(".text")).to_have_text([SAFE, script.greedy])
+    assert [request["messages"] for request in ui.requests[2:]] == [chat_of("One?", SAFE, "Two?")]
 
 
 def test_claims_are_marked_where_they_stand_and_tokens_by_a_score(ui, script, embedded):
@@ -194,7 +279,14 @@ def test_the_guard_holds_drops_and_retries_a_sentence_in_view(ui, script, embedd
     script.sampled = script.greedy
     assert ui.again(retries=2, say_instead="Pass.")[1].strip() == SAFE
     expect(guarded.locator(".instead")).to_have_text("Pass.")
-    expect(guarded.locator(".verdict")).to_contain_text("again 2 times, then dropped it")
+    expect(guarded.locator(".dropped")).to_have_text("Dropped a sentence that said Qzx Wvk")
+    expect(guarded.locator(".verdict")).to_contain_text("again 2 times and never passed")
+
+    script.sampled = SAFE + MENDED + RISKY
+    assert ui.again(retries=3)[1].strip() == SAFE + MENDED
+    expect(guarded.locator(".dropped")).to_have_text("Dropped a sentence")
+    story = "again 1 time, and that passed. A later sentence was written again 3 times and never"
+    expect(guarded.locator(".verdict")).to_contain_text(story)
 
     assert ui.again(action="flag") == [SAFE + RISKY]
     expect(guarded.locator(".verdict")).to_contain_text("changed nothing")

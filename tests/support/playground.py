@@ -19,8 +19,11 @@ class Playground:
     def control(self, label):
         return self.page.get_by_label(label, exact=True)
 
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
     def click(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
+        self.button(name).click()
 
     def set(self, **values):
         """Each keyword is a control's label, as in `max_risk` for "Max risk"."""
@@ -51,7 +54,7 @@ class Playground:
 
     def finished(self):
         """The texts of the last turn's answers, once the page is idle."""
-        expect(self.page.get_by_role("button", name="Send")).to_be_visible()
+        expect(self.button("Send")).to_be_visible()
         return self.page.locator("article:last-child .text").all_text_contents()
 
     def titles(self):

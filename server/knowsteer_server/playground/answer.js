@@ -1,8 +1,8 @@
 // One answer: what has arrived of it, and its card.
 
-import { element, fromTemplate, write } from "./dom.js";
+import { element, fromTemplate, redraw, write } from "./dom.js";
 import { withClaims, withTokens } from "./marks.js";
-import { applied, finding, knowledgeOf, outcome, score, titleOf } from "./words.js";
+import { applied, finding, inheritance, knowledgeOf, outcome, score, titleOf } from "./words.js";
 
 const ENDINGS = {
   length: "Cut off: the answer reached Max tokens, or the model's own limit.",
@@ -29,6 +29,18 @@ export class Answer {
     this.request = { model: side.body.model, messages, ...side.body };
     this.#side = side;
     this.#doseOf = doseOf;
+    this.#part(".note").textContent = inheritance(side.inherited);
+  }
+
+  get finished() {
+    return !["stopped", "abort", "failed"].includes(this.#ending);
+  }
+
+  // The ways in which this answer was changed, and in which `side` changes none.
+  changesBeyond(side) {
+    const { steered, guarded } = this.#side;
+    const made = { steered, guarded: guarded && this.#verdict?.triggered };
+    return Object.keys(made).filter((change) => made[change] && !side[change]);
   }
 
   add({ choices: [choice], knowledge, guard, steering }) {
@@ -86,7 +98,7 @@ export class Answer {
     const nodes = scale.name
       ? withTokens(text, this.tokens, scale, tell)
       : withClaims(text, this.#claims);
-    this.#part(".text").replaceChildren(...nodes);
+    redraw(this.#part(".text"), nodes);
     this.#part(".text").classList.toggle("claims", !scale.name);
     this.#part(".values").hidden = !scale.name;
     write(this.#part(".reasoning"), scale.name ? "" : this.#reasoning); // Tokens include it.
@@ -94,16 +106,17 @@ export class Answer {
   }
 
   #drawVerdict(verdict) {
-    const { on, action, triggered, abstained, claim } = verdict;
-    write(this.#part(".verdict"), `${outcome(verdict)} ${finding(verdict)}`);
+    const { on, action, triggered, abstained, retries, claim } = verdict;
+    const allowed = this.#side.guard?.retries;
+    write(this.#part(".verdict"), `${outcome(verdict, allowed)} ${finding(verdict)}`);
     this.#part(".verdict").classList.toggle("fired", triggered);
     if (on !== "answer" || action === "flag" || !triggered) return;
-    // Only the first claim that failed is named, and a retry may have mended that one.
     const dropped = this.#part(".dropped");
-    const last = action === "abstain";
-    dropped.replaceChildren(last ? "Dropped a sentence" : "Replaced a sentence");
-    if (claim?.text) dropped.append(" that said ", element("s", claim.text, { dir: "auto" }));
-    if (abstained && !last) dropped.append(", but had to stop");
+    const replaced = action === "retry" && !abstained;
+    dropped.replaceChildren(replaced ? "Replaced a sentence" : "Dropped a sentence");
+    // The verdict names the first claim that failed, and the answer may have ended at a later one.
+    if (!claim?.text || (abstained && (action === "steer" || retries > allowed))) return;
+    dropped.append(" that said ", element("s", claim.text, { dir: "auto" }));
   }
 
   #drawRisk(risk) {

@@ -10,6 +10,19 @@ export function fromTemplate(id) {
   return byId(id).content.firstElementChild.cloneNode(true);
 }
 
+export function keepFocus(home) {
+  const focused = document.activeElement;
+  const lost = focused === document.body || !focused.checkVisibility({ visibilityProperty: true });
+  if (lost) home.focus({ preventScroll: true });
+}
+
+// Redrawing must not take the focus from a reader who is on one of the old nodes.
+export function redraw(parent, nodes) {
+  const place = [...parent.children].indexOf(document.activeElement);
+  parent.replaceChildren(...nodes);
+  parent.children[place]?.focus({ preventScroll: true });
+}
+
 // A screen reader would announce a text again each time that it was written.
 export function write(node, text) {
   if (node.textContent !== text) node.textContent = text;

@@ -1,6 +1,7 @@
-// What an empty chat offers. Each example sets some controls, and asks a question.
+// What an empty chat offers. Each example asks a question, with only its own controls set.
 
 import { byId, element } from "./dom.js";
+import { clearProblem, showNotice } from "./problems.js";
 
 const EXAMPLES = [
   {
@@ -25,17 +26,29 @@ const EXAMPLES = [
   },
 ];
 
-export function offerExamples(ask) {
+export function offerExamples(settings, ask) {
   const possible = EXAMPLES.filter(({ controls }) => Object.entries(controls).every(canChoose));
   for (const { title, question, controls } of possible) {
     const button = element("button");
     button.append(element("b", title), element("span", question, { className: "quiet" }));
     button.onclick = () => {
-      for (const [id, value] of Object.entries(controls)) byId(id).value = value;
+      const written = ["system", "document"].map((id) => [byId(id), byId(id).value]);
+      settings.reset(controls);
       ask(question);
+      offerBack(written.filter(([box, text]) => text && box.value !== text));
     };
     byId("examples").append(button);
   }
+}
+
+function offerBack(written) {
+  if (!written.length) return;
+  const names = written.map(([box]) => box.labels[0].textContent).join(" and ");
+  showNotice(`The example set aside your text in ${names}.`, "Put it back", () => {
+    for (const [box, text] of written) box.value = text;
+    clearProblem();
+    byId("chat").focus();
+  });
 }
 
 function canChoose([id, value]) {

@@ -9,9 +9,10 @@ const LIMIT = 6;
 
 export async function search(choose) {
   const q = byId("theme").value.trim();
+  if (byId("find").ariaDisabled === "true") return;
   if (!q) return showProblem(new Mistake(byId("theme"), "write a few words to search for."));
   clearProblem();
-  byId("find").disabled = true;
+  byId("find").ariaDisabled = true;
   byId("found").replaceChildren();
   byId("n-found").textContent = "Searching…";
   try {
@@ -24,7 +25,7 @@ export async function search(choose) {
     byId("n-found").textContent = "";
     showProblem(error);
   }
-  byId("find").disabled = false;
+  byId("find").ariaDisabled = false;
 }
 
 function entry(found, choose) {

@@ -3,7 +3,7 @@
 import { get, hasKey, useKey } from "./api.js";
 import { Chat } from "./chat.js";
 import { asCurl, asPython, copy, hideCode } from "./code.js";
-import { byId } from "./dom.js";
+import { byId, keepFocus } from "./dom.js";
 import { offerExamples } from "./examples.js";
 import { search } from "./latents.js";
 import { offerMarks } from "./marks.js";
@@ -26,13 +26,11 @@ async function connect() {
 }
 
 function open(profile, model) {
+  offerMarks(profile);
   settings = new Settings(profile, model);
   chat = new Chat(settings);
-  offerMarks(profile);
-  offerExamples((question) => {
-    settings.refresh();
-    send(question);
-  });
+  // A phone would cover the answer with its keyboard if the message box took the focus.
+  offerExamples(settings, (question) => send(question, byId("chat")));
   byId("model").textContent = model;
   for (const id of ["chat", "composer", "settings", "new-chat", "open-settings"]) {
     byId(id).hidden = false;
@@ -46,24 +44,31 @@ function fail(error) {
   byId("key").focus();
 }
 
-async function send(question, { again = false } = {}) {
+// `home` takes the focus whenever the control that has it goes away.
+async function send(question, home) {
+  const again = home === byId("again");
+  if (isBusy()) return;
   clearProblem();
   hideCode();
   byId("open-settings").ariaExpanded = false;
-  setBusy(true);
+  const asked = chat.ask(question, { again });
+  setBusy(true, home);
   try {
-    await chat.ask(question, { again });
+    await asked;
   } catch (error) {
     const unsent = error.refused || error instanceof Mistake;
     if (unsent && !again) message.value = [question, message.value].filter(Boolean).join("\n");
     fail(error);
   }
-  setBusy(false);
+  setBusy(false, home);
 }
 
-function setBusy(busy) {
-  byId("send").hidden = byId("again").disabled = busy;
+const isBusy = () => byId("send").hidden;
+
+function setBusy(busy, home) {
+  byId("send").hidden = byId("again").ariaDisabled = busy;
   byId("stop").hidden = !busy;
+  keepFocus(home);
 }
 
 function onSubmit(id, handle) {
@@ -73,16 +78,24 @@ function onSubmit(id, handle) {
   };
 }
 
+// The first click of two can put another button under the pointer, as Send does with Stop.
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["mousedown", "click"]) addEventListener(type, ignoreSecondClick, true);
 onSubmit("login", () => {
   useKey(byId("key").value.trim());
   connect();
 });
 onSubmit("composer", () => {
   const question = message.value.trim();
-  if (byId("send").hidden) return;
+  if (isBusy()) return;
   if (!question) return showProblem(new Mistake(message, "write something to send."));
   message.value = "";
-  send(question);
+  send(question, message);
 });
 onSubmit("search", () => search((found) => {
   settings.chooseLatent(found);
@@ -94,7 +107,7 @@ message.onkeydown = (event) => {
   byId("composer").requestSubmit();
 };
 byId("stop").onclick = () => chat.stop();
-byId("again").onclick = () => send(chat.last.question, { again: true });
+byId("again").onclick = () => send(chat.last.question, byId("again"));
 byId("mark").onchange = () => chat.draw();
 byId("curl").onclick = () => copy(asCurl(chat.last.answers.at(-1).request));
 byId("python").onclick = () => copy(asPython(chat.last.answers.at(-1).request));

@@ -61,7 +61,11 @@ export function withTokens(text, tokens, { name, top }, tell) {
     const names = Object.keys(scores).filter((each) => !PLACE.includes(each));
     span.title = names.map((each) => `${each} ${score(scores[each])}`).join(" · ");
     span.tabIndex = index ? -1 : 0;
-    span.onmouseenter = span.onfocus = () => tell(`${JSON.stringify(scores.token)}: ${span.title}`);
+    span.onmouseenter = () => tell(`${JSON.stringify(scores.token)}: ${span.title}`);
+    span.onfocus = () => {
+      for (const each of spans) each.tabIndex = each === span ? 0 : -1;
+      span.onmouseenter();
+    };
     span.onkeydown = (event) => move(event, spans, index);
     return span;
   });
@@ -75,8 +79,6 @@ function move(event, spans, index) {
   const next = spans[moves[event.key]];
   if (!next) return;
   event.preventDefault();
-  spans[index].tabIndex = -1;
-  next.tabIndex = 0;
   next.focus();
 }
 

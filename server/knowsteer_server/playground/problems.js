@@ -69,14 +69,17 @@ function longestText() {
 export function showProblem(error) {
   clearProblem();
   const { message, control } = explained(error);
+  control?.setAttribute("aria-invalid", "true");
+  const label = byId("settings").contains(control ?? null) ? `Go to ${nameOf(control)}` : "";
+  showNotice(message, label, () => reveal(control));
+}
+
+// With a `label`, a button beside the message does `act`.
+export function showNotice(message, label, act) {
   const [text, button] = byId("problem").children;
   byId("problem").hidden = false;
   text.textContent = message;
-  control?.setAttribute("aria-invalid", "true");
-  button.hidden = !byId("settings").contains(control ?? null);
-  if (button.hidden) return;
-  button.textContent = `Go to ${nameOf(control)}`;
-  button.onclick = () => reveal(control);
+  Object.assign(button, { hidden: !label, textContent: label, onclick: act });
 }
 
 export function clearProblem() {

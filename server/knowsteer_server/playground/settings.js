@@ -8,6 +8,7 @@ const SIZE_NAMES = { strength: "Strength", alpha: "Length", value: "Value" };
 export class Settings {
   // What each option of "Steer with" stands for: a `preset`, or the source of a steering `item`.
   #sources = new Map();
+  #defaults; // Each control, with its state as this server starts it.
 
   constructor(profile, model) {
     this.profile = profile;
@@ -20,6 +21,15 @@ export class Settings {
     byId("compare").parentElement.hidden = this.locked;
     byId("names").placeholder = profile.finder ? "found for you" : "Jaws | Paris";
     byId("settings").oninput = byId("settings").onchange = () => this.refresh();
+    this.refresh();
+    const controls = document.querySelectorAll("#mark, #settings :is(input, select, textarea)");
+    this.#defaults = [...controls].map((each) => [each, stateOf(each)]);
+  }
+
+  // `values` has some controls' ids, and every other control goes back to its default.
+  reset(values) {
+    for (const [control, state] of this.#defaults) Object.assign(control, state);
+    for (const [id, value] of Object.entries(values)) byId(id).value = value;
     this.refresh();
   }
 
@@ -149,6 +159,8 @@ export class Settings {
     return `${meaning}, here ${amount(dose)}, so each layer gets ${sum}.`;
   }
 }
+
+const stateOf = ({ value, checked }) => ({ value, checked });
 
 function hasDose(source) {
   return Boolean(source?.dose || source?.doses?.[0]);

@@ -68,7 +68,14 @@ export function finding({ on, score: name, value, threshold, claim, entity, trig
   return `${subject} had ${measure} of ${score(value)}, ${limit}.${weakest}`;
 }
 
-export function outcome({ on, action, triggered, retries, abstained }) {
+export function inheritance(changes) {
+  if (!changes.length) return "";
+  const how = [...new Set(changes)].join(" or ");
+  return `This goes on from earlier answers that were ${how}. Start a new chat for a fair test.`;
+}
+
+// `retries` counts over the whole answer, and each sentence is `allowed` its own.
+export function outcome({ on, action, triggered, retries, abstained }, allowed) {
   if (!triggered) return "The guard passed this.";
   if (action === "flag") return "The guard flagged this, and changed nothing.";
   if (on !== "answer") {
@@ -79,8 +86,12 @@ export function outcome({ on, action, triggered, retries, abstained }) {
     const then = abstained ? " Another sentence failed, so it stopped there." : "";
     return `The guard dropped a sentence, and steered the rest.${then}`;
   }
-  const tries = `The guard had a sentence written again ${count(retries, "time")}`;
-  return abstained ? `${tries}, then dropped it and stopped.` : `${tries}, until all had passed.`;
+  const rewrote = (n) => `The guard had risky text written again ${count(n, "time")}`;
+  if (!abstained) return `${rewrote(retries)}, until all had passed.`;
+  const failed = `was written again ${count(allowed, "time")} and never passed`;
+  if (retries === allowed) return `A sentence ${failed}, so the guard dropped it and stopped.`;
+  const mended = `${rewrote(retries - allowed)}, and that passed.`;
+  return `${mended} A later sentence ${failed}, so the guard dropped it and stopped.`;
 }
 
 // One item of the receipt.
