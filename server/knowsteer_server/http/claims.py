@@ -60,7 +60,7 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
         review.judge_all(answer, finished=True)
         return found | {"guard": review.verdict(answer)}
 
-    found = await to_thread(judged)
+    found = await to_thread(judged) if request.spec.claims else {"claims": [], "answer_risk": None}
     service.metrics.count(start)
     service.metrics.count_claims(found["claims"], found["answer_risk"])
     if read.scores is not None:
@@ -76,7 +76,10 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
 def _request_for(service: Service, given: Answered) -> GenerationRequest:
     """The chat request that the answer would have come from."""
     catalog, messages = service.catalog, given.messages
-    check_claims("messages", catalog)
+    # A profile with no claims can still give the tokens' scores and log-probabilities.
+    claims = bool(catalog.profile.manifest.claims)
+    if given.guard or not (given.scores or given.logprobs):
+        check_claims("messages", catalog)
     if not (isinstance(messages, list) and len(messages) > 1 and _is_answer(messages[-1])):
         raise RequestError("messages", "must hold a question, and end with the assistant's answer.")
     body = given.model_dump(include={"chat_template_kwargs", "tools"}, exclude_none=True)
@@ -84,8 +87,8 @@ def _request_for(service: Service, given: Answered) -> GenerationRequest:
         body["tool_choice"] = "none"
     if given.model:
         body["model"] = service.split_preset(given.model)[0]
-    scores = given.scores or ([] if given.logprobs else None)
-    spec = parse_spec({"claims": True, "entities": given.entities, "scores": scores})
+    scores = given.scores or (([] if claims else ["entropy"]) if given.logprobs else None)
+    spec = parse_spec({"claims": claims, "entities": given.entities, "scores": scores})
     body |= {"messages": messages[:-1], "max_tokens": 1}
     if guard := given.guard:
         if guard.on == "prompt" or guard.action not in (None, "flag"):

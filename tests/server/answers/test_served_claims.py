@@ -162,6 +162,17 @@ def test_a_profile_with_no_claims_says_how_to_fit_them(folder_of):
         assert ask(served, "/v1/knowledge", prompt="a b", entities=[])["answerable"] is None
 
 
+def test_with_no_profile_an_answer_still_has_its_log_probabilities(folder_of):
+    folder, read = folder_of("llama"), []
+    for profile in (None, folder / "profile"):
+        with servers.in_thread(folder, flags=setups.FLAGS, profile=profile) as url:
+            served = Served(url, "transformers", "llama", [])
+            read.append(ask(served, "/v1/claims", messages=answered("In 1975."), logprobs=True))
+    bare, profiled = ([token["logprob"] for token in each["token_scores"]] for each in read)
+    assert (read[0]["claims"], read[0]["answer_risk"], len(bare) > 1) == ([], None, True)
+    assert bare == pytest.approx(profiled, abs=2e-3)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @served_by("qwen3", engines=["transformers", "vllm", "gpu"])
 def test_reasoning_has_no_claims_with_or_without_a_parser(served, stream):
