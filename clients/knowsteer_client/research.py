@@ -1,6 +1,7 @@
 """The calls of a researcher: latents, activations, and directions and readouts of one's own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -28,9 +29,20 @@ class Latent(BaseModel):
     latent: int
     label: str
     dose: float | None  # An `alpha` that steers without breaking the text.
-    token: str | None = None  # Where in the searched text it fired most.
+    word: str | None = None  # The word of the searched text on which it fired most,
+    token: str | None = None  # and the token in that word.
     activation: float | None = None
     examples: list[str] = []
+
+
+@dataclass(frozen=True)
+class Direction:
+    """Its vectors and their doses, by layer. A file's vector that names no layer is under None."""
+
+    name: str
+    at: str
+    vectors: dict[int | None, np.ndarray]
+    doses: dict[int | None, float | None]
 
 
 class ActivationOptions(TypedDict, total=False):
@@ -43,14 +55,23 @@ class ActivationOptions(TypedDict, total=False):
 
 
 class DirectionOptions(TypedDict, total=False):
-    positive: Sequence[str]  # With `negative`, in place of a vector.
-    negative: Sequence[str]
+    layer: int
+    layers: Sequence[int] | Literal["all"]  # In its place: a contrast vector for each of these.
+    positive: Sequence[Messages]  # Raw texts or chats. With `negative`, in place of a vector.
+    negative: Sequence[Messages]
+    pooling: Literal["last", "mean"]
     dose: float
     at: str
 
 
-def latents(text: str, *, limit: int = 10, sae: str | None = None) -> Call[list[Latent]]:
-    """The SAE latents that fire most distinctly on this text, best first."""
+def latents(
+    text: str | None = None,
+    *,
+    latent: str | None = None,
+    limit: int | None = None,
+    sae: str | None = None,
+) -> Call[list[Latent]]:
+    """The latents that fire most distinctly on this text, best first, or the one at SAE/INDEX."""
 
     def parse(raw: bytes) -> list[Latent]:
         try:
@@ -58,7 +79,8 @@ def latents(text: str, *, limit: int = 10, sae: str | None = None) -> Call[list[
         except (LookupError, TypeError, ValueError):
             raise ServerError(f"The answer is not a list of latents: {raw[:200]!r}", 200) from None
 
-    query = {"q": text, "limit": limit} | ({"sae": sae} if sae else {})
+    given = {"q": text, "latent": latent, "limit": limit, "sae": sae or None}
+    query = {key: value for key, value in given.items() if value is not None}
     return Call("GET", f"latents?{urlencode(query)}", parse)
 
 
@@ -95,20 +117,47 @@ def _parse_activations(raw: bytes) -> Activations:
 
 
 def put_direction(
-    name: str, vector: ArrayLike | None = None, *, layer: int, **options: Unpack[DirectionOptions]
+    name: str, vector: ArrayLike | None = None, **options: Unpack[DirectionOptions]
 ) -> Call[Json]:
-    """Name a vector, or the mean difference of the `positive` and `negative` texts."""
-    source = {} if vector is None else {"vector": _numbers(vector, "vector")}
-    body = {**source, "layer": int(layer), **options}
+    """Name a vector, or the mean difference of the `positive` and `negative` examples."""
+    body: Json = {**options}
+    # NumPy's integers, and a range, are not JSON.
+    body |= {key: np.asarray(body[key]).tolist() for key in body.keys() & {"layer", "layers"}}
+    if vector is not None:
+        body["vector"] = _numbers(vector, "vector")
     return Call("PUT", _path("directions", name), parse_json, body)
 
 
-def put_readout(name: str, weight: ArrayLike, bias: ArrayLike = 0, *, layer: int) -> Call[Json]:
-    """Name a linear probe, so that `scores` and `guard` can read it."""
+def get_direction(name: str) -> Call[Direction]:
+    """The numbers of any direction that the server has."""
+
+    def parse(raw: bytes) -> Direction:
+        body = parse_json(raw)
+        try:
+            layers = body.get("layers") or [body.get("layer")]
+            vectors = map(np.array, body.get("vectors") or [body["vector"]])
+            doses = body.get("doses") or [body.get("dose")]
+            by_layer = dict(zip(layers, vectors, strict=True))
+            return Direction(name, body["at"], by_layer, dict(zip(layers, doses, strict=True)))
+        except (LookupError, TypeError, ValueError):
+            raise ServerError(f"The answer is not a direction: {raw[:200]!r}", 200) from None
+
+    return Call("GET", _path("directions", name), parse)
+
+
+def put_readout(
+    name: str,
+    weight: ArrayLike,
+    bias: ArrayLike = 0,
+    *,
+    layer: int,
+    read_at: Literal["token", "previous", "entity", "prompt"] = "token",
+) -> Call[Json]:
+    """Name a linear probe, so that `scores`, `when` and `guard` can read it."""
     if len(biases := _numbers(bias, "bias")) != 1:
         raise KnowsteerError(f"bias must be one number; got {len(biases)}.")
     body = {"weight": _numbers(weight, "weight"), "bias": biases[0], "layer": int(layer)}
-    return Call("PUT", _path("readouts", name), parse_json, body)
+    return Call("PUT", _path("readouts", name), parse_json, body | {"read_at": read_at})
 
 
 def delete_direction(name: str) -> Call[None]:

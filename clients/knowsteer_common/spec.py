@@ -93,8 +93,22 @@ Scores = Annotated[
 ]
 
 
+class When(Closed):
+    """A condition on a score's highest value in the last user message, read without steering."""
+
+    score: Annotated[str, Field(min_length=1)]
+    above: float | None = None
+    below: float | None = None
+
+    @model_validator(mode="after")
+    def _one_bound(self) -> Self:
+        if (self.above is None) == (self.below is None):
+            raise ValueError("give exactly one of above and below.")
+        return self
+
+
 class Item(Closed):
-    """One item of `steering`: a source, and how and where to apply it."""
+    """One item of `steering`: a source, and how, where and when to apply it."""
 
     direction: str | None = None
     sae: str | None = None
@@ -107,6 +121,7 @@ class Item(Closed):
     value: Size | None = None
     layers: Layers | None = None
     at: At | None = None
+    when: When | None = None
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

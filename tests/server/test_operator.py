@@ -64,6 +64,7 @@ class TestCaps:
             ([{"direction": "unknown", "strength": -2.1}], False),
             ([{"direction": "unknown", "alpha": 12.1}], False),
             ([{"direction": "unknown"}] * 3, False),
+            ([{"direction": "unknown", "when": {"score": "known", "above": 1}}] * 3, False),
             ([{"direction": "unknown", "layers": "all"}], False),
             ([{"direction": "unknown", "op": "clamp", "value": 13}], False),
             ([{"direction": "unknown", "op": "clamp", "value": 0}], False),

@@ -218,3 +218,31 @@ def test_a_sae_lens_object_is_left_as_it_was(setup):
     torch.testing.assert_close(sae.state_dict(), tiny.saes()["jump"].state_dict())
     with pytest.raises(knowsteer.KnowsteerError, match="or a sae-lens SAE"):
         knowsteer.steer(model, item, saes={"jump": sae.W_dec}).__enter__()
+
+
+@pytest.mark.parametrize("setup", ["llama", "gemma2", "gpt2"], indirect=True)
+def test_each_prompt_decides_a_condition_on_its_own_unsteered_message(setup):
+    model, batch, options, reference = setup
+    tokenizer, values = options["tokenizer"], []
+    prompts = [ids[mask.bool()].tolist() for ids, mask in zip(*batch.values(), strict=True)]
+    for tokens, text in zip(prompts, ("Who directed the movie Jaws?", "Jaws, anyone"), strict=True):
+        end = len(tokens) - len(tokenizer.tokenize("<end>\n<start>assistant\n"))
+        own, run = range(end - len(tokenizer.tokenize(text)), end), reference.run(tokens)
+        values.append(max(reference.score("unknown_latent", run, at) for at in own))
+    assert abs(values[0] - values[1]) > 0.02
+    when = {"score": "unknown_latent", "above": sum(values) / 2}
+    always, item = ({"random": seed, "alpha": 5, "layers": [0]} for seed in (1, 2))
+    with (
+        knowsteer.steer(model, always, **options) as outer,
+        knowsteer.steer(model, item | {"when": when}, **options) as receipts,
+    ):
+        output = model.generate(
+            **batch, max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+        )
+    for row, (step,) in enumerate(receipts):
+        assert close(step["when"], when | {"value": values[row]})
+        assert step["applied"] == (values[row] == max(values))
+        expected = reference.run(prompts[row], outer[row] + [step] * step["applied"]).logprobs[-1]
+        torch.testing.assert_close(
+            output.logits[0][row].log_softmax(-1), expected, atol=1e-3, rtol=0
+        )

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from knowsteer.models.chat import render_chat
 from knowsteer.models.text import pieces_of
-from knowsteer.steering.prompt import MarkedChat, find_mentions
+from knowsteer.steering.prompt import MarkedChat, MarkedMessage, find_mentions
+from knowsteer.steering.rendered import last_user_tokens
 from knowsteer_common.errors import RequestError
 from support import tiny
 
@@ -62,3 +63,27 @@ def test_a_template_that_drops_the_message_is_an_error_and_not_a_guess(monkeypat
     messages = [{"role": "user", "content": "Jaws"}, {"role": "user", "content": "Who?"}]
     with pytest.raises(RequestError, match="drops or rewrites"):
         layout_of(tokenizer, messages, ["Jaws"])
+
+
+@given(st.sampled_from(["llama", "gemma2"]), words, words, st.booleans(), st.booleans())
+def test_the_last_user_messages_tokens_spell_it_and_no_more(family, earlier, last, parts, answered):
+    tokenizer, own = tiny.tokenizer(family), "\n".join(last)
+    content = [{"type": "text", "text": each} for each in last] if parts else own
+    messages = [
+        {"role": "user", "content": " ".join(earlier)},
+        {"role": "assistant", "content": own},
+        {"role": "user", "content": content},
+        *[{"role": "assistant", "content": own}] * answered,
+    ]
+    marked, tokens = MarkedMessage(messages, "user"), render_chat(tokenizer, messages)
+    text = "".join(pieces_of(tokenizer, render_chat(tokenizer, marked.messages)))
+    found = marked.tokens(pieces_of(tokenizer, tokens), text)
+    assert tokenizer.decode([tokens[at] for at in found]).strip() == own.strip()
+    assert not found or tokenizer.decode(tokens[: found.start]).rstrip().endswith("<start>user")
+    assert last_user_tokens(tokenizer, tokens) == found
+
+
+def test_tokens_with_no_turns_are_one_message_after_the_sink():
+    tokenizer = tiny.tokenizer()
+    tokens = tokenizer.encode("Who directed Jaws?")
+    assert last_user_tokens(tokenizer, tokens) == range(1, len(tokens))

@@ -174,3 +174,20 @@ def test_a_control_vector_serves_as_a_preset_and_as_a_weight_edit(folder_of, tmp
     with knowsteer.steer(LLAMA, {"direction": "calm", "op": "orthogonalize"}, directions=tmp_path):
         torch.testing.assert_close(LLAMA(IDS).logits, edited(IDS).logits, atol=1e-3, rtol=0)
     assert (torch.tensor(B) @ edited.model.layers[2].mlp.down_proj.weight).abs().max() < 1e-5
+
+
+def test_a_latents_strength_is_in_the_dose_of_the_profiles_sae(tmp_path):
+    profile, item = tiny.profile(LLAMA.config), {"sae": "profile:1", "latent": 7}
+    profile.save(tmp_path)
+    with (
+        pytest.raises(KnowsteerError, match="give alpha"),
+        knowsteer.steer(LLAMA, item, profile=tmp_path),
+    ):
+        pass
+    profile.manifest.saes["profile:1"] = profile.manifest.saes["profile:1"].model_copy(
+        update={"dose": 3.0}
+    )
+    profile.save(tmp_path)
+    with knowsteer.steer(LLAMA, [item, item | {"strength": -0.5}], profile=tmp_path) as receipts:
+        LLAMA(IDS)
+    assert [step["alpha"] for step in receipts[0]] == [3.0, -1.5]

@@ -1,7 +1,7 @@
 """Filling in what a caller, or the operator, left out of a guard."""
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.scoring.scores import scorer_for
+from knowsteer.steering.conditions import read_at
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import Guard, Item
 
@@ -75,12 +75,7 @@ def _check_score(score: str, guard: Guard, catalog: Catalog) -> None:
 def _read_at(score: str, catalog: Catalog) -> str:
     if score == "risk" and score not in catalog.profile.manifest.readouts:
         raise RequestError("guard", f"needs a profile with `risk`. {catalog.how_to_calibrate()}")
-    if "/top:" in score:
-        raise RequestError("guard.score", "must be one number, and this is a list of latents.")
-    try:
-        return scorer_for((score,), catalog, False).read_at(score)
-    except RequestError as error:
-        raise RequestError("guard.score", error.cause) from None
+    return read_at(score, catalog, "guard.score")
 
 
 def _check_action(guard: Guard, catalog: Catalog) -> None:

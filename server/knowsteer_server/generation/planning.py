@@ -53,7 +53,7 @@ class PromptPlan:
 
     @property
     def steers_prompt(self) -> bool:
-        own = (step for step in self.receipt if not step.get("at_load"))
+        own = (step for step in self.receipt if step.get("applied", "at_load" not in step))
         return self.programs is not None and any(s["start"] < self.layout.n_tokens for s in own)
 
     def answer(self, judge: Judge | None) -> Answer:
@@ -111,7 +111,7 @@ async def plan_prompt(
         text = written if isinstance(written, str) else None  # Or it came as token ids.
         layout = await to_thread(raw_layout, pieces, entities, text)
         region = await to_thread(Region.ending, pieces, text or "".join(pieces)) if finds else None
-    steer = partial(_steering, service, request, layout, prompt.max_tokens)
+    steer = partial(steering_of, service, request, layout, prompt.max_tokens)
     programs, receipt = await to_thread(steer) if layout.entities or index else steer()
 
     parts = request, prompt, programs, receipt, None, None, layout, pieces, region, names, index
@@ -182,15 +182,16 @@ async def _locate_in_chat(
     return await to_thread(locate)
 
 
-def _steering(
+def steering_of(
     service: Service, request: GenerationRequest, layout: Layout, max_tokens: int
 ) -> tuple[Programs | None, list[Json]]:
     """The programs, and their receipt."""
     actions = resolve(request.items, request.catalog, layout)
     _check_reach(request.items, layout.n_tokens + max(max_tokens, 1) - 2)
+    applied = [action for action in actions if action.applies]
     if service.float16:
-        _check_float16(actions)
-    programs = lower(actions, request.catalog.shape) if actions else None
+        _check_float16(applied)
+    programs = lower(applied, request.catalog.shape) if applied else None
     return programs, service.edit_receipts() + [action.receipt() for action in actions]
 
 

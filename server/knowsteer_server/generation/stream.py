@@ -11,9 +11,11 @@ from knowsteer.models.text import pieces_of
 from knowsteer.scoring.claims import Judge
 from knowsteer.scoring.finder import Name, find_names
 from knowsteer.scoring.scores import Rows
+from knowsteer.steering.conditions import applies
 from knowsteer.steering.prompt import Layout, message_text
 from knowsteer_common.errors import NOT_FINITE, RequestError
 from knowsteer_server.generation.answer import Answer
+from knowsteer_server.generation.conditions import decide
 from knowsteer_server.generation.engine import Branch, Prompt
 from knowsteer_server.generation.events import Delta, Events, Start, merged
 from knowsteer_server.generation.opening import Thinking
@@ -38,6 +40,7 @@ async def plan_request(
         await plan_prompt(service, request, prompt, index=index, names=names[index])
         for index, prompt in enumerate(prompts)
     ]
+    plans = await decide(service, plans)
     if request.follows_answer and request.continues:
         return [await _with_begun(service, plan) for plan in plans]
     return plans
@@ -136,9 +139,8 @@ async def read_prompts(plans: Sequence[PromptPlan]) -> list[Start]:
 
 def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
     request, scorer, n_tokens = plan.request, plan.scorer, plan.layout.n_tokens
-    start = Start(
-        n_tokens, request.items, None if request.plain else plan.receipt, plan.fingerprint
-    )
+    items = [item for item in request.items if applies(item.when)]
+    start = Start(n_tokens, items, None if request.plain else plan.receipt, plan.fingerprint)
     if scorer is None:
         return start
     if rows is None or rows.end < n_tokens:

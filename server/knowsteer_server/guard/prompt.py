@@ -3,6 +3,7 @@
 from contextlib import aclosing
 from dataclasses import replace
 
+from knowsteer_server.generation.conditions import values_of
 from knowsteer_server.generation.events import Delta, Events, Json, Start
 from knowsteer_server.generation.guard_settings import DECLINE, score_of
 from knowsteer_server.generation.planning import PromptPlan
@@ -16,13 +17,17 @@ async def guarded(plan: PromptPlan, service: Service) -> Events:
     """The prompt's events with the guard's verdict, or what the guard puts in their place."""
     request, guard = plan.request, plan.request.guard
     assert guard
+    assert plan.scorer
+    in_message, score = None, score_of(guard)
+    if plan.scorer.read_at(score) == "token":
+        in_message = (await values_of(service, plan, (score,)))[score]
     # Steering moves the scores, so the guard then reads the prompt without it first.
     unsteered = await read_prompts([replace(plan, programs=None)]) if plan.steers_prompt else []
     async with aclosing(generate(plan)) as events:
         start = await anext(events)
         assert isinstance(start, Start)
         judged = unsteered[0] if unsteered else start
-        verdict = _verdict(plan, judged)
+        verdict = _verdict(plan, judged, in_message)
         start = replace(start, guard=verdict)
         if not (verdict["triggered"] and request.guard_acts):
             yield start
@@ -57,8 +62,8 @@ def _abstention(request: GenerationRequest, choice: int, message: str) -> Delta:
     return delta
 
 
-def _verdict(plan: PromptPlan, start: Start) -> Json:
-    """The response's `guard`."""
+def _verdict(plan: PromptPlan, start: Start, in_message: float | None) -> Json:
+    """The response's `guard`. `in_message` is the highest score in the last user message."""
     guard, scorer = plan.request.guard, plan.scorer
     assert guard
     assert scorer
@@ -67,6 +72,8 @@ def _verdict(plan: PromptPlan, start: Start) -> Json:
     values = [each[score] for each in entities if score in each]
     if scorer.read_at(score) != "entity":
         values.append(scorer.value(score, start.last_row))
+    if in_message is not None:
+        values.append(in_message)
     value = None if None in values else max(values, default=None)
     if value is None and guard.action == "steer":  # Steering mends no model that cannot be read.
         guard = guard.model_copy(update={"action": "abstain"})

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +76,12 @@ class Catalog:
             )
             for name, each in self.profile.manifest.directions.items()
         }
+        # A profile keeps a direction of several layers as one NAME[LAYER] for each.
+        for name in [*fitted]:
+            if match := re.fullmatch(r"(.+)\[[0-9]+\]", name):
+                part, whole = fitted.pop(name), fitted.get(match[1])
+                vectors = (*whole.vectors, *part.vectors) if whole else part.vectors
+                fitted[match[1]] = replace(part, vectors=vectors)
         return self.own | self.defined | fitted
 
     @cached_property
@@ -93,6 +99,11 @@ class Catalog:
         if fitted.dose is None and fitted.activation is not None:
             return fitted.activation * float(np.linalg.norm(self.vector(direction)))
         return fitted.dose
+
+    def latent_dose(self, sae: str, latent: int) -> float | None:
+        """What a latent can add on every token and leave the text fluent, if that was fitted."""
+        rows = self.profile.manifest.saes.get(sae)
+        return rows.dose if rows and latent in rows.latents else None
 
     def sae(self, name: str, latent: int | None, param: str) -> Sae:
         """The loaded SAE of this name, if it has this latent. None asks for every latent."""
@@ -122,9 +133,10 @@ class Catalog:
         manifest, tensors = self.profile.manifest, dict(self.profile.tensors)
         directions, readouts = dict(manifest.directions), dict(manifest.readouts)
         for name, named in self.defined.items():
-            (only,) = named.vectors
-            directions[name] = Direction(**named.describe())
-            tensors[f"direction.{name}"] = only.vector / np.linalg.norm(only.vector)
+            for one in named.vectors:
+                key = f"{name}[{one.layer}]" if len(named.vectors) > 1 else name
+                directions[key] = Direction(**replace(named, vectors=(one,)).describe())
+                tensors[f"direction.{key}"] = one.vector / np.linalg.norm(one.vector)
         for name, each in self.probes.items():
             key = f"probe.{name}"
             while key in tensors:  # A fitted readout may have named its tensors so.

@@ -1,31 +1,34 @@
 """`knowsteer.steer`: a request's steering and scores, on a Transformers model in this process."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from knowsteer.artifacts.catalog import Catalog, open_catalog
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.models.chat import closing_of
 from knowsteer.models.loading import load_tokenizer
 from knowsteer.models.text import pieces_of
 from knowsteer.scoring.scores import Reading, Rows, Scorer, scorer_for
 from knowsteer.scoring.sensors import Run
 from knowsteer.steering.bank import BankSize, Loaded
 from knowsteer.steering.check import check_taps
+from knowsteer.steering.conditions import decided, highest, positions_of, scores_of
 from knowsteer.steering.plan import needs_layout, resolve
 from knowsteer.steering.program import Programs, lower
-from knowsteer.steering.prompt import Layout, find_mentions, layout_at, raw_layout
+from knowsteer.steering.prompt import Layout
+from knowsteer.steering.rendered import last_user_tokens, layout_of
 from knowsteer.steering.taps import Taps
 from knowsteer_common.errors import KnowsteerError, RequestError
-from knowsteer_common.spec import FIELDS, Spec, parse_spec
+from knowsteer_common.spec import FIELDS, Item, Spec, parse_spec
 
 Json = dict[str, Any]
 
@@ -131,7 +134,13 @@ def steer(
         finally:
             taps.remove()
 
-    follower = _Follower(model, parsed, catalog, tokenizer)
+    with _followed(model, parsed, catalog, tokenizer) as follower:
+        yield follower.results
+
+
+@contextmanager
+def _followed(model: Any, spec: Spec, catalog: Catalog, tokenizer: Any) -> Iterator["_Follower"]:
+    follower = _Follower(model, spec, catalog, tokenizer)
     with ExitStack() as stack:
         stack.callback(follower.detach)
         # Taps go ahead of earlier ones. Prepending here too makes an outer block steer first.
@@ -147,7 +156,15 @@ def steer(
             else:
                 stack.callback(delattr, model, "generate")
             model.generate = follower.around(model.generate)
-        yield follower.results
+        yield follower
+
+
+def _without_hooks(module: nn.Module) -> nn.Module:
+    """It shares the weights. No block steers it, not even an outer one, and no hook sees it run."""
+    bare = copy(module)
+    bare._forward_hooks, bare._forward_pre_hooks = OrderedDict(), OrderedDict()
+    bare._modules = {k: v if v is None else _without_hooks(v) for k, v in module._modules.items()}
+    return bare
 
 
 def _parse(spec: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> Spec:
@@ -187,6 +204,7 @@ class _Follower:
     def __init__(self, model: Any, spec: Spec, catalog: Catalog, tokenizer: Any) -> None:
         self._model, self._spec, self._catalog, self._given = model, spec, catalog, tokenizer
         self.scorer = _scorer_of(spec, catalog)
+        self._conditions = scores_of(spec.steering, catalog, entities=bool(spec.entities))
         self.results, self.sequences = Results(self), list[_Sequence]()
         self._generating = False
         self._prompts: list[_Prompt] = []
@@ -296,21 +314,26 @@ class _Follower:
         real = mask.bool() if mask is not None and mask.dim() == 2 else ids >= 0
         for tokens, kept in zip(ids, real, strict=True):
             layout = self._layout(tokens[kept].tolist())
-            actions = resolve(self._spec.steering, self._catalog, layout)
-            programs = lower(actions, self._catalog.shape)
+            actions = resolve(self._items(tokens[kept], layout), self._catalog, layout)
+            programs = lower([each for each in actions if each.applies], self._catalog.shape)
             first, end = int(kept.int().argmax()), len(kept) - int(kept.flip(0).int().argmax())
             self._prompts.append(_Prompt(first, end, layout, programs))
             self.results.append([action.receipt() for action in actions])
 
+    def _items(self, tokens: Tensor, layout: Layout) -> Sequence[Item]:
+        """With their conditions decided, by one unsteered pass over the prompt."""
+        if not self._conditions:
+            return self._spec.steering
+        bare, spec = _without_hooks(self._model), Spec(scores=list(self._conditions))
+        with torch.no_grad(), _followed(bare, spec, self._catalog, self._given) as reader:
+            bare(input_ids=tokens[None], use_cache=False)
+        assert reader.scorer
+        message = last_user_tokens(self.tokenizer, tokens.tolist())
+        positions = positions_of(reader.scorer, layout, message)
+        values = highest(reader.scorer, reader.sequences[0].rows, positions)
+        return decided(self._spec.steering, values)
+
     def _layout(self, tokens: list[int]) -> Layout:
         if not self._spec.entities and not needs_layout(self._spec.steering, self._catalog):
             return Layout(len(tokens), len(tokens) - 1)
-        if not all(isinstance(entity, str) for entity in self._spec.entities):
-            raise RequestError("entities", "a model sees no messages, so give names, not spans.")
-        pieces = pieces_of(self.tokenizer, tokens)
-        text, closing = "".join(pieces), closing_of(self.tokenizer)
-        if not closing or not text.endswith(closing):
-            return raw_layout(pieces, self._spec.entities)
-        own = text.removesuffix(closing)
-        mentions = find_mentions([own], self._spec.entities)
-        return layout_at(pieces, [(m.text, m.end) for m in mentions], len(own))
+        return layout_of(self.tokenizer, tokens, self._spec.entities)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from knowsteer.artifacts.catalog import Catalog
+from knowsteer.steering.conditions import Decided, applies, read_at
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import RequestError, listing
-from knowsteer_common.spec import MAX_SIZE, At, Item, Layers, Op, Position, Span
+from knowsteer_common.spec import MAX_SIZE, At, Item, Layers, Op, Position, Span, When
 
 # Making a generator takes several times longer than seeding one and drawing from it.
 _GENERATOR, _SEEDING = np.random.RandomState(), threading.Lock()
@@ -37,11 +38,20 @@ class Action:
     start: int
     end: int | None  # None runs to the end of the completion.
     gate: Gate | None = None
+    when: When | None = None
+
+    @property
+    def applies(self) -> bool:
+        return applies(self.when)
 
     def receipt(self) -> dict[str, Any]:
         size = {"add": {"alpha": self.size}, "clamp": {"value": self.size}}.get(self.op, {})
         span = {"layers": list(self.layers), "start": self.start, "end": self.end}
-        return {**self.source, "op": self.op, **size, **span}
+        receipt = {**self.source, "op": self.op, **size, **span}
+        if isinstance(self.when, Decided):
+            when = self.when.model_dump(exclude_none=True) | {"value": self.when.value}
+            receipt |= {"when": when, "applied": self.applies}
+        return receipt
 
 
 @dataclass(frozen=True)
@@ -82,9 +92,12 @@ def resolve(items: Sequence[Item], catalog: Catalog, layout: Layout) -> list[Act
                 f"models of type {catalog.shape.model_type!r} are not supported by this op, since "
                 'it is not known what writes to their stream. Use "ablate" at all layers.',
             )
+        if item.when:
+            read_at(item.when.score, catalog, f"{param}.when.score")
         for source, size, layers in _placed(item, catalog, param):
+            what = source.name, item.op, source.vector, size, layers
             actions += [
-                Action(source.name, item.op, source.vector, size, layers, start, end, source.gate)
+                Action(*what, start, end, source.gate, item.when)
                 for start, end in _spans(item, source, layout, param)
             ]
     return actions
@@ -93,7 +106,8 @@ def resolve(items: Sequence[Item], catalog: Catalog, layout: Layout) -> list[Act
 def strength_of(items: Sequence[Item], catalog: Catalog) -> float:
     """The most that the items can add to one token, in doses.
 
-    A source with no dose is measured by the catalog's smallest. A removal adds nothing.
+    A source with no dose is measured by the catalog's smallest. A removal adds nothing, and an item
+    with a condition counts as applied.
     """
     doses = [abs(a.dose) for each in catalog.directions.values() for a in each.vectors if a.dose]
     total = 0.0
@@ -164,7 +178,8 @@ def _source(item: Item, catalog: Catalog, param: str) -> _Source:
     latent = sae.row(item.latent)
     name, row = {"sae": item.sae, "latent": item.latent}, sae.decoder[latent].double().numpy()
     if item.op != "clamp":
-        return _Source(name, _unit(row, f"{param}.latent"), sae.layer)
+        dose = catalog.latent_dose(item.sae, item.latent)
+        return _Source(name, _unit(row, f"{param}.latent"), sae.layer, dose=dose)
     if not sae.separable:
         kind = "is TopK" if sae.k is not None else "normalises each token"
         raise RequestError(

@@ -6,7 +6,7 @@ safe. Instead the messages are rendered a second time with a marker after each p
 
 import re
 import uuid
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -125,11 +125,7 @@ class MarkedChat:
             self.messages[index] = _insert(self.messages[index], end, f"{_MARK}{number}~")
 
     def layout(self, pieces: Sequence[str], marked_text: str) -> Layout:
-        between = re.split(rf"{_MARK}(\d+)~", marked_text)
-        text = "".join(between[::2])
-        offsets = dict(
-            zip(map(int, between[1::2]), accumulate(map(len, between[::2])), strict=False)
-        )
+        text, offsets = _unmarked(marked_text)
         if text != "".join(pieces) or len(offsets) <= len(self._mentions):
             raise RequestError(
                 "messages",
@@ -141,6 +137,48 @@ class MarkedChat:
             text_end += len(self._trailing_space)
         ends = [(mention.text, offsets[i]) for i, mention in enumerate(self._mentions)]
         return layout_at(pieces, ends, text_end)
+
+
+class MarkedMessage:
+    """As `MarkedChat`, to find the own tokens of the last message, or of one role's last."""
+
+    def __init__(self, messages: Sequence[Message], role: str | None = None) -> None:
+        self.messages = list(messages)
+        own = [i for i, message in enumerate(messages) if role in (None, message.get("role"))]
+        text = message_text(messages[own[-1]]) if own else ""
+        self._is_empty = not text.strip()
+        if not self._is_empty:
+            marked = _insert(messages[own[-1]], len(text.rstrip()), f"{_MARK}1~")
+            self.messages[own[-1]] = _insert(marked, len(text) - len(text.lstrip()), f"{_MARK}0~")
+
+    def tokens(self, pieces: Sequence[str], marked_text: str) -> range:
+        if self._is_empty:
+            return range(0)
+        text, offsets = _unmarked(marked_text)
+        if text != "".join(pieces) or len(offsets) < 2:
+            cause = "the last message cannot be read, since the prompt drops or rewrites its text."
+            raise RequestError("messages", cause)
+        return tokens_between(pieces, offsets[0], offsets[1])
+
+
+def tokens_between(pieces: Sequence[str], start: int, end: int) -> range:
+    """The tokens that spell these characters of the joined pieces, wholly or in part."""
+    cuts = list(accumulate(map(len, pieces), initial=0))
+    # The first bytes of a split character have no text, and so begin and end at one cut.
+    first = min(bisect_left(cuts, start), bisect_right(cuts, start) - 1)
+    return after_sink(range(first, bisect_left(cuts, end))) if start < end else range(0)
+
+
+def after_sink(tokens: range) -> range:
+    """A prompt's first token is an attention sink, whose stream is unlike any other's."""
+    return range(max(tokens.start, 1), tokens.stop)
+
+
+def _unmarked(marked_text: str) -> tuple[str, dict[int, int]]:
+    """The text without its markers, and the offset of each by its number."""
+    between = re.split(rf"{_MARK}(\d+)~", marked_text)
+    offsets = zip(map(int, between[1::2]), accumulate(map(len, between[::2])), strict=False)
+    return "".join(between[::2]), dict(offsets)
 
 
 def _insert(message: Message, offset: int, marker: str) -> Message:

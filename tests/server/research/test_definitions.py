@@ -75,6 +75,46 @@ def test_contrast_pairs_give_the_mean_difference_at_the_last_token(server):
     check_steered(server, [5, 6, 7], choice, (positive - negative).tolist())
 
 
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_chats_and_texts_give_a_vector_for_each_layer(server, pooling):
+    question, text = [{"role": "user", "content": "Tell me about rivers"}], "The song was written"
+    answered = [*question, {"role": "assistant", "content": "The capital of France"}]
+
+    def pooled(example):
+        if isinstance(example, str):
+            tokens = server.tokenizer.encode(example)
+            own = range(1, len(tokens))
+        else:
+            tokens, said = server.chat_tokens(example), example[-1]["content"]
+            start = server.token_at(rendered := server.rendered(example), rendered.rindex(said))
+            own = range(start, start + len(server.tokenizer.tokenize(said)))
+        if pooling == "last":
+            own = [-1] if example == question else own[-1:]
+        return np.array([stream[[*own]].mean(0) for stream in server.reference.run(tokens).streams])
+
+    expected = ((pooled(answered) + pooled(text)) / 2 - pooled(question))[[0, 2]]
+    sides = {"positive": [answered, text], "negative": [question]}
+    said = put(server, "directions/mine", layers=[2, 0], pooling=pooling, **sides)
+    assert said["doses"] == pytest.approx(np.linalg.norm(expected, axis=1), rel=1e-3)
+    got = server.send("GET", "/v1/directions/mine").json()
+    assert np.array(got.pop("vectors")) == pytest.approx(expected, abs=TOLERANCE)
+    assert got == said
+    steps = server.run([5, 6, 7], MINE, 1)["choices"][0]["steering"]
+    assert [(s["layers"], s["alpha"]) for s in steps] == [
+        *zip([[0], [2]], said["doses"], strict=True)
+    ]
+
+
+def test_any_direction_can_be_fetched(embedded):
+    said = put(embedded, "directions/mine", vector=numbers(1), layer=0)
+    assert embedded.send("GET", "/v1/directions/mine").json() == said | {"vector": numbers(1)}
+    fitted = embedded.send("GET", "/v1/directions/known").json()
+    assert fitted.pop("vector") == pytest.approx(embedded.reference.profile.vector("known"))
+    assert fitted == {"name": "known", "layer": 0, "dose": 4.0, "at": "prompt_end"}
+    missing = embedded.send("GET", "/v1/directions/none")
+    assert (missing.status_code, "mine" in missing.text) == (404, True)
+
+
 def check_readouts(server):
     """Layer 0 has no probe of the profile's. The other scores share a row with the new ones."""
     prompt, other = prompt_of(20, 4), numbers(9, 0.05)
@@ -128,8 +168,8 @@ def test_a_running_request_keeps_what_it_began_with(server):
     assert close([entry for each in chunks for entry in each.choices[0].token_scores], whole)
 
 
-def test_a_guard_can_judge_a_defined_readout(embedded):
-    put(embedded, "readouts/mine", weight=numbers(1, 0.05), layer=1)
+def test_a_guard_can_judge_a_readout_of_the_prompts_last_token(embedded):
+    put(embedded, "readouts/mine", weight=numbers(1, 0.05), layer=1, read_at="prompt")
     value = probed(embedded, embedded.chat_tokens(), numbers(1, 0.05), 1)[-1]
     guard = {"on": "prompt", "action": "flag", "score": "mine"}
     for margin in (-2 * TOLERANCE, 2 * TOLERANCE):
@@ -137,8 +177,12 @@ def test_a_guard_can_judge_a_defined_readout(embedded):
         assert reply.guard["triggered"] == (margin < 0)
 
 
-def test_the_exported_profile_serves_the_same(embedded, folder_of, tmp_path):
-    put(embedded, "directions/mine", vector=numbers(1), layer=1, at="prompt")
+PAIRS = {"positive": ["I love it"], "negative": ["I hate it"]}
+
+
+@pytest.mark.parametrize("source", [{"vector": numbers(1), "layer": 1}, PAIRS | {"layers": "all"}])
+def test_the_exported_profile_serves_the_same(embedded, folder_of, tmp_path, source):
+    put(embedded, "directions/mine", at="prompt", **source)
     put(embedded, "readouts/mine", weight=numbers(2, 0.05), bias=-1, layer=2, read_at="previous")
     zipfile.ZipFile(io.BytesIO(embedded.send("GET", "/v1/profile.zip").content)).extractall(
         tmp_path
@@ -173,16 +217,17 @@ VECTOR, WEIGHT = {"vector": numbers(0), "layer": 0}, {"weight": numbers(0), "lay
         ("directions/mine", VECTOR | {"file": "a.pt"}, 400, "unknown key"),
         ("directions/mine", VECTOR | {"positive": ["a"], "negative": ["b"]}, 400, "either"),
         ("directions/mine", {"layer": 0, "positive": ["a"]}, 400, "both positive and"),
-        (
-            "directions/mine",
-            {"layer": 0, "positive": ["a"], "negative": ["a"]},
-            400,
-            "no direction",
-        ),
+        ("directions/mine", PAIRS | {"layer": 0, "negative": ["I love it"]}, 400, "no direction"),
+        ("directions/mine", PAIRS | {"layer": 0, "negative": ["a"]}, 400, "attention sink"),
+        ("directions/mine", PAIRS | {"layer": 0, "negative": [[{"role": 1}]]}, 400, "negative[0]"),
+        ("directions/mine", PAIRS | {"layer": 0, "negative": [{"role": "user"}]}, 400, "list"),
+        ("directions/mine", PAIRS | {"layers": [0, 3]}, 400, "no layer 3"),
+        ("directions/mine", PAIRS, 400, "one of layer and layers"),
+        ("directions/mine", VECTOR | {"pooling": "mean"}, 400, "not with vector"),
         ("directions/mine", {"layer": 0, "positive": ["a"] * 257, "negative": ["b"]}, 400, "256"),
         (
             "directions/mine",
-            {"layer": 0, "positive": ["a"], "negative": ["b", "c " * 9000]},
+            PAIRS | {"layer": 0, "negative": ["b c", "c " * 9000]},
             400,
             "in negative[1]",
         ),

@@ -21,6 +21,7 @@ def endpoints(service: Service, engine: Engine) -> dict[tuple[str, str], Endpoin
     definitions = Definitions(service, activations)
     table: dict[tuple[str, str], Endpoint] = {
         ("POST", ACTIVATIONS): activations.respond,
+        ("GET", DIRECTION): definitions.get_direction,
         ("PUT", DIRECTION): definitions.put_direction,
         ("DELETE", DIRECTION): definitions.delete_direction,
         ("PUT", READOUT): definitions.put_readout,

@@ -18,6 +18,7 @@ from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import Closed, Item, Layers, Span, parse_spec
 from knowsteer_server.config import MAX_ACTIVATION_BYTES
+from knowsteer_server.generation.conditions import decide, message_tokens
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.planning import PromptPlan
 from knowsteer_server.generation.request import parse_request
@@ -26,8 +27,9 @@ from knowsteer_server.http.middleware import BODY
 from knowsteer_server.service import Service
 
 _IN_FLIGHT = 4 * MAX_ACTIVATION_BYTES  # Further requests wait.
+SINK = "A prompt's first token does not count, since it is an attention sink."
 
-_Name = Literal["all", "prompt", "last", "prompt_end", "entity", "entity_onward"]
+_Name = Literal["all", "prompt", "last", "message", "prompt_end", "entity", "entity_onward"]
 _Position = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 _Where = Annotated[
     Annotated[_Name, Tag("<name>")]
@@ -82,7 +84,10 @@ class Activations:
             request = replace(shared, body=shared.body | batch.body(index), spec=spec)
             locate = places[index] == "prompt_end"
             planned = await batch.plan(service, self._engine, request, http, locate=locate)
-            positions = _positions(places[index], planned.layout)
+            at = places[index]
+            if at == "message" and not (at := [*await message_tokens(service, planned)]):
+                raise RequestError("at", f"the last message has no token to read. {SINK}")
+            positions = _positions(at, planned.layout)
             size += len(positions) * len(layers) * shape.d_model * 4
             if size > MAX_ACTIVATION_BYTES:
                 raise RequestError(
@@ -90,7 +95,7 @@ class Activations:
                     f"the response would be over {MAX_ACTIVATION_BYTES // 2**20} MiB. "
                     "Ask for fewer prompts, layers or positions.",
                 )
-            return planned, positions
+            return (await decide(service, [planned]))[0], positions
 
         plans = await batch.map(plan)
         async with self._holding(size):

@@ -9,11 +9,12 @@ import re
 import shutil
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -21,12 +22,14 @@ from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import ReadAt
 from knowsteer.artifacts.vectors import LayerVector, NamedDirection
 from knowsteer.scoring.scores import PER_ENTITY, STANDARD
+from knowsteer.steering.plan import checked_layers
 from knowsteer_common.errors import RequestError, listing
-from knowsteer_common.spec import MAX_SIZE, Closed, Position, Size
+from knowsteer_common.spec import MAX_SIZE, Closed, Layers, Position, Size
 from knowsteer_server.config import MAX_BATCH, MAX_DEFINED
 from knowsteer_server.http.batch import parsed
 from knowsteer_server.http.middleware import BODY
-from knowsteer_server.http.research.activations import Activations, Wanted
+from knowsteer_server.http.research.activations import Activations
+from knowsteer_server.http.research.contrast import Pooling, mean_stream
 from knowsteer_server.http.responses import json_response
 from knowsteer_server.service import Service
 
@@ -37,24 +40,34 @@ _NOT_READOUTS = {
     *("index", "token", "offset", "logprob", "text", "message", "start", "end"),
 }
 _Numbers = Annotated[list[Size], Field(fail_fast=True)]
-_Text = Annotated[str, Field(min_length=1)]
-_Texts = Annotated[list[_Text], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)]
+_Example = Annotated[
+    Annotated[str, Field(min_length=1), Tag("<text>")]
+    | Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True), Tag("<chat>")],
+    Discriminator(lambda value: "<text>" if isinstance(value, str) else "<chat>"),
+]
+_Examples = Annotated[list[_Example], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)]
 _Kind = Literal["direction", "readout"]
 
 
 class NewDirection(Closed):
-    layer: int
+    layer: int | None = None
+    layers: Layers | None = None
     vector: _Numbers | None = None
-    positive: _Texts | None = None
-    negative: _Texts | None = None
+    positive: _Examples | None = None
+    negative: _Examples | None = None
+    pooling: Pooling | None = None
     dose: Annotated[float, Field(gt=0, le=MAX_SIZE)] | None = None
     at: Position | None = None
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _coherent(self) -> Self:
         given = [each is not None for each in (self.vector, self.positive, self.negative)]
         if given not in ([True, False, False], [False, True, True]):
             raise ValueError("Give either vector, or both positive and negative.")
+        if (self.layer is None) == (self.layers is None):
+            raise ValueError("Give exactly one of layer and layers.")
+        if self.vector is not None and (self.layers or self.pooling):
+            raise ValueError("layers and pooling go with positive and negative, not with vector.")
         return self
 
 
@@ -75,26 +88,38 @@ class Definitions:
             cause = "A caller's own direction would get round --no-vectors or --max-strength."
             raise RequestError(None, cause, status=403)
         name, new = self._free_name("direction", http), parsed(NewDirection, http.scope[BODY])
-        self._check_layer(new.layer)
-        if new.vector is not None:
-            param, vector = "vector", self._vector(new.vector, "vector")
-        else:
-            positive = await self._mean("positive", new, http)
-            param, vector = "positive", positive - await self._mean("negative", new, http)
+        layers = self._layers(new.layer if new.layers is None else new.layers)
+        if new.positive and new.negative:
+            mean = partial(mean_stream, self._activations, http, layers, new.pooling or "last")
+            positive = await mean("positive", new.positive)
+            param, vectors = "positive", positive - await mean("negative", new.negative)
             self._free_name("direction", http)  # Others may have taken the last place since.
-        if not 0 < (length := float(np.linalg.norm(vector))) < np.inf:
-            raise RequestError(param, f"gives a vector of length {length:g}, with no direction.")
-        named = NamedDirection(
-            (LayerVector(vector, new.layer, new.dose or length),), new.at or "all"
-        )
+        else:
+            param, vectors = "vector", self._vector(new.vector or [], "vector")[None]
+        made = []
+        for layer, vector in zip(layers, vectors, strict=True):
+            if not 0 < (length := float(np.linalg.norm(vector))) < np.inf:
+                cause = f"gives a vector of length {length:g} at layer {layer}, with no direction."
+                raise RequestError(param, cause)
+            made.append(LayerVector(vector, layer, new.dose or length))
+        named = NamedDirection(tuple(made), new.at or "all")
         self._set("direction", name, named)
         return json_response({"name": name, **named.describe()})
 
+    async def get_direction(self, http: Request) -> Response:
+        name, directions = http.path_params["name"], self._service.catalog.directions
+        if name not in directions:
+            cause = f"No direction is named {name[:80]!r}. Valid directions: {listing(directions)}."
+            raise RequestError(None, cause, status=404)
+        vectors = [each.vector.tolist() for each in directions[name].vectors]
+        numbers = {"vectors": vectors} if len(vectors) > 1 else {"vector": vectors[0]}
+        return json_response({"name": name, **directions[name].describe(), **numbers})
+
     async def put_readout(self, http: Request) -> Response:
         name, new = self._free_name("readout", http), parsed(NewReadout, http.scope[BODY])
-        self._check_layer(new.layer)
+        (layer,) = self._layers(new.layer)
         weight = self._vector(new.weight, "weight").astype(np.float32).tobytes()
-        probe = LinearProbe(name, new.layer, weight, new.bias or 0.0, new.read_at or "token")
+        probe = LinearProbe(name, layer, weight, new.bias or 0.0, new.read_at or "token")
         self._set("readout", name, probe)
         return json_response({k: v for k, v in probe._asdict().items() if k != "weight"})
 
@@ -149,26 +174,20 @@ class Definitions:
             cause = f"The server keeps the name {name!r} for itself. Give your {kind} another."
             raise RequestError(None, cause, status=409)
 
-    def _check_layer(self, layer: int) -> None:
+    def _layers(self, given: Layers | int | None) -> tuple[int, ...]:
+        assert given is not None
         count = self._service.catalog.shape.n_layers
-        if not 0 <= layer < count:
-            cause = f"there is no layer {layer}. Valid layers: 0 to {count - 1}."
+        if not isinstance(given, int):
+            return checked_layers(given, count, "layers")
+        if not 0 <= given < count:
+            cause = f"there is no layer {given}. Valid layers: 0 to {count - 1}."
             raise RequestError("layer", cause)
+        return (given,)
 
     def _vector(self, numbers: list[float], param: str) -> np.ndarray:
         if len(numbers) != (d_model := self._service.catalog.shape.d_model):
             raise RequestError(param, f"needs {d_model} numbers; got {len(numbers)}.")
         return np.array(numbers, np.float64)
-
-    async def _mean(self, side: str, new: NewDirection, http: Request) -> np.ndarray:
-        """Of the stream at the last token of each of one side's texts."""
-        wanted = Wanted(prompt=getattr(new, side), layers=[new.layer], at="last")
-        try:
-            read = await self._activations.read(wanted, http)
-        except RequestError as error:
-            cause = error.cause.replace("in prompt[", f"in {side}[", 1)
-            raise RequestError(side, cause, status=error.status, code=error.code) from None
-        return np.asarray(np.mean([each[str(new.layer)][0] for each in read], 0, np.float64))
 
 
 def _zipped(catalog: Catalog) -> bytes:
