@@ -63,6 +63,16 @@ def test_max_completion_tokens_wins_over_max_tokens(server):
     assert server.chat(max_tokens=9, max_completion_tokens=2).usage.completion_tokens == 2
 
 
+def test_a_completion_may_give_its_limit_under_both_names(server):
+    extra = {"max_completion_tokens": 3, "ignore_eos": True}
+    assert server.complete([5, 6], max_tokens=3, extra=extra).usage.completion_tokens == 3
+
+
+def test_two_limits_that_differ_are_refused(embedded):
+    with pytest.raises(openai.BadRequestError, match="is 3, but max_tokens is 4"):
+        embedded.complete([5, 6], max_tokens=4, extra={"max_completion_tokens": 3})
+
+
 def test_an_assistant_turn_may_have_no_content(server):
     def chat(**said):
         return server.chat([*QUESTION, {"role": "assistant", **said}, *QUESTION], extra=SCORED)

@@ -113,6 +113,7 @@ class Common(_Strict):
     ] = []
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -189,7 +190,6 @@ class Message(_Strict):
 
 class Chat(Common):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     continue_final_message: bool = False
@@ -251,6 +251,11 @@ class Completion(Common):
         return self.logprobs
 
     def token_limit(self) -> tuple[str, int | None]:
+        if limit := self.max_completion_tokens:  # Some gateways send both names.
+            if "max_tokens" in self.model_fields_set and limit != self.max_tokens:
+                cause = f"is {limit}, but max_tokens is {self.max_tokens}. Give only one."
+                raise RequestError("max_completion_tokens", cause)
+            return "max_completion_tokens", limit
         if self.max_tokens == 0 and not self.echo:
             raise RequestError("max_tokens", "must be at least 1, unless echo is true.")
         return "max_tokens", self.max_tokens
