@@ -32,12 +32,23 @@ groups:
         annotations: {summary: "One knowledge check in twenty takes over 5 seconds."}
       - alert: KnowsteerGuardFiresOften
         expr: >
-          (sum(rate(knowsteer_answer_guard_total{outcome!="passed"}[30m]))
+          (sum(rate(knowsteer_answer_guard_total{outcome!~"passed|not_judged"}[30m]))
           + sum(rate(knowsteer_guard_total{triggered="true"}[30m])))
           / (sum(rate(knowsteer_answer_guard_total[30m])) + sum(rate(knowsteer_guard_total[30m]))) > 0.5
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "The guard fires on most requests. Run `knowsteer eval detect`."}
+      - alert: KnowsteerGuardJudgesLittle
+        expr: >
+          sum(rate(knowsteer_answer_guard_total{outcome="not_judged"}[30m]))
+          / sum(rate(knowsteer_answer_guard_total[30m])) > 0.75
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Most answers leave without being judged. Send `documents`, or serve with `--grounded true`."}
+      - alert: KnowsteerVerdictLogLosesLines
+        expr: increase(knowsteer_verdict_log_lost_lines_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The disk of the verdict log on {{ $labels.instance }} is full or too slow."}
       - alert: KnowsteerGuardCannotRead
         expr: sum by (instance) (rate(knowsteer_guard_unreadable_total[10m])) > 0
         for: 10m

@@ -106,6 +106,10 @@ class ServerConfig(SourceConfig):
     """what an abstention says"""
     lock_guard: bool = False
     """refuse callers' own guard and steering"""
+    verdict_log: Path | None = Field(None, title="FILE")
+    """append a JSON line for each guarded response"""
+    verdict_log_text: bool = False
+    """put the prompts and the answers in that log too"""
     max_strength: PositiveFloat | None = Field(None, title="X")
     """the most doses that a caller's items may add up to"""
     no_removals: bool = False
@@ -129,6 +133,8 @@ class ServerConfig(SourceConfig):
             raise ValueError("--max-risk, --guard-message and --lock-guard need --guard.")
         if not self.guard and (self.guard_on or self.guard_score or self.guard_retries):
             raise ValueError("--guard-on, --guard-score and --guard-retries need --guard.")
+        if self.verdict_log_text and not self.verdict_log:
+            raise ValueError("--verdict-log-text needs --verdict-log.")
         return self
 
     def default_guard(self) -> Guard | None:
@@ -160,5 +166,6 @@ class EmbeddedConfig(Config):
     kv_cache_memory_bytes: PositiveInt | None = None
     no_enable_prefix_caching: bool = False
     enable_prompt_tokens_details: bool = False
+    otlp_traces_endpoint: str | None = None
     shutdown_timeout: NonNegativeInt = DRAIN
     default_chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json)] = {}

@@ -13,8 +13,19 @@ from knowsteer_common.spec import Action, Op
 from knowsteer_server.generation.events import Delta, Events, Json, Start
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-_OUTCOMES = ("passed", "flagged", "mended", "abstained")
+OUTCOMES = ("not_judged", "passed", "flagged", "mended", "abstained")  # The worst is last.
 _TENTHS = [tenth / 10 for tenth in range(1, 11)]
+
+
+def outcome_of(verdict: Json, last: Delta) -> str:
+    """Of either guard. One that found nothing to judge has let the answer through unchecked."""
+    if not verdict["triggered"]:
+        return "not_judged" if verdict["value"] is None else "passed"
+    if last.abstains:
+        return "abstained"
+    if verdict["on"] == "prompt":
+        return "mended" if verdict["action"] == "steer" else "flagged"
+    return "mended" if verdict["retries"] or last.receipt is not None else "flagged"
 
 
 class Metrics:
@@ -41,7 +52,7 @@ class Metrics:
         self.steps = make(Counter, "steps", "Forward passes of the embedded engine.")
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
-        self._answers = make(Counter, "answer_guard", "Answers judged.", "action", "outcome")
+        self._answers = make(Counter, "answer_guard", "Answers guarded.", "action", "outcome")
         self._unreadable = make(
             Counter, "guard_unreadable", "Guards that fired for want of a reading.", "on"
         )
@@ -50,13 +61,14 @@ class Metrics:
         self.hold_seconds = make(
             Histogram, "guard_hold_seconds", "Time for which text was held.", buckets=_SECONDS
         )
+        self.lost_lines = make(Counter, "verdict_log_lost_lines", "Verdicts that were not logged.")
         scores = make(Histogram, "score", "Scores that were served.", "score", buckets=_TENTHS)
         names = ("risk", "answerable", "claim", "answer_risk", "epistemic", *PER_ENTITY)
         self.scores = {name: scores.labels(name) for name in names}
         # A series that begins above zero would hide its first rise from `rate`.
         for labels in product(("flag", "abstain", "steer"), ("true", "false")):
             self._guard.labels(*labels)
-        for labels in product(get_args(Action), _OUTCOMES):
+        for labels in product(get_args(Action), OUTCOMES):
             self._answers.labels(*labels)
         for on in ("prompt", "answer"):
             self._unreadable.labels(on)
@@ -81,9 +93,7 @@ class Metrics:
     def _count_answer(self, delta: Delta) -> None:
         self.count_claims(delta.claims or (), delta.closing.get("answer_risk"))
         if verdict := delta.closing.get("guard"):
-            action, fired = verdict["action"], verdict["triggered"]
-            outcome = "passed" if not fired else "flagged" if action == "flag" else "mended"
-            self._answers.labels(action, "abstained" if verdict["abstained"] else outcome).inc()
+            self._answers.labels(verdict["action"], outcome_of(verdict, delta)).inc()
             self._retries.inc(verdict["retries"])
             self._unreadable.labels("answer").inc(verdict["reason"] == "unreadable")
 

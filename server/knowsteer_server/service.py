@@ -21,6 +21,7 @@ from knowsteer_server.config import (
 from knowsteer_server.fingerprint import fingerprint_of
 from knowsteer_server.generation.guard_settings import with_defaults
 from knowsteer_server.metrics import Metrics
+from knowsteer_server.verdict_log import VerdictLog
 
 _RESEARCH_LIMITS = {
     "batch": MAX_BATCH,
@@ -72,6 +73,8 @@ class Service:
         except RequestError as error:
             raise KnowsteerError(f"--guard cannot be used. {error}") from None
         self.metrics = Metrics(catalog.directions)
+        path = config.verdict_log
+        self.verdict_log = VerdictLog(path, self.metrics.lost_lines) if path else None
         self._template_flag: dict[str, Any] = {}
 
     def template_defaults(self, flag: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +82,11 @@ class Service:
         self._template_flag = flag
         fitted = self.catalog.profile.manifest.provenance.get("chat_template_kwargs")
         return {**(fitted or {}), **flag}
+
+    @property
+    def profile_name(self) -> str:
+        """As --profile gave it. A bundled profile goes by its model."""
+        return self.config.profile or self.catalog.profile.manifest.model
 
     @property
     def float16(self) -> bool:
@@ -144,9 +152,11 @@ class Service:
         }
         bulky = {"saes": {"__all__": {"labels", "examples"}}}
         body, config = manifest.model_dump(exclude_none=True, exclude=bulky), self.config
-        for name, each in self.catalog.directions.items():
-            body["directions"][name] = body["directions"].get(name, {}) | each.describe()
         return body | {
+            "directions": {
+                name: body["directions"].get(name, {}) | each.describe()
+                for name, each in self.catalog.directions.items()
+            },
             "presets": {
                 name: [item.model_dump(exclude_none=True) for item in items]
                 for name, items in self.catalog.presets.items()

@@ -71,41 +71,41 @@ def test_an_image_needs_a_key_unless_it_is_told_otherwise(kind, monkeypatch):
             cli.main([*entry, flag, "--port=-1"])
 
 
+def guarded(**outcomes):
+    counts = {f'answer_guard_total{{outcome="{name}"}}': n for name, n in outcomes.items()}
+    return counts | {'guard_total{triggered="true"}': 0}
+
+
+def answered(**statuses):
+    return {f'requests_total{{status="{name[1:]}"}}': n for name, n in statuses.items()}
+
+
 @needs("promtool")
-def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path):
+def test_prometheus_takes_its_config():
     checked = run("promtool", "check", "config", DEPLOY / "prometheus.yaml")
     assert checked.returncode == 0, checked.stderr
-    series = {("a", 200): 100, ("a", 500): 5, ("b", 200): 100, ("b", 400): 50}
-    guards = {
-        'guard_total{triggered="true"}': 0,
-        'answer_guard_total{outcome="passed"}': 1,
-        'answer_guard_total{outcome="abstained"}': 9,
+
+
+@needs("promtool")
+@pytest.mark.parametrize(
+    ("rates", "alerts"),
+    [
+        (answered(_200=100, _500=5), ["Errors"]),
+        (answered(_200=100, _400=50) | guarded(passed=4, not_judged=5, flagged=1), []),
+        (guarded(passed=1, abstained=9), ["GuardFiresOften"]),
+        (guarded(passed=1, not_judged=9, flagged=0), ["GuardJudgesLittle"]),
+        ({"verdict_log_lost_lines_total": 1}, ["VerdictLogLosesLines"]),
+    ],
+)
+def test_the_alerts_fire_on_failures_and_not_on_health(tmp_path, rates, alerts):
+    firing = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "40m",
+        "exp_samples": [{"labels": f'{{alertname="Knowsteer{a}"}}', "value": 1} for a in alerts],
     }
-    case = {
-        "input_series": [
-            {
-                "series": f'knowsteer_requests_total{{instance="{i}",status="{s}"}}',
-                "values": f"0+{n}x20",
-            }
-            for (i, s), n in series.items()
-        ]
-        + [{"series": f"knowsteer_{name}", "values": f"0+{n}x40"} for name, n in guards.items()],
-        "promql_expr_test": [
-            {
-                "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
-                "eval_time": "15m",
-                "exp_samples": [
-                    {"labels": '{alertname="KnowsteerErrors",instance="a"}', "value": 1}
-                ],
-            },
-            {
-                "expr": 'count(ALERTS{alertstate="firing",alertname="KnowsteerGuardFiresOften"})',
-                "eval_time": "40m",
-                "exp_samples": [{"labels": "{}", "value": 1}],
-            },
-        ],
-    }
-    tests = {"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": [case | {"interval": "1m"}]}
+    series = [{"series": f"knowsteer_{name}", "values": f"0+{n}x40"} for name, n in rates.items()]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    tests = {"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": [case]}
     (tmp_path / "test.yaml").write_text(yaml.safe_dump(tests))
     result = run("promtool", "test", "rules", tmp_path / "test.yaml")
     assert result.returncode == 0, result.stderr

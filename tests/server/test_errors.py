@@ -159,7 +159,7 @@ def test_the_embedded_engine_refuses_an_impossible_prompt(embedded, prompt):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
 
 
-@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/invocations", f"{CHAT}/batch"])
+@pytest.mark.parametrize("path", ["/v1/messages", "/invocations", f"{CHAT}/batch"])
 def test_other_routes_reject_the_fields(vllm, path):
     response = vllm.post(path, messages=QUESTION, input="Hi", steering=[{"direction": "known"}])
     assert (response.status_code, response.json()["error"]["param"]) == (400, "steering")

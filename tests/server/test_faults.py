@@ -144,13 +144,14 @@ def test_no_request_makes_the_server_fetch_read_or_run_anything(served, tmp_path
             bait.accept()
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/knowledge"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/v1/knowledge"])
 @both
 def test_schemathesis_finds_no_server_error(served, embedded, path):
     own = httpx.get(f"{served.url}/openapi.json").json()
     assert "KnowsteerItem" in own["components"]["schemas"]
     operation = schemathesis.openapi.from_url(f"{embedded.url}/openapi.json")[path]["POST"]
     sound = {"prompt": "a movie"} if path == "/v1/completions" else {"messages": QUESTION}
+    sound = {"input": QUESTION} if path == "/v1/responses" else sound
     valid, invalid = (operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
     statuses = set()
 

@@ -54,7 +54,9 @@ class TestCaps:
         flags = ["--max-strength=2", "--no-vectors", "--max-queue=128", "--client-timeout=2"]
         flags.append("--no-removals")
         scratch = tmp_path_factory.mktemp("capped")
+        flags.append(f"--verdict-log={scratch / 'verdicts'}")
         with command(request.param, folder_of("llama"), scratch, *flags, "--guard=flag") as served:
+            served.verdicts = scratch / "verdicts"
             yield served
 
     @pytest.mark.parametrize(
@@ -140,6 +142,9 @@ class TestCaps:
         assert capped.process.wait(120) in (0, -signal.SIGTERM)
         assert "GET /v1/latents HTTP" in capped.log.read_text()
         assert not any(word in capped.log.read_text() for word in (SECRET, KEY))
+        assert not any(word in capped.verdicts.read_text() for word in (SECRET, KEY))
+        last = json.loads(capped.verdicts.read_text().splitlines()[-1])
+        assert (last["id"], len(last["choices"])) == (chunks[0].id, 4)
 
 
 class TestLock:
@@ -195,7 +200,9 @@ class TestLock:
         assert text == locked.chat().choices[0].message.content
 
     def test_no_other_route_gets_round_it(self, locked):
-        assert "has a guard" in locked.post("/v1/responses", input="Hi").text
+        assert "has a guard" in locked.post("/v1/messages", messages=QUESTION).text
+        assert locked.post("/v1/responses", input="Hi", max_output_tokens=2).json()["guard"]
+        assert "locked" in locked.post("/v1/responses", input="Hi", guard={}).text
 
     def test_it_warns_that_the_weights_differ(self, locked):
         assert "other weights: the weights are orthogonalized" in locked.log.read_text()

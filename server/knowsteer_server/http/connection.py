@@ -1,10 +1,12 @@
 """One POST's connection: what has been sent on it, and whether its client is still there."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
@@ -14,6 +16,8 @@ from knowsteer_server.http import responses
 from knowsteer_server.metrics import Metrics
 
 _GONE = 499  # nginx's status for a client that left before the end.
+_ID = re.compile(rb'"id":("(?:[^"\\]|\\.)*")')  # Every kind of response names its own id first.
+_HEAD = 2**17  # The bytes in which it does. An id can repeat a header.
 
 
 class Connection:
@@ -21,6 +25,7 @@ class Connection:
         self._scope, self._receive, self._send = scope, receive, send
         self.status = _GONE
         self.unread: bytes | None = None  # A body that was read here, for a route to read again.
+        self.response_id: str | None = None  # The engine chooses it, as it encodes.
         self._head: Message | None = None
         self._arrived, self._first_byte = time.perf_counter(), 0.0
         self._sending_since: float | None = None
@@ -41,8 +46,10 @@ class Connection:
         else:
             self._first_byte = self._first_byte or self._sending_since
             self._ended = not message.get("more_body")
-            if responses.STREAM_ERROR in message.get("body", b""):
+            if responses.STREAM_ERROR in (body := message.get("body", b"")):
                 self.status = 500
+            if self.response_id is None and (found := _ID.search(body, 0, _HEAD)):
+                self.response_id = from_json(found[1])
         await self._send(message)
         self._sending_since = None
 
@@ -86,7 +93,7 @@ class Connection:
                 await self.send({"type": "http.response.body", "body": last})
 
     def count(self, metrics: Metrics, route: str) -> None:
-        status = _GONE if self._left else self.status
+        status = self.status = _GONE if self._left else self.status
         metrics.requests.labels(route, status).inc()
         if status == 200:
             metrics.seconds.labels(route).observe(time.perf_counter() - self._arrived)

@@ -4,24 +4,30 @@ import asyncio
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from opentelemetry.trace import Span
+from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import FIELDS
 from knowsteer_server import playground
 from knowsteer_server.generation.request import as_batch
+from knowsteer_server.http import tracing
 from knowsteer_server.http.body import Bodies, decode
 from knowsteer_server.http.connection import Connection
-from knowsteer_server.http.paths import CHAT, COMPLETIONS, GENERATING
+from knowsteer_server.http.paths import CHAT, COMPLETIONS, GENERATING, RESPONSES
 from knowsteer_server.http.responses import error_response
 from knowsteer_server.http.spelling import check_spelling
 from knowsteer_server.service import Service
 
 BODY = "knowsteer.body"  # The decoded body's key in the scope.
+RECORD = "knowsteer.record"  # And that of a guarded response's `Record`.
+_OURS = f"{CHAT}, {COMPLETIONS} or {RESPONSES}"
 _OPEN = ("/health", "/metrics", *playground.FILES)
 _NEVER_GENERATE = ("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
@@ -36,16 +42,42 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            return await self._app(scope, partial(self._lifespan, receive), send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if scope.get("method") in ("POST", "PUT"):
-            return await self._post(path.rstrip("/"), scope, Connection(scope, receive, send))
+            return await self._observed(path.rstrip("/"), scope, Connection(scope, receive, send))
         try:
             if path not in _OPEN:
                 self._check_key(scope)
             await self._app(scope, receive, send)
         except RequestError as error:
             await error_response(error)(scope, receive, send)
+
+    async def _lifespan(self, receive: Receive) -> Message:
+        """uvicorn dies of SIGTERM once it has drained, so nothing runs at exit."""
+        message = await receive()
+        if message["type"] == "lifespan.shutdown" and self._service.verdict_log:
+            await asyncio.to_thread(self._service.verdict_log.close)
+        return message
+
+    async def _observed(self, path: str, scope: Scope, connection: Connection) -> None:
+        route = path if path in GENERATING else "other"
+        with tracing.request_span(scope, route) as span:
+            try:
+                await self._post(path, scope, connection)
+            finally:
+                connection.count(self._service.metrics, route)
+                if self._service.verdict_log or span.is_recording():
+                    self._report(route, scope, connection, span)
+
+    def _report(self, route: str, scope: Scope, connection: Connection, span: Span) -> None:
+        request_id, line = Headers(scope=scope).get(tracing.REQUEST_ID), dict[str, Any]()
+        if record := scope.get(RECORD):
+            line = {"id": connection.response_id, "request_id": request_id, "route": route}
+            line |= {"status": connection.status, **record.line()}
+            if self._service.verdict_log:
+                self._service.verdict_log.add(to_json(line, inf_nan_mode="null") + b"\n")
+        tracing.describe(span, connection.status, line)
 
     def _check_key(self, scope: Scope) -> None:
         if not (key := self._config.api_key):
@@ -70,8 +102,6 @@ class Gateway:
         except Exception:
             connection.status = 500
             raise
-        finally:
-            connection.count(self._service.metrics, path if path in GENERATING else "other")
 
     async def _answer(self, path: str, scope: Scope, connection: Connection, raw: bytes) -> None:
         ours = path in GENERATING or scope["method"] == "PUT"
@@ -92,10 +122,10 @@ class Gateway:
     def _check_engines_own(self, path: str, body: Any) -> None:
         """vLLM's other routes would ignore our fields, and the guard, in silence."""
         if self._service.guard and path not in _NEVER_GENERATE:
-            raise RequestError(None, f"This server has a guard, so use {CHAT} or {COMPLETIONS}.")
+            raise RequestError(None, f"This server has a guard, so use {_OURS}.")
         for field in FIELDS:
             if isinstance(body, dict) and body.get(field) is not None:
-                raise RequestError(field, f"only {CHAT} and {COMPLETIONS} take this field.")
+                raise RequestError(field, f"this route does not take it, so use {_OURS}.")
 
     def _n_choices(self, body: Any) -> int:
         """A bad `n` is for the engine to explain."""

@@ -17,9 +17,11 @@ from knowsteer_server.http.paths import (
     KNOWLEDGE,
     PROFILE_ZIP,
     READOUT,
+    RESPONSES,
 )
 from knowsteer_server.http.research.activations import Wanted
 from knowsteer_server.http.research.definitions import NewDirection, NewReadout
+from knowsteer_server.http.responses_api.request import Responses
 
 _SCHEMAS = "#/components/schemas/"
 _RESPONSES = {
@@ -41,7 +43,8 @@ def document(requests: dict[str, type[BaseModel]]) -> Json:
 
 def extended(made: Json, *, research: bool) -> Json:
     schemas, ours = made["components"]["schemas"], _schema(made, Spec)["properties"]
-    for path in (CHAT, COMPLETIONS):
+    _add_post(made, RESPONSES, Responses)
+    for path in (CHAT, COMPLETIONS, RESPONSES):
         body = made["paths"][path]["post"]["requestBody"]["content"]["application/json"]
         schemas[body["schema"]["$ref"].removeprefix(_SCHEMAS)]["properties"] |= ours
     _add_post(made, KNOWLEDGE, Check)

@@ -58,8 +58,8 @@ async def as_server_error(_http: Request, error: Exception) -> Response:
 
 class EventStream(StreamingResponse):
     def __init__(self, first: bytes | str, rest: AsyncGenerator[Any]) -> None:
-        super().__init__(rest, media_type=EVENTS)
         self._first, self._rest = first, rest
+        super().__init__(self._chunks(), media_type=EVENTS)
 
     @classmethod
     async def opened(cls, chunks: AsyncGenerator[Any]) -> Self:
@@ -68,7 +68,6 @@ class EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):
-            self.body_iterator = self._chunks()
             await super().__call__(scope, receive, send)
 
     async def _chunks(self) -> AsyncGenerator[bytes | str]:

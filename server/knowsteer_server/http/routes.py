@@ -20,11 +20,13 @@ from knowsteer_server.generation.request import parse_request
 from knowsteer_server.generation.stream import generate, plan_request
 from knowsteer_server.guard.answer import flagged, held
 from knowsteer_server.guard.prompt import guarded
-from knowsteer_server.http import claims, knowledge, research
+from knowsteer_server.http import claims, knowledge, research, responses_api
 from knowsteer_server.http.latents import LatentSearch
-from knowsteer_server.http.middleware import BODY, Gateway
-from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE
+from knowsteer_server.http.middleware import BODY, RECORD, Gateway
+from knowsteer_server.http.paths import CHAT, CLAIMS, COMPLETIONS, KNOWLEDGE, RESPONSES
+from knowsteer_server.http.record import Record
 from knowsteer_server.http.responses import as_server_error, json_response
+from knowsteer_server.http.tracing import EchoRequestId
 from knowsteer_server.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -35,12 +37,16 @@ class _Routes:
     service: Service
     engine: Engine
 
-    async def complete(self, http: Request, *, chat: bool) -> Response:
+    async def complete(self, http: Request, body: Json | None = None, *, chat: bool) -> Response:
         service = self.service
-        request = parse_request(service, http.scope[BODY], chat=chat)
+        request = parse_request(service, body or http.scope[BODY], chat=chat)
         async with self.engine.render(request, http) as rendered:
             plans = await plan_request(service, request, rendered.prompts)
-            return await rendered.respond([service.metrics.counted(self._run(p)) for p in plans])
+            streams = [service.metrics.counted(self._run(plan)) for plan in plans]
+            if request.guard:
+                record = http.scope[RECORD] = Record(service, request)
+                streams = [*map(record.watched, plans, streams)]
+            return await rendered.respond(streams)
 
     def _run(self, plan: PromptPlan) -> Events:
         request = plan.request
@@ -49,6 +55,10 @@ class _Routes:
         if not request.guards_answer:
             return guarded(plan, self.service)
         return held(plan, self.service) if request.holds else flagged(plan)
+
+    async def responses(self, http: Request) -> Response:
+        chat = partial(self.complete, http, chat=True)
+        return await responses_api.respond(http.scope[BODY], chat)
 
     async def claims(self, http: Request) -> Response:
         return await claims.judge(self.service, self.engine, http, http.scope[BODY])
@@ -80,6 +90,7 @@ def install(app: Starlette, service: Service, engine: Engine) -> None:
     posts: dict[str, Endpoint] = {
         CHAT: partial(routes.complete, chat=True),
         COMPLETIONS: partial(routes.complete, chat=False),
+        RESPONSES: routes.responses,
         KNOWLEDGE: routes.knowledge,
         CLAIMS: routes.claims,
     }
@@ -99,7 +110,7 @@ def install(app: Starlette, service: Service, engine: Engine) -> None:
     logging.getLogger("uvicorn.access").addFilter(_without_query)
     # Innermost, so that CORS and vLLM's other middleware also cover its responses.
     app.user_middleware.append(Middleware(Gateway, service=service))
-    app.middleware_stack = app.build_middleware_stack()
+    app.middleware_stack = EchoRequestId(app.build_middleware_stack())
 
 
 def _without_query(record: logging.LogRecord) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -48,16 +48,21 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     service.metrics.waiting.set_function(loop.n_waiting)
     service.metrics.slots.set_function(loop.slots_in_use)
     loop.on_step = service.metrics.steps.inc
-    app = _own_routes(service, loop)
+    app = _own_routes(service, loop, own.otlp_traces_endpoint)
     engine = EmbeddedEngine(service, model, loop, context, own)
     routes.install(app, service, engine)
     return app
 
 
-def _own_routes(service: Service, loop: StepLoop) -> FastAPI:
+def _own_routes(service: Service, loop: StepLoop, collector: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        yield
+        with ExitStack() as stack:
+            if collector:  # The exporters take a while to import.
+                from knowsteer_server.engines.transformers.traces import exported_to
+
+                stack.enter_context(exported_to(collector))
+            yield
         await asyncio.to_thread(loop.close)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)

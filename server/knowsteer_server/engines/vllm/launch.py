@@ -76,6 +76,8 @@ def _parse_flags(cli_args: Any, name: str, config: ServerConfig, flags: list[str
     parser.set_defaults(config_format="hf", tokenizer_mode="hf", load_format="hf")
     # No image is steered or scored, and no request may make the server fetch one.
     parser.set_defaults(language_model_only=True)
+    # The Responses API always counts the cached tokens, and it takes them from a chat's usage.
+    parser.set_defaults(enable_prompt_tokens_details=True)
     if config.enable_research_api:  # Every layer keeps its stream for this many tokens.
         parser.set_defaults(max_num_batched_tokens=2048)
     if current_platform.is_cpu():
