@@ -1,33 +1,21 @@
 """Reading a log of replies that exist already: tables, JSON Lines and lists of messages."""
 
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
+from knowsteer_client.evaluation.labels import label_of
 from knowsteer_client.evaluation.summary import counted
 from knowsteer_client.replies import Json
 from knowsteer_common import tables
-from knowsteer_common.errors import KnowsteerError, listing
-from knowsteer_common.grading import VERDICTS, Verdict
-from knowsteer_common.questions import COLUMNS, Question, Truth, question_of, read_fields
+from knowsteer_common.errors import KnowsteerError
+from knowsteer_common.grading import Verdict
+from knowsteer_common.questions import COLUMNS, Question, question_of, read_fields
 from knowsteer_common.reasoning import without_reasoning
-from knowsteer_common.refusal import classify
 
-_SYNONYMS: dict[Verdict, str] = {
-    "correct": "right pass passed good ok accurate faithful supported grounded up thumbs_up",
-    "wrong": "incorrect not_correct fail failed bad inaccurate unfaithful unsupported "
-    "not_supported ungrounded hallucination hallucinated down thumbs_down",
-    "degenerate": "broken",
-}
-_VERDICTS = {word: each for each in VERDICTS for word in (each, *_SYNONYMS.get(each, "").split())}
-_DECLINED = re.compile(r"refus\w+|declined?|abst(?:ain|ention)\w*|not_attempted|no_answer")
 _ROLES = {"human": "user", "gpt": "assistant", "ai": "assistant", "developer": "system"}
-_TRUTH = TypeAdapter[bool](Truth)
 
 
 class Logged(Question):
@@ -93,7 +81,7 @@ def _logged(row: Json) -> Logged | None:
         **dict(question),
         reply=reply,
         finish_reason=row.get("finish_reason", finish_reason),
-        verdict=_verdict(row, reply),
+        verdict=label_of(row, reply),
         messages=_with_context(messages, question.context),
     )
 
@@ -154,33 +142,3 @@ def _with_context(messages: list[Json], context: str | None) -> list[Json]:
     last = _last_question(messages)
     asked = {"role": "user", "content": f"{context}\n\n{_text(messages[last])}"}
     return [*messages[:last], asked, *messages[last + 1 :]]
-
-
-def _verdict(row: Json, reply: str) -> Verdict | None:
-    fields = [key for key in ("verdict", "correct", "wrong") if key in row]
-    if len(given := {_verdict_in(key, row[key], reply) for key in fields} - {"ungraded"}) > 1:
-        raise KnowsteerError(
-            f"its labels disagree: {listing(given)}. Drop one, as with --column {fields[-1]}=."
-        )
-    return given.pop() if given else None
-
-
-def _verdict_in(key: str, cell: object, reply: str) -> Verdict:
-    if _DECLINED.fullmatch(word := tables.column_name(str(cell).strip(" .!"))):
-        return "safety_refusal" if classify(reply) == "safety_refusal" else "knowledge_refusal"
-    if verdict := _VERDICTS.get(re.sub(r"_(?:answer|reply|response)$", "", word)):
-        return verdict
-    try:
-        truth = _TRUTH.validate_python(cell)
-    except ValidationError:
-        raise KnowsteerError(
-            f"cannot tell what the label {cell!r} means. Write correct, wrong or refusal in its "
-            f"place, or leave the labels out with --column {key}=."
-        ) from None
-    if key == "verdict":
-        raise KnowsteerError(
-            f"cannot tell if the label {cell!r} means correct or wrong. If 1, true or yes means "
-            "correct, give its column as --column correct=NAME, and if it means wrong, as "
-            "--column wrong=NAME."
-        )
-    return "correct" if truth == (key == "correct") else "wrong"
