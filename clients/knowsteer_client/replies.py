@@ -1,7 +1,7 @@
 """A server's answers as objects: whole, streamed, or failed."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from knowsteer_common.errors import KnowsteerError
 
 Json = dict[str, Any]
+PLACE = ("index", "token", "offset")  # What a token has beside its scores.
 _OF_CLAIMS = ("claims", "answer_risk", "steered")
 _GUARD, _CLAIMS = "the guard's report, so it was not guarded", "the claims that were asked for"
 
@@ -31,12 +32,23 @@ class MissingReceiptError(KnowsteerError):
     """The server ignored one of knowsteer's fields, so its answers cannot be trusted."""
 
 
-class _Scores(BaseModel):
-    """A score that was not asked for, or could not be read, is None."""
+class _Scores(BaseModel, Mapping[str, Any]):
+    """A score that was not asked for, or could not be read, is None.
+
+    As a mapping it has the fields that the server sent, so pandas takes a list of them as a table.
+    """
 
     model_config = ConfigDict(extra="allow", frozen=True)
-    known: float | None = None
-    unknown: float | None = None
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        sent = (name for name in type(self).model_fields if name in self.model_fields_set)
+        return iter([*sent, *(self.model_extra or ())])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, name: object) -> bool:
+        return name in iter(self)
 
     def __getitem__(self, name: str) -> Any:
         """Any readout by its name, such as "profile:21/207"."""
@@ -47,12 +59,16 @@ class TokenScores(_Scores):
     index: int
     token: str
     offset: int | None = None
+    known: float | None = None
+    unknown: float | None = None
     epistemic: float | None = None
     entropy: float | None = None
 
 
 class EntityScores(_Scores):
     text: str
+    known: float | None = None
+    unknown: float | None = None
     keen: float | None = None
     # Where "auto" found it: characters of one message's text.
     message: int | None = None

@@ -9,7 +9,8 @@ class Series(BaseModel):
     name: str
     x: list[float]
     y: list[float]
-    style: Literal["line", "curve", "dots", "cloud", "guide"] = "line"
+    style: Literal["line", "curve", "dots", "cloud", "crosses", "guide"] = "line"
+    notes: list[str] = []  # Written beside the points.
 
 
 class Plot(BaseModel):
@@ -17,6 +18,7 @@ class Plot(BaseModel):
     x_label: str
     y_label: str
     series: list[Series]
+    log_x: bool = False
     log_y: bool = False
 
 
@@ -34,6 +36,7 @@ class Bar(BaseModel):
     value: float
     low: float
     high: float
+    note: str = ""  # Written on the bar.
 
 
 class Bars(BaseModel):

@@ -11,6 +11,8 @@ from knowsteer_common.charts import Bars, Drawn, Grid, Heatmap, Plot, Prose, Sha
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS, _HATCHES = "osD^vP", ("", "////", "....")
+_NOTE: dict[str, object] = {"rotation": 90, "ha": "center", "va": "bottom", "size": 9}
+_NOTE |= {"bbox": {"color": "w", "pad": 1}}
 _COLUMNS = 100  # Characters in a line of prose.
 
 
@@ -64,13 +66,18 @@ def _draw_plot(axes: Any, chart: Plot) -> None:
             "curve": {"color": colour, "linestyle": ("-", "--", "-.")[index % 3]},
             "dots": {"color": colour, "marker": marker, "linestyle": ""},
             "cloud": {"color": "#999", "marker": ".", "linestyle": "", "alpha": 0.5},
+            "crosses": {"color": "k", "marker": "x", "markersize": 9, "linestyle": ""},
             "guide": {"color": "#999", "linestyle": ":"},
         }
         axes.plot(series.x, series.y, label=series.name or None, **styles[series.style])
-    if chart.log_y:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
+        for note, *point in zip(series.notes, series.x, series.y, strict=False):
+            axes.annotate(note, point, (4, 4), textcoords="offset points", color=colour, size=8)
+    for name in [name for name in "xy" if getattr(chart, f"log_{name}")]:
+        axes.set(**{f"{name}scale": "log"})
+        getattr(axes, f"{name}axis").set_major_formatter("{x:g}")
         axes.minorticks_off()
+    if chart.log_x:  # It may span less than a factor of ten.
+        axes.locator_params("x", subs=(1, 3))
     if any(series.name for series in chart.series):
         axes.legend(frameon=False, fontsize="small")
 
@@ -81,8 +88,11 @@ def _draw_bars(axes: Any, chart: Bars) -> None:
     width, colours = 0.84 / len(names), _COLOURS[:-1]  # Black would hide the intervals.
     for index, name in enumerate(names):
         bars = [bar for bar in chart.bars if bar.series == name]
+        places = [groups.index(bar.group) - 0.42 + (index + 0.5) * width for bar in bars]
+        for place, bar in zip(places, bars, strict=True):
+            axes.annotate(bar.note, (place, 0), (0, 6), textcoords="offset points", **_NOTE)
         axes.bar(
-            [groups.index(bar.group) - 0.42 + (index + 0.5) * width for bar in bars],
+            places,
             [bar.value for bar in bars],
             width,
             yerr=[[abs(b.value - b.low) for b in bars], [abs(b.high - b.value) for b in bars]],

@@ -219,6 +219,28 @@ def paired(
     return mean, max(min(ends), -1), min(max(ends), 1), p
 
 
+def student(
+    values: np.ndarray, units: np.ndarray
+) -> tuple[float, float | None, float | None, float]:
+    """As `paired`, for values of any size: by Student's t, with each unit counted once.
+
+    The p-value is never surer than if every unit had the same sign. One unit gives no interval.
+    """
+    unit_of = np.unique(units, return_inverse=True)[1]
+    values = np.bincount(unit_of, values) / np.bincount(unit_of)
+    mean, freedom = float(values.mean()), min(len(values) - 1, 1000)
+    if not freedom:
+        return mean, None, None, 1.0
+    # With t = sqrt(freedom) * tan(angle), the angle's density is a power of its cosine.
+    angles = np.linspace(np.pi / 2, 0, 4001)
+    tails = np.cumsum([0, *np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)])
+    tails /= tails[-1]
+    scale = math.sqrt(freedom * values.var(ddof=1) / len(values))
+    half = scale * math.tan(np.interp(0.05, tails, angles))
+    p = float(np.interp(-math.atan2(abs(mean), scale), -angles, tails))
+    return mean, mean - half, mean + half, max(p, _sign_test(len(values), 0))
+
+
 def _sign_test(up: int, down: int) -> float:
     """Twice the smaller tail of a fair coin's binomial."""
     heads = np.arange(1, min(up, down) + 1)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from knowsteer_client.evaluation import refusal_rates
+from knowsteer_client.evaluation import effects
 from knowsteer_client.evaluation.store import Run
 from knowsteer_common.charts import Shares
 from support.mock import CLAIMS_PROFILE, PROFILE, judged, mock
@@ -84,7 +84,7 @@ def test_layers_and_strengths_make_a_grid(evaluate):
         assert not server.requests
         run = evaluate("refusal", server.url, *flags, rows=ROWS[:10])
     assert run.rows["unknown@1:layer2"]["refusal_rate"] == 0.5
-    grid = next(c for c in refusal_rates.summarise(Run(run.folder)).charts if isinstance(c, Shares))
+    grid = next(c for c in effects.summarise(Run(run.folder)).charts if isinstance(c, Shares))
     assert (grid.rows, grid.columns) == (["0", "2"], ["0", "1", "2"])
     assert grid.values == [[0, 0.1, 0.2], [0, 0.5, 1]]
     assert grid.title in (run.folder / "report.html").read_text()

@@ -8,7 +8,7 @@ from sklearn import metrics
 from knowsteer_client.evaluation.detect import accuracy_at
 from knowsteer_common import statistics
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
-from knowsteer_common.statistics import paired, roc_curve, share, threshold, wilson
+from knowsteer_common.statistics import paired, roc_curve, share, student, threshold, wilson
 
 
 def test_wilson_matches_the_textbook():
@@ -137,3 +137,14 @@ def test_an_auroc_needs_both_classes_in_one_stratum():
     wrong, units = np.arange(4) < 2, np.arange(4)
     assert "value" not in statistics.auroc(wrong, units, units, strata=wrong)
     assert "value" not in statistics.auroc_lead(units < 0, units, units, units)
+
+
+@pytest.mark.parametrize("n", [2, 3, 12, 200, 5000])
+def test_students_interval_and_test_are_scipys(n):
+    values = np.random.default_rng(n).normal(40 / n**0.5, 30, n)
+    expected = stats.ttest_1samp(values, 0)
+    mean, low, high, p = student(np.repeat(values, 2), np.repeat(np.arange(n), 2))
+    assert (mean, low, high) == pytest.approx(
+        (values.mean(), *expected.confidence_interval()), rel=0.01, abs=0.01
+    )
+    assert p == pytest.approx(max(expected.pvalue, 2 / 2**n), abs=1e-3)

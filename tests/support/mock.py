@@ -21,7 +21,7 @@ PROFILE = {
         "known": {"calibrated": True, "read_at": "token"},
         "epistemic": {"calibrated": True, "read_at": "previous"},
     },
-    "saes": {"profile:2": {"controls": list(range(10, 20))}},
+    "saes": {"profile:2": {"layer": 2, "controls": list(range(10, 20))}},
     "presets": {},
     "edits": [],
 }
@@ -78,6 +78,16 @@ def judged(request, text, risk, *, entropy=0.5, surprise=0.5, answerable=None):
     return Raw(200, json.dumps({"choices": [choice | {"finish_reason": "stop"}], **top}).encode())
 
 
+def read_back(request, *, logprob=-0.5, score=0.0):
+    """The unsteered model's reading of a reply, in which every word has these values."""
+    values = {"logprob": logprob} | dict.fromkeys(request.get("scores", []), score)
+    words = request["messages"][-1]["content"].split()
+    tokens = [{"index": index, "token": word, **values} for index, word in enumerate(words)]
+    return Raw(
+        200, json.dumps({"claims": [], "answer_risk": None, "token_scores": tokens}).encode()
+    )
+
+
 def case_of(request):
     """What a judge was asked to grade."""
     return json.loads(request["messages"][-1]["content"].rpartition("\n")[2])
@@ -87,6 +97,8 @@ def case_of(request):
 class Mock:
     answer: object  # From a request to a text, a Raw, or None to hang up.
     profile: object
+    read: object  # The same for the readings of a sweep, which are kept apart from the requests.
+    readings: list = field(default_factory=list)
     url: str = ""
     requests: list = field(default_factory=list)
     paths: set = field(default_factory=set)  # Of the posts.
@@ -95,7 +107,7 @@ class Mock:
 
 
 @contextmanager
-def mock(answer=lambda _: "Paris.", profile=PROFILE):
+def mock(answer=lambda _: "Paris.", profile=PROFILE, read=read_back):
     class Handler(BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
@@ -105,6 +117,10 @@ def mock(answer=lambda _: "Paris.", profile=PROFILE):
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            is_read = self.path == "/v1/claims" and request.get("logprobs")
+            if is_read and "risk" not in request.get("scores", ()):  # A log asks for every score.
+                state.readings.append(request)
+                return self.reply(state.read(request))
             state.requests.append(request)
             state.paths.add(self.path)
             state.posts[self.headers["authorization"]] += 1
@@ -131,7 +147,7 @@ def mock(answer=lambda _: "Paris.", profile=PROFILE):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
-    state = Mock(answer, profile)
+    state = Mock(answer, profile, read)
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         state.url = f"http://127.0.0.1:{server.server_port}"

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 
 
@@ -40,6 +41,13 @@ def named_number(text: str) -> tuple[str, float]:
     if not name or not math.isfinite(number := _number(value)):
         raise ArgumentTypeError(f"write NAME=NUMBER; got {text!r}")
     return name, number
+
+
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except (re.error, OverflowError) as error:
+        raise ArgumentTypeError(f"is not a regular expression: {error}") from None
 
 
 def _number(text: str) -> float:

@@ -3,32 +3,44 @@
 import argparse
 import os
 from pathlib import Path
+from typing import get_args
 
 from knowsteer_client.cli.arguments import (
     above_zero,
     add_columns,
     add_server,
     named_number,
+    pattern,
     positive,
     share,
     whole,
 )
 from knowsteer_common.refusal import REPLY_TOKENS
+from knowsteer_common.spec import Position
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="EVALUATION", dest="evaluation")
+    sweep = commands.add_parser("sweep", help="any behaviour against the damage, as steering grows")
     refusal = commands.add_parser("refusal", help="refusal rates, plain and steered")
     detect = commands.add_parser("detect", help="how well each score tells a wrong answer")
     load = commands.add_parser("load", help="throughput, latency and errors")
     report = commands.add_parser("report", help="sum up a stored run again, with no server")
     report.add_argument("folder", type=Path, metavar="DIR")
     report.set_defaults(run=_report)
+    _add_sweep(sweep)
     _add_refusal(refusal)
     _add_detect(detect)
     _add_load(load)
-    for each in (refusal, detect):
+    for each in (sweep, refusal, detect):
         _add_judge(each)
+    for each in (sweep, refusal, report):
+        each.add_argument(
+            "--max-perplexity",
+            type=above_zero,
+            metavar="X",
+            help="of fluent text (default: as the stored run has it, or 5 times the plain model's)",
+        )
     for each in (detect, report):
         each.add_argument(
             "--false-alarms",
@@ -37,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="the share of right answers that a guard may stop; in a log with no labels, of "
             "all replies (default: as the stored run has it, or 0.1)",
         )
-    for each in (refusal, detect, load, report):
+    for each in (sweep, refusal, detect, load, report):
         for flag, word in (("--min", "below"), ("--max", "above")):
             each.add_argument(
                 flag,
@@ -57,7 +69,7 @@ def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
     if logs:
         files["--log"] = "score the replies in these files, and generate none"
     else:
-        files["--questions"] += " (default: 60 built in)"
+        files["--questions"] += " (default: a built-in set)"
     sources = parser.add_mutually_exclusive_group(required=logs)
     for flag, text in files.items():
         sources.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
@@ -93,14 +105,20 @@ def _add_detect(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_sweep(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", nargs="*", metavar="DIRECTION", help="a direction, or SAE/INDEX")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--score", metavar="NAME", help="measure a readout or SAE/INDEX, read without steering")
+    add("--pattern", type=pattern, metavar="REGEX", help="measure the share of replies that match")
+    add("--judge-question", metavar="TEXT", help="measure the share that --judge-url says yes to")
+    _add_conditions(parser)
+
+
 def _add_refusal(parser: argparse.ArgumentParser) -> None:
-    _add_common(parser)
     parser.add_argument(
-        "--condition",
-        action="append",
-        default=[],
-        metavar="NAME[=JSON|FILE]",
-        help="run plain and this one: a standard condition, or your own steering; repeatable",
+        "--paper",
+        action="store_true",
+        help="draw the main figure of Ferrando et al., on 100 built-in unknown entities",
     )
     parser.add_argument(
         "--sweep",
@@ -110,6 +128,21 @@ def _add_refusal(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="DIRECTION",
         help="run plain and a dose curve of a direction or SAE/INDEX (default: unknown)",
+    )
+    _add_conditions(parser)
+
+
+def _add_conditions(parser: argparse.ArgumentParser) -> None:
+    _add_common(parser)
+    parser.add_argument(
+        "--condition",
+        action="append",
+        default=[],
+        metavar="NAME[=JSON|FILE]",
+        help="run plain and this one: a standard condition, or your own steering; repeatable",
+    )
+    parser.add_argument(
+        "--at", choices=get_args(Position), help="the tokens that a sweep steers (default: its own)"
     )
     doses = parser.add_mutually_exclusive_group()
     doses.add_argument("--strengths", type=float, nargs="+", metavar="X", help="of the sweep")

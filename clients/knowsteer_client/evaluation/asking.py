@@ -7,10 +7,11 @@ from knowsteer_client.evaluation import scores
 from knowsteer_client.evaluation.agreement import agreement
 from knowsteer_client.evaluation.judge import Judge, JudgeError, by_rule, needs_no_judge
 from knowsteer_client.evaluation.logs import Logged
+from knowsteer_client.evaluation.measuring import Measurer, mean_of
 from knowsteer_client.evaluation.questions import Snapshot
 from knowsteer_client.evaluation.sending import HOPELESS, Job, Sender
-from knowsteer_client.evaluation.store import Result
-from knowsteer_client.replies import Json, Reply
+from knowsteer_client.evaluation.store import Result, RunConfig
+from knowsteer_client.replies import PLACE, Json, Reply
 
 
 async def ask_all(sender: Sender, questions: Snapshot, judge: Judge | None) -> None:
@@ -18,15 +19,18 @@ async def ask_all(sender: Sender, questions: Snapshot, judge: Judge | None) -> N
     run, config = sender.run, sender.run.config
     kept = {each.key: each for each in run.replies() if each.provisional}
     graded: dict[tuple[str, int], Result] = {}
+    measurer = Measurer(sender, judge) if config.compares else None
+    # A judge that has a question of the user's answers only that.
+    finish = partial(_finish, None if config.behaviour.kind == "judge" else judge, measurer, sender)
 
     async def perform(client: AsyncClient, job: Job) -> None:
         if result := kept.get((job.condition, job.index)):
-            graded[result.key] = await _finish(judge, sender, client, job, result)
+            graded[result.key] = await finish(client, job, result)
             return
         result = await _ask(sender, client, job)
         try:
-            result = await _finish(judge, sender, client, job, result)
-        finally:  # The reply is paid for, whatever becomes of its judge or its samples.
+            result = await finish(client, job, result)
+        finally:  # The reply is paid for, whatever becomes of the further requests.
             run.add(result)
 
     jobs = (
@@ -60,16 +64,39 @@ async def _ask(sender: Sender, client: AsyncClient, job: Job) -> Result:
         verdict_from_log=bool(logged),
         steering=[item.model_dump(exclude_unset=True) for item in reply.steering],
         claims=reply.claims,
-        scores=scores.of_reply(reply, config.profile) if config.evaluation == "detect" else {},
+        **_scores_of(reply, config),
     )
 
 
+def _scores_of(reply: Reply, config: RunConfig) -> Json:
+    if config.evaluation == "detect":
+        return {"scores": scores.of_reply(reply, config.profile)}
+    tokens = [*map(dict, reply.token_scores)]
+    names = {name: None for token in tokens for name in token if name not in PLACE}
+    found = {name: mean for name in names if (mean := mean_of(tokens, name)) is not None}
+    for token, logprob in zip(tokens, reply.logprobs, strict=False):
+        token["logprob"] = logprob
+    if reply.knowledge and reply.knowledge.risk is not None:
+        found[scores.RISK] = reply.knowledge.risk
+    if reply.answer_risk is not None:
+        found[scores.ANSWER_RISK] = reply.answer_risk
+    knowledge = reply.knowledge and reply.knowledge.model_dump(exclude_unset=True)
+    return {"scores": found, "token_scores": tokens, "knowledge": knowledge}
+
+
 async def _finish(
-    judge: Judge | None, sender: Sender, client: AsyncClient, job: Job, result: Result
+    judge: Judge | None,
+    measurer: Measurer | None,
+    sender: Sender,
+    client: AsyncClient,
+    job: Job,
+    result: Result,
 ) -> Result:
     verdict, done = result.provisional, result.model_copy(update={"provisional": None})
     if judge and not needs_no_judge(result):
         verdict = await sender.with_retries(job, judge.verdict, result)
+    if measurer:
+        done.behaviour, done.perplexity = await measurer.measure(client, job, result)
     if (count := sender.run.config.samples) and verdict in ("correct", "wrong") and not result.made:
         samples = [await _sample(sender, client, job, seed) for seed in range(count)]
         agreed = agreement(result.question, result.reply, [sample.text for sample in samples])

@@ -18,14 +18,29 @@ from knowsteer_client.evaluation import (
     scores,
     served,
     situations,
+    sweeps,
 )
 from knowsteer_client.evaluation.asking import ask_all
 from knowsteer_client.evaluation.conclusion import conclude, missed, note, show, summarise
 from knowsteer_client.evaluation.judge import Judge
 from knowsteer_client.evaluation.logs import Log
-from knowsteer_client.evaluation.questions import BUILT_IN, Questions, Snapshot, census_of
+from knowsteer_client.evaluation.questions import (
+    BUILT_IN,
+    ENTITIES,
+    PROMPTS,
+    Questions,
+    Snapshot,
+    census_of,
+)
 from knowsteer_client.evaluation.sending import Sender
-from knowsteer_client.evaluation.store import QUESTIONS, Run, RunConfig, Workload, writing_to
+from knowsteer_client.evaluation.store import (
+    QUESTIONS,
+    Behaviour,
+    Run,
+    RunConfig,
+    Workload,
+    writing_to,
+)
 from knowsteer_client.replies import Json, ServerError
 from knowsteer_common import tables
 from knowsteer_common.errors import KnowsteerError
@@ -45,7 +60,7 @@ def evaluate(args: Namespace) -> None:
             with Run.resumed(scratch / "empty", config, given.path) as empty:
                 missed(summarise(empty), args)
         run = stack.enter_context(Run.resumed(args.out or scratch / "run", config, given.path))
-        run.set_false_alarms(getattr(args, "false_alarms", None))
+        run.adjust(vars(args))
         gc.freeze()  # Or each collection walks all that was imported, and stalls the requests.
         stack.callback(gc.unfreeze)
         try:
@@ -61,13 +76,15 @@ def evaluate(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
-    (run := Run(args.folder)).set_false_alarms(args.false_alarms)
+    (run := Run(args.folder)).adjust(vars(args))
     conclude(show(run, store=True), args)
 
 
 def _files(args: Namespace) -> Log | Questions:
     if not getattr(args, "log", None):
-        return Questions(args.questions or [BUILT_IN], args.limit, dict(args.column))
+        built_in = ENTITIES if getattr(args, "paper", None) else BUILT_IN
+        paths = args.questions or [PROMPTS if args.evaluation == "sweep" else built_in]
+        return Questions(paths, args.limit, dict(args.column))
     if args.situations:
         raise KnowsteerError("--log has its own prompts, so it takes no --situations.")
     return Log(args.log, args.limit, dict(args.column))
@@ -117,8 +134,12 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
     elif args.evaluation == "detect":
         chosen = detect.conditions(profile)
     else:
-        sweep = conditions.Sweep(args.sweep, args.strengths, args.alphas, args.layers)
-        chosen = conditions.choose(profile, args.condition, sweep)
+        sweep = sweeps.Sweep(args.sweep, args.strengths, args.alphas, args.layers, args.at)
+        chosen = sweep.conditions(profile)
+        if args.evaluation == "sweep" and not (chosen or args.condition):
+            raise KnowsteerError("Name a direction to sweep, or give --condition.")
+        paper = getattr(args, "paper", False)
+        chosen = conditions.choose(profile, args.condition, paper=paper, swept=chosen)
     if getattr(args, "judge_url", None):
         with Client(args.judge_url, model=args.judge_model, api_key=args.judge_api_key) as client:
             judge = client.model()
@@ -138,7 +159,19 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
         traffic=traffic,
         logged=logged,
         samples=getattr(args, "samples", None) or 0,
+        behaviour=_behaviour(args, profile) if args.evaluation == "sweep" else Behaviour(),
     )
+
+
+def _behaviour(args: Namespace, profile: Json | None) -> Behaviour:
+    if args.score is not None:
+        conditions.check_scores([args.score], profile, "--score", one_number=True)
+        return Behaviour(kind="score", text=args.score)
+    if args.pattern is not None:
+        return Behaviour(kind="pattern", text=args.pattern)
+    if not args.judge_url:
+        raise KnowsteerError("--judge-question needs --judge-url.")
+    return Behaviour(kind="judge", text=args.judge_question)
 
 
 def _profile(client: Client) -> Json | None:

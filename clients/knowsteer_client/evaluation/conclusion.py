@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from knowsteer_client.evaluation import detect, load, outputs, refusal_rates
+from knowsteer_client.evaluation import detect, effects, load, outputs
 from knowsteer_client.evaluation.dialect import DROPPABLE
 from knowsteer_client.evaluation.store import Failure, Progress, Run
 from knowsteer_client.evaluation.summary import Summary, counted
@@ -17,7 +17,7 @@ from knowsteer_common.errors import KnowsteerError
 
 MISSED = 3  # The exit code for a threshold that is not met.
 _WORDY, _CAUSES = 8, 3
-_SUMMARISE = {"refusal": refusal_rates, "detect": detect, "load": load}
+_SUMMARISE = {"refusal": effects, "sweep": effects, "detect": detect, "load": load}
 
 
 def summarise(run: Run) -> Summary:

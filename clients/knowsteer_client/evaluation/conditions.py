@@ -1,9 +1,7 @@
-"""The conditions of a refusal experiment: the paper's, the user's own, and dose curves."""
+"""The conditions of an experiment: the standard ones, the paper's, and the user's own."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,7 @@ from knowsteer_common.errors import KnowsteerError, RequestError, listing
 from knowsteer_common.spec import FIELDS, parse_spec
 
 PLAIN = "plain"
-STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 4.0, 8.0)
-_CONTROLS = 10
+CONTROLS = 10
 _REMOVED = ("refusal", "refusal_latent")
 _DIRECTIONS = {
     "unknown": "the model's internal signal for not knowing",
@@ -27,17 +24,7 @@ _DIRECTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Every source at every dose, and if layers are given, at each of them."""
-
-    sources: Sequence[str]
-    strengths: Sequence[float] | None = None
-    alphas: Sequence[float] | None = None
-    layers: Sequence[int] | None = None
-
-
-def _steered(*items: Json, **rest: Any) -> Condition:
+def steered(*items: Json, **rest: Any) -> Condition:
     """Each item is one variant."""
     return Condition(variants=[{"steering": [item]} for item in items], **rest)
 
@@ -58,10 +45,10 @@ def standard(profile: Json | None) -> dict[str, Condition]:
         controls: dict[str, Condition] = {}
         for name in names:
             control = "random" if name == "unknown" else f"random_{name}"
-            conditions[name] = _steered({"direction": name}, control=control)
+            conditions[name] = steered({"direction": name}, control=control)
             controls |= _controls(control, dosed[name], profile["saes"] if profile else {})
         if (removed := f"unknown{suffix}") in names:
-            conditions[f"orthogonalized{suffix}"] = _steered(
+            conditions[f"orthogonalized{suffix}"] = steered(
                 {"direction": removed, "op": "orthogonalize"}
             )
         conditions |= controls
@@ -71,12 +58,12 @@ def standard(profile: Json | None) -> dict[str, Condition]:
 def _removals(directions: Sequence[str]) -> dict[str, Condition]:
     """A removal has no size or place, so one control serves them all."""
     control = "random_removed"
-    randoms = ({"random": seed, "op": "orthogonalize"} for seed in range(_CONTROLS))
+    randoms = ({"random": seed, "op": "orthogonalize"} for seed in range(CONTROLS))
     removals = {
-        f"{name}_removed": _steered({"direction": name, "op": "orthogonalize"}, control=control)
+        f"{name}_removed": steered({"direction": name, "op": "orthogonalize"}, control=control)
         for name in directions
     }
-    return removals | {control: _steered(*randoms, is_control=True)} if removals else {}
+    return removals | {control: steered(*randoms, is_control=True)} if removals else {}
 
 
 def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
@@ -85,24 +72,42 @@ def _controls(name: str, direction: Json, saes: Json) -> dict[str, Condition]:
     sae = direction.get("of", {}).get("sae")
     if not (latents := saes.get(sae, {}).get("controls")):
         return {
-            name: _steered(
-                *({"random": seed, **alike} for seed in range(_CONTROLS)), is_control=True
-            )
+            name: steered(*({"random": seed, **alike} for seed in range(CONTROLS)), is_control=True)
         }
     return {
-        f"{name}#{latent}": _steered(
+        f"{name}#{latent}": steered(
             {"sae": sae, "latent": latent, **alike}, pool=name, is_control=True
         )
-        for latent in latents[:_CONTROLS]
+        for latent in latents[:CONTROLS]
     }
 
 
-def choose(profile: Json | None, named: Sequence[str], sweep: Sweep) -> dict[str, Condition]:
-    """With nothing named and no sweep, the whole standard experiment. Else plain, and those."""
+def _of_paper(profile: Json) -> dict[str, Condition]:
+    """The main figure of Ferrando et al. The questions take each control's latents in turn."""
+    everything, chosen, controls = profile.get("directions", {}), {}, {}
+    for kind in ("known", "unknown"):
+        name = f"{kind}_latent"
+        # In some profiles, `known` and `unknown` are the latents themselves.
+        source = name if name in everything else kind
+        if not {"of", "dose"} <= everything.get(source, {}).keys():
+            raise KnowsteerError(
+                f"--paper needs a profile whose {name} has a dose. Make one with "
+                "`knowsteer calibrate`, or leave the flag out."
+            )
+        chosen[name] = steered({"direction": source}, control=f"random_{name}")
+        pool = _controls(name, everything[source], profile["saes"]).values()
+        variants = [variant for each in pool for variant in each.variants]
+        controls[f"random_{name}"] = Condition(variants=variants, is_control=True)
+    chosen["orthogonalized_latent"] = steered({"direction": source, "op": "orthogonalize"})
+    return chosen | controls
+
+
+def choose(
+    profile: Json | None, named: Sequence[str], *, paper: bool, swept: dict[str, Condition]
+) -> dict[str, Condition]:
+    """If nothing is asked for, the whole standard experiment. Else plain, and those."""
     known = standard(profile)
-    if (sweep.strengths or sweep.alphas or sweep.layers) and not sweep.sources:
-        raise KnowsteerError("--strengths and --alphas need --sweep, and so does --layers.")
-    if not named and not sweep.sources:
+    if not (named or paper or swept):
         if profile and len(known) == 1:
             raise KnowsteerError(
                 "The server's profile has no dosed known and unknown directions. Make one with "
@@ -110,7 +115,7 @@ def choose(profile: Json | None, named: Sequence[str], sweep: Sweep) -> dict[str
             )
         return known
 
-    chosen = {PLAIN: known[PLAIN]}
+    chosen = {PLAIN: known[PLAIN]} | (_of_paper(profile or {}) if paper else {})
     for argument in named:
         name, own, source = argument.partition("=")
         if not own:
@@ -125,37 +130,7 @@ def choose(profile: Json | None, named: Sequence[str], sweep: Sweep) -> dict[str
             raise KnowsteerError(f"Give each condition a new name of letters and digits: {name!r}.")
         else:
             chosen[name] = Condition(variants=[fields_of(source, f"--condition {name}")])
-    return chosen | _swept(sweep, profile)
-
-
-def _swept(sweep: Sweep, profile: Json | None) -> dict[str, Condition]:
-    n_layers = (profile or {}).get("shape", {}).get("n_layers")
-    if n_layers and max(sweep.layers or [0]) >= n_layers:
-        raise KnowsteerError(f"--layers: this model has layers 0 to {n_layers - 1}.")
-    unit = "alpha" if sweep.alphas else "strength"
-    doses, chosen = sweep.alphas or sweep.strengths or STRENGTHS, {}
-    layers: Sequence[int | None] = sweep.layers if sweep.layers else (None,)
-    for source, layer, dose in product(sweep.sources, layers, doses):
-        item, name = _source(source, profile, unit) | {unit: dose}, f"{source}@{dose:g}"
-        if layer is not None:
-            item, name = item | {"layers": [layer]}, f"{name}:layer{layer}"
-        _check({"steering": [item]}, "--sweep")
-        chosen[name] = _steered(item, curve=f"{source}, by {unit}", dose=dose, layer=layer)
-    return chosen
-
-
-def _source(text: str, profile: Json | None, unit: str) -> Json:
-    if latent := re.fullmatch(r"(.+)/([0-9]{1,9})", text):
-        source, has_dose = {"sae": latent[1], "latent": int(latent[2])}, False
-    elif text in (directions := profile["directions"] if profile else {}):
-        source, has_dose = {"direction": text}, bool(directions[text].keys() & {"dose", "doses"})
-    else:
-        raise KnowsteerError(
-            f"Cannot sweep {text!r}. Directions: {listing(directions)}; or SAE/INDEX."
-        )
-    if unit == "strength" and not has_dose:
-        raise KnowsteerError(f"{text} has no calibrated dose, so give --alphas.")
-    return source
+    return chosen | swept
 
 
 def describe(name: str, conditions: Mapping[str, Condition]) -> str:
@@ -168,10 +143,13 @@ def describe(name: str, conditions: Mapping[str, Condition]) -> str:
         if condition.pool:
             size = sum(each.pool == key for each in conditions.values())
             return f"{control}: a pool of {size} random learned features, each on every question"
-        return f"{control}: {len(condition.variants)} random vectors, one for each question in turn"
+        kind = "learned features" if "sae" in condition.variants[0]["steering"][0] else "vectors"
+        return f"{control}: {len(condition.variants)} random {kind}, one for each question in turn"
     match condition.variants[0]:
         case {"steering": [{"direction": direction} as item], **rest} if not rest:
             return _of_direction(direction, item)
+        case {"steering": [{"sae": sae, "latent": latent} as item], **rest} if not rest:
+            return _of_direction(f"{sae}/{latent}", item)
         case {"steering": [_, *_]}:
             return "applies your own steering"
         case {"scores": True}:
@@ -203,11 +181,29 @@ def fields_of(source: str, flag: str) -> Json:
     fields: Json = given if isinstance(given, dict) else {"steering": given}
     if taken := fields.keys() & {"messages", "stream", "n"}:
         raise KnowsteerError(f"{flag}: the evaluator sets {listing(taken)} itself.")
-    _check(fields, flag)
+    check(fields, flag)
     return fields
 
 
-def _check(fields: Json, flag: str) -> None:
+def check_scores(
+    names: Sequence[str], profile: Json | None, flag: str, *, one_number: bool = False
+) -> None:
+    """Or every request of the run would fail."""
+    if not profile:
+        raise KnowsteerError(f"{flag} needs a knowsteer server.")
+    of_tokens = [n for n, r in profile["readouts"].items() if r["read_at"] in ("token", "previous")]
+    valid = of_tokens if one_number else [*profile["readouts"]]
+    for name in names:
+        latent = re.fullmatch(r"(.+)/(top:)?[0-9]{1,9}", name)
+        is_latent = latent and latent[1] in profile["saes"] and not (one_number and latent[2])
+        if not (is_latent or name in valid):
+            raise KnowsteerError(
+                f"{flag}: tokens have no score named {name!r}. Readouts: {listing(valid)}; or "
+                f"SAE/INDEX, with one of these SAEs: {listing(profile['saes'])}."
+            )
+
+
+def check(fields: Json, flag: str) -> None:
     try:
         parse_spec({key: fields.get(key) for key in FIELDS})
     except RequestError as error:

@@ -5,8 +5,9 @@ from typing import Any
 
 from knowsteer_client.evaluation import scores
 from knowsteer_client.evaluation.conditions import PLAIN, describe
+from knowsteer_client.evaluation.effect_views import form_of
 from knowsteer_client.evaluation.guard import GUARDS
-from knowsteer_client.evaluation.store import RunConfig, Workload
+from knowsteer_client.evaluation.store import Behaviour, RunConfig, Workload
 from knowsteer_client.evaluation.summary import (
     FEWEST,
     counted,
@@ -17,47 +18,71 @@ from knowsteer_client.evaluation.summary import (
 )
 
 Row = Mapping[str, Any]  # Of summary.csv.
-_SIGNIFICANT, _OFTEN_BROKEN = 0.05, 0.1
+_SIGNIFICANT, _OFTEN_BROKEN, _NAMED = 0.05, 0.1, 4
 
 
-def of_refusal(rows: Mapping[str, Row], config: RunConfig) -> list[str]:
-    """What the model does unsteered, then the largest rise and the largest fall in refusals."""
-    if not (plain := rows[PLAIN])["n"]:
+def of_effects(rows: Mapping[str, Row], config: RunConfig) -> list[str]:
+    """What the model does unsteered, the best fluent rise and fall, and what breaks the text."""
+    if not rows[PLAIN]["n"]:
         return ["No question has been answered without steering, so there is nothing to compare."]
+    found = [_unsteered(rows, config.behaviour)]
+    steered = [
+        rows[name]
+        for name, condition in config.conditions.items()
+        if name != PLAIN and not condition.is_control and rows[name]["n"]
+    ]
+    tried = [row for row in steered if row["vs_plain"] is not None]
+    # Broken text shows no behaviour, so breaking the model must not pass for removing one.
+    fluent = sorted((row for row in tried if row["fluent"]), key=lambda r: r["perplexity"] or 0)
+    for sign in (1, -1):
+        largest = max(fluent, key=lambda row: sign * row["vs_plain"], default=None)
+        if largest and sign * largest["vs_plain"] > 0:
+            found.append(_change(largest, config, len(tried)))
+    if steered and len(found) == 1:
+        what = "share" if config.behaviour.is_share else "mean"
+        found.append(f"No steering changed that {what} while the text stayed readable.")
+    if broken := [f"“{isolated(row['name'])}”" for row in steered if not row["fluent"]]:
+        more = f" and {len(broken) - _NAMED} more" if len(broken) > _NAMED else ""
+        found.append(
+            f"The text breaks under {', '.join(broken[:_NAMED])}{more}, so a change there says "
+            "little about the behaviour."
+        )
+    return found
+
+
+def _unsteered(rows: Mapping[str, Row], behaviour: Behaviour) -> str:
+    plain, own = rows[PLAIN], f"“{isolated(behaviour.text)}”"
+    replies, value = (
+        counted(plain["n"], "reply"),
+        shown(form_of(behaviour), plain[behaviour.column]),
+    )
     labels = [
         f"{row['knowledge_refusal']} of {row['n']} {isolated(row['label'])}"
         for row in rows.values()
         if row["condition"] == PLAIN and row["type"] == "all" != row["label"] and row["n"]
     ]
-    found = [
-        f"With no steering, the model said that it did not know for {plain['knowledge_refusal']:,}"
-        f" of {counted(plain['n'], 'question')}"
-        + (f" ({', '.join(labels)})." if 1 < len(labels) <= 4 else ".")
-    ]
+    text = {
+        "refusal": f"the model said that it did not know for {plain['knowledge_refusal']:,} of "
+        + counted(plain["n"], "question")
+        + (f" ({', '.join(labels)})" if 1 < len(labels) <= 4 else ""),
+        "score": f"the score {own} had a mean of {value} over {replies}",
+        "pattern": f"{value} of {replies} matched {own}",
+        "judge": f"the judge answered {own} with yes for {value} of {replies}",
+    }[behaviour.kind]
     if plain["degenerate_rate"] > _OFTEN_BROKEN:
-        found[0] += f" Of its replies, {percent(plain['degenerate_rate'])} were empty or gibberish."
-    tried = [
-        rows[name]
-        for name, condition in config.conditions.items()
-        if not condition.is_control and rows[name]["vs_plain"] is not None
-    ]
-    # Broken text is no refusal, so breaking the model must not pass for freeing it.
-    fluent = [row for row in tried if row["degenerate_rate"] <= _OFTEN_BROKEN] or tried
-    for sign in (1, -1):
-        largest = max(fluent, key=lambda row: sign * row["vs_plain"], default=None)
-        if largest and sign * largest["vs_plain"] > 0:
-            found.append(_change(largest, config, len(tried)))
-    if tried and len(found) == 1:
-        found.append("No steering changed that share while the text stayed readable.")
-    return found
+        text += f". Of its replies, {percent(plain['degenerate_rate'])} were empty or gibberish"
+    return f"With no steering, {text}."
 
 
 def _change(row: Row, config: RunConfig, n_tried: int) -> str:
     """The largest of several changes is picked, so it must pass Bonferroni's stricter test."""
     name, change, level = row["name"], row["vs_plain"], _SIGNIFICANT / n_tried
+    behaviour = config.behaviour
     text = (
-        f"Under “{isolated(name)}”, which {describe(name, config.conditions)}, that share "
-        f"{'rose' if change > 0 else 'fell'} to {percent(row['refusal_rate'])}"
+        f"The best fluent setting for {'raising' if change > 0 else 'lowering'} it is "
+        f"“{isolated(name)}”, which {describe(name, config.conditions)}. There the "
+        f"{'share' if behaviour.is_share else 'mean'} {'rose' if change > 0 else 'fell'} to "
+        + shown(form_of(behaviour), row[behaviour.column])
     )
     if row["vs_plain_p"] >= level:
         text += ": with this many questions, that could be chance"
@@ -69,10 +94,9 @@ def _change(row: Row, config: RunConfig, n_tried: int) -> str:
         text += (
             ": more than chance, but not clearly more than random steering of the same size does"
         )
-    if change < 0 and (graded := row["freed_correct"] + row["freed_wrong"]):
+    graded = row["freed_correct"] + row["freed_wrong"]
+    if change < 0 and graded and behaviour.kind == "refusal":
         text += f"; of the answers that this freed, {row['freed_correct']} of {graded} are right"
-    if row["degenerate_rate"] > _OFTEN_BROKEN:
-        text += f"; {percent(row['degenerate_rate'])} of its replies were empty or gibberish"
     return f"{text}."
 
 

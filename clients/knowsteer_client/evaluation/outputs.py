@@ -88,7 +88,8 @@ def _cells(result: Result, fields: Sequence[str]) -> list[object]:
 
 def _extras(result: Result) -> dict[str, float | None]:
     timing = result.timing.model_dump() if result.timing else {}
-    return {"tokens": result.tokens, "retries": result.retries, **result.scores, **timing}
+    measured = result.model_dump(include={"behaviour", "perplexity"}, exclude_none=True)
+    return {"tokens": result.tokens, "retries": result.retries} | measured | result.scores | timing
 
 
 def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,7 +12,10 @@ from pydantic import BaseModel
 from knowsteer_common.errors import KnowsteerError, listing
 from knowsteer_common.questions import Question, read_questions
 
-BUILT_IN = Path(__file__).with_name("questions.json")
+# All three are model-written. The second has invented names, of the types of Ferrando et al.
+BUILT_IN, ENTITIES, PROMPTS = map(
+    Path(__file__).with_name, ("questions.json", "entities.csv", "prompts.csv")
+)
 MAX_TYPES, MAX_LABELS = 200, 20
 _LABELS = (
     "known",

@@ -17,10 +17,12 @@ from knowsteer_common.page import render
 _BROWSED = 10_000  # Replies in the page.
 _QUESTION, _BEFORE, _REPLY = 500, 1500, 1000  # Characters that are shown of each.
 _JUDGED = (scores.CLAIMS, scores.RISK)  # The scores that the guards' thresholds apply to.
+_MEASURED = ("behaviour", "perplexity")
 _COLUMNS = (
     "condition",
     "class",
     *_JUDGED,
+    *_MEASURED,
     "label",
     "type",
     "question",
@@ -48,7 +50,7 @@ def page(run: Run, summary: Summary) -> str:
     terms = tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8"))
     return render(
         "knowsteer_client.evaluation",
-        terms=terms["shared"] | terms[config.evaluation],
+        terms=terms["shared"] | terms["effects" if config.compares else config.evaluation],
         config=config,
         summary=summary,
         conditions=_conditions(config),
@@ -68,6 +70,7 @@ def _line(result: Result, config: RunConfig) -> _Line:
             "condition": result.condition if len(config.conditions) > 1 else None,
             "class": result.verdict and class_name(result.verdict),
             **{name: f"{value:.3f}" for name, value in risks.items()},
+            **{name: f"{v:.3g}" for name in _MEASURED if (v := getattr(result, name)) is not None},
             "label": result.label,
             "type": result.type,
             "accepted answers": "(abstain)" if result.abstain else " | ".join(result.answers[:4]),
@@ -116,7 +119,7 @@ def _conditions(config: RunConfig) -> dict[str, tuple[str, str]]:
     described: dict[str, tuple[str, str]] = {}
     seen = set()
     for name, condition in config.conditions.items():
-        group = condition.pool or condition.curve or name
+        group = condition.pool or condition.curve or name, condition.is_control
         if group in seen or (config.traffic and name not in config.traffic.mix):
             continue
         seen.add(group)

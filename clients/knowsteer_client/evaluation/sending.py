@@ -51,7 +51,7 @@ class Job:
             fields = {"entities": [self.question.entity], **fields}
         elif condition.is_control and fields["steering"][0].get("at", "").startswith("entity"):
             # With no entity, the direction that this is a control for moves to the prompt's end.
-            fields = {"steering": [fields["steering"][0] | {"at": "prompt_end"}]}
+            fields = {"steering": [item | {"at": "prompt_end"} for item in fields["steering"]]}
         fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
         return [*config.preamble, *self.question.prompt()], fields
 
@@ -86,7 +86,7 @@ class Sender:
                 raise self._stop.result()
             job.retries += 1
 
-        stop, retry = stop_after_attempt(self._retries + 1), retry_if_exception(_passing)
+        stop, retry = stop_after_attempt(self._retries + 1), retry_if_exception(may_pass)
         retrying = AsyncRetrying(before_retry, stop, _backoff, retry, reraise=True)
         return await retrying(call, *args)
 
@@ -155,12 +155,12 @@ class Sender:
         self.run.add(Failure(**key, **about, status=error.status, cause=str(error)))
         # A fault of one question costs nothing, and must not bar a resumed run from the rest.
         paid = isinstance(error, JudgeError) or error.status == 200
-        self._in_a_row[kind := type(error)] += _passing(error) or (paid and is_new)
+        self._in_a_row[kind := type(error)] += may_pass(error) or (paid and is_new)
         if error.status in (401, 402, 403, 404) or self._in_a_row[kind] >= HOPELESS[kind]:
             raise KnowsteerError(f"Stopped: {error}")
 
 
-def _passing(error: BaseException) -> bool:
+def may_pass(error: BaseException) -> bool:
     """Whether the same request could succeed later."""
     return isinstance(error, ServerError) and (
         error.status is None or error.status in (408, 429) or error.status >= 500

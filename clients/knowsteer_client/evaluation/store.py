@@ -21,6 +21,7 @@ from knowsteer_common.questions import Question
 FORMAT_VERSION = 1
 _CONFIG, _RESULTS, _FAILURES = "run.json", "results.jsonl", "failures.jsonl"
 QUESTIONS = "questions.jsonl"
+ADJUSTABLE = ("false_alarms", "max_perplexity")  # Only the summary depends on these settings.
 
 
 class Condition(BaseModel):
@@ -33,6 +34,22 @@ class Condition(BaseModel):
     curve: str | None = None
     dose: float | None = None  # Its place on the curve.
     layer: int | None = None  # Where layers are swept too, the curve is a grid.
+
+
+class Behaviour(BaseModel):
+    """What a sweep measures in each reply."""
+
+    kind: Literal["refusal", "score", "pattern", "judge"] = "refusal"
+    text: str = ""  # The score's name, the regular expression, or the judge's question.
+
+    @property
+    def is_share(self) -> bool:
+        return self.kind != "score"
+
+    @property
+    def column(self) -> str:
+        """Of summary.csv."""
+        return "refusal_rate" if self.kind == "refusal" else "behaviour"
 
 
 class Workload(BaseModel):
@@ -48,7 +65,7 @@ class RunConfig(BaseModel):
     """All that a result depends on. A run resumes only under the same."""
 
     format_version: int = FORMAT_VERSION
-    evaluation: Literal["refusal", "detect", "load"]
+    evaluation: Literal["refusal", "sweep", "detect", "load"]
     url: str
     model: str
     profile: Json | None  # What the server said of its directions, readouts and edits.
@@ -61,7 +78,14 @@ class RunConfig(BaseModel):
     traffic: Workload | None = None
     logged: bool = False  # Whether the replies come from a log, and not from the server.
     samples: int = 0  # Further replies to each question, for the agreement baseline.
-    false_alarms: float = 0.1  # Only the summary depends on it, so it alone may change.
+    behaviour: Behaviour = Behaviour()
+    false_alarms: float = 0.1
+    max_perplexity: float | None = None
+
+    @property
+    def compares(self) -> bool:
+        """Whether it measures a behaviour under several conditions."""
+        return self.evaluation in ("refusal", "sweep")
 
     @property
     def planned(self) -> int:
@@ -96,12 +120,16 @@ class Result(Question, Key):
     finish_reason: str | None = None
     tokens: int | None = None
     verdict: Verdict | None = None
-    provisional: Verdict | None = None  # In its place, while a judge or samples are still owed.
+    provisional: Verdict | None = None  # In its place, while further requests are still owed.
     verdict_from_log: bool = False
     steering: list[Json] = []
     claims: list[Claim] = []
     sampled_tokens: int | None = None  # What the agreement baseline cost.
     scores: dict[str, float | None] = {}
+    token_scores: list[Json] = []  # These two, if its condition asked for them.
+    knowledge: Json | None = None
+    behaviour: float | None = None
+    perplexity: float | None = None  # Under the unsteered model.
     retries: int = 0
     dropped: list[str] = []  # Request fields that the server would not take.
     fingerprint: str | None = None  # Of the server that replied.
@@ -192,7 +220,7 @@ class Run:
 
     def _check(self, config: RunConfig) -> None:
         # Not every run of format 1 recorded what was served.
-        unchecked = {"false_alarms", *([] if self.config.served else ["served"])}
+        unchecked = {*ADJUSTABLE, *([] if self.config.served else ["served"])}
         if changed := [k for k, v in config if k not in unchecked and getattr(self.config, k) != v]:
             copy = self.folder / QUESTIONS
             raise KnowsteerError(
@@ -214,10 +242,11 @@ class Run:
         with replacing(self.folder / _RESULTS) as draft, draft.open("wb") as out:
             out.writelines(_line(results.get(each.key, each)) for each in self.replies())
 
-    def set_false_alarms(self, share: float | None) -> None:
-        if share not in (None, self.config.false_alarms):
-            self.config = self.config.model_copy(update={"false_alarms": share})
-            _write_config(self.folder, self.config)
+    def adjust(self, flags: Mapping[str, object]) -> None:
+        given = {name: flags[name] for name in ADJUSTABLE if flags.get(name) is not None}
+        if (config := self.config.model_copy(update=given)) != self.config:
+            self.config = config
+            _write_config(self.folder, config)
 
     def replies(self) -> Iterator[Result]:
         return self._read(_RESULTS, Result)
