@@ -4,9 +4,20 @@ from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from knowsteer_server.engines.transformers.choices import Choice
 from knowsteer_server.engines.transformers.sequence import Token
+
+
+def test_sentencepieces_bytes_are_given_as_they_are():
+    vocabulary = {"<unk>": 0, "<0xC3>": 1, "<0xA9>": 2, "é": 3}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    speller = SimpleNamespace(backend_tokenizer=backend)
+    choice = Choice(0, SimpleNamespace(step=str), [], None, speller)
+    logprobs = [each for token in (1, 2, 3) for each in choice.take(Token(token, None)).logprobs]
+    assert [each.token.raw for each in logprobs] == [b"\xc3", b"\xa9", b"\xc3\xa9"]
 
 
 @given(

@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from support import tiny
+from support.answers import saying
 from support.served import MODEL, QUESTION, close, prompt_of, push
 
 SCORED = {"scores": True, "steering": [{"direction": "unknown"}], "entities": ["Jaws"]}
@@ -213,6 +214,14 @@ def test_scores_ride_with_their_text_even_when_a_character_is_split(server):
     assert any(entry["token"] == "" for entry in entries[:-1])
     assert [entry["known"] is None for entry in entries] == [False] * 39 + [True]
     assert entries[-1]["epistemic"] is not None
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_bytes_of_logprobs_rebuild_a_split_character(server, stream):
+    assert len(server.tokenizer.encode("🎉")) > 1
+    reply = server.chat(logprobs=True, stream=stream, extra=saying(server, "🎉 Paris é"))
+    result = joined(list(reply)) if stream else whole(reply.choices[0])
+    assert b"".join(bytes(each["bytes"]) for each in result["logprobs"]).decode() == "🎉 Paris é"
 
 
 def test_the_stream_helper_accumulates_scores(server):

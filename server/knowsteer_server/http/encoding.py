@@ -15,10 +15,15 @@ from knowsteer_server.http.fields import Fields, holder_of
 from knowsteer_server.http.responses import DONE, EventStream, chunk, json_response
 
 
+class Spelling(NamedTuple):
+    text: str
+    raw: bytes  # Unlike the text, it can hold a part of a character.
+
+
 class Logprob(NamedTuple):
-    token: str
+    token: Spelling
     logprob: float | None  # Nothing predicts a prompt's first token.
-    top: list[tuple[str, float]]  # Likeliest first.
+    top: list[tuple[Spelling, float]]  # Likeliest first.
     offset: int
 
 
@@ -136,9 +141,8 @@ def _opening(index: int, first: Delta) -> Json:
 
 
 def _chat_logprobs(logprobs: list[Logprob]) -> Json:
-    def entry(token: str, logprob: float | None) -> Json:
-        spelled = None if "\N{REPLACEMENT CHARACTER}" in token else list(token.encode())
-        return {"token": token, "logprob": logprob, "bytes": spelled}
+    def entry(token: Spelling, logprob: float | None) -> Json:
+        return {"token": token.text, "logprob": logprob, "bytes": list(token.raw)}
 
     content = [
         entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
@@ -154,11 +158,11 @@ def _completion_logprobs(logprobs: list[Logprob]) -> Json:
             return None
         spelled: dict[str, float] = {}
         for token, logprob in [*each.top, (each.token, each.logprob)]:
-            spelled.setdefault(token, logprob)
+            spelled.setdefault(token.text, logprob)
         return spelled
 
     return {
-        "tokens": [each.token for each in logprobs],
+        "tokens": [each.token.text for each in logprobs],
         "token_logprobs": [each.logprob for each in logprobs],
         "top_logprobs": [alternatives(each) for each in logprobs],
         "text_offset": [each.offset for each in logprobs],

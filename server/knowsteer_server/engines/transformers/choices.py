@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from knowsteer.models.text import Detokenizer, pieces_of
 from knowsteer.scoring.scores import Rows
 from knowsteer_server.engines.transformers.sequence import PromptTokens, Token
 from knowsteer_server.generation.events import Delta
 from knowsteer_server.generation.transcript import n_shown
-from knowsteer_server.http.encoding import Logprob
+from knowsteer_server.http.encoding import Logprob, Spelling
+
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # In byte-level BPE.
 
 
 class Choice:
@@ -84,10 +88,16 @@ class Choice:
         top = [(self._spell(other), logprob) for other, logprob in token.top]
         return Logprob(self._spell(token.id), token.logprob, top, offset)
 
-    def _spell(self, token: int) -> str:
+    def _spell(self, token: int) -> Spelling:
         """Decoded after another token, or SentencePiece would drop a leading space."""
         if self._as_ids:
-            return f"token_id:{token}"
+            return Spelling(f"token_id:{token}", b"")
         assert self._speller
-        decode = self._speller.backend_tokenizer.decode
-        return str(decode([0, token], False).removeprefix(decode([0], False)))
+        backend = self._speller.backend_tokenizer
+        text = backend.decode([0, token], False).removeprefix(backend.decode([0], False))
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            if (piece := backend.id_to_token(token)).startswith("<0x"):  # SentencePiece's bytes.
+                return Spelling(text, bytes.fromhex(piece[3:-1]))
+            if _BYTE_OF.keys() >= {*piece}:
+                return Spelling(text, bytes(map(_BYTE_OF.__getitem__, piece)))
+        return Spelling(text, text.encode())
