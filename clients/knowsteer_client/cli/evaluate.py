@@ -68,6 +68,7 @@ def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
     files = {"--questions": "JSON Lines, JSON, CSV or TSV"}
     if logs:
         files["--log"] = "score the replies in these files, and generate none"
+        files["--verdict-log"] = "take the risks from a server's verdict log, and ask no server"
     else:
         files["--questions"] += " (default: a built-in set)"
     sources = parser.add_mutually_exclusive_group(required=logs)
@@ -89,6 +90,15 @@ def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
 
 def _add_detect(parser: argparse.ArgumentParser) -> None:
     _add_common(parser, logs=True)
+    parser.set_defaults(run=_detect)
+    parser.add_argument(
+        "--labels",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="for --verdict-log: rows with an `id`, and a `label` of correct or wrong",
+    )
     parser.add_argument(
         "--situations",
         action="store_true",
@@ -192,6 +202,12 @@ def _evaluate(args: argparse.Namespace) -> None:
     from knowsteer_client.evaluation.command import evaluate
 
     evaluate(args)
+
+
+def _detect(args: argparse.Namespace) -> None:
+    from knowsteer_client.evaluation import verdicts
+
+    (verdicts.evaluate if args.verdict_log or args.labels else _evaluate)(args)
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -68,7 +68,7 @@ def summarise(run: Run) -> Summary:
         _charts(graded),
         [*thresholds.advice(rows, config), *_notes(given, config)],
     )
-    guard.add_to(summary, everything, config)
+    guard.add_to(summary, everything, run)
     if ANSWERABLE in rows:
         _add_missing_answers(summary, everything)
     summary.tables = [table for table in summary.tables if table.rows]

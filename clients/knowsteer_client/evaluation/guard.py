@@ -7,7 +7,7 @@ import numpy as np
 
 from knowsteer_client.evaluation import scores, situations
 from knowsteer_client.evaluation.answers import Answers
-from knowsteer_client.evaluation.store import RunConfig
+from knowsteer_client.evaluation.store import Run, RunConfig
 from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown_share
 from knowsteer_common.charts import Table
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
@@ -39,14 +39,18 @@ GUARDS = (
 )
 
 
-def add_to(summary: Summary, answers: Answers, config: RunConfig) -> None:
+def add_to(summary: Summary, answers: Answers, run: Run) -> None:
     for guard in GUARDS:
-        if guard.score not in answers.alarms or (cut := guard.served_threshold(config)) is None:
+        if guard.score not in answers.alarms:
             continue
-        figures = {
-            name: _figures(guard, cut, answers.only(answers.situations == name))
-            for name in situations.of_run(config)
-        }
+        key, usual = scores.threshold_of(guard.score), guard.served_threshold(run.config)
+        cuts = np.array([each.scores.get(key, usual) for each in run.results()], float)
+        if usual is None and np.isnan(cuts).all():
+            continue
+        figures = {}
+        for name in situations.of_run(run.config):
+            among = (answers.situations == name) & ~np.isnan(cuts)
+            figures[name] = _figures(guard, cuts[among], answers.only(among))
         rows = {name: _row(f"{guard.rows}/{name}", each) for name, each in figures.items()}
         summary.rows += rows.values()
         cells = [
@@ -56,20 +60,27 @@ def add_to(summary: Summary, answers: Answers, config: RunConfig) -> None:
         ]
         summary.tables.append(
             Table(
-                title=f"The guard on the {guard.on}, at the server's threshold of {cut:.3g}",
+                title=f"The guard on the {guard.on}, at the server's threshold{_range(cuts)}",
                 columns=["situation", *(key.replace("_", " ") for key in _RATES)],
                 rows=cells,
             )
         )
 
 
-def _figures(guard: Guard, cut: float, asked: Answers) -> dict[str, Figure]:
+def _range(cuts: np.ndarray) -> str:
+    """A threshold can differ from one reply to the next, as with its basis."""
+    ends = np.unique(cuts[~np.isnan(cuts)])
+    shown = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (*ends[:1], *ends[-1:])))
+    return shown and f" of {shown}"
+
+
+def _figures(guard: Guard, cuts: np.ndarray, asked: Answers) -> dict[str, Figure]:
     if np.isnan(asked.alarms[guard.score]).all():
         return {}
     graded = asked.only(asked.graded)
-    fired = graded.alarms[guard.score] > cut
+    fired = graded.alarms[guard.score] > cuts[asked.graded]
     return {
-        "fired": share(asked.alarms[guard.score] > cut, asked.units),
+        "fired": share(asked.alarms[guard.score] > cuts, asked.units),
         **guard_rates(fired, graded.wrong, graded.units),
         "baseline_removed": _baseline(guard, fired, graded),
     }
@@ -77,7 +88,7 @@ def _figures(guard: Guard, cut: float, asked: Answers) -> dict[str, Figure]:
 
 def _baseline(guard: Guard, fired: np.ndarray, graded: Answers) -> Figure:
     """What a guard on the baseline's score removes, when it keeps as many right answers."""
-    alarm, wrong = graded.alarms[guard.baseline], graded.wrong
+    alarm, wrong = graded.alarms.get(guard.baseline, graded.alarms[scores.LOGPROB]), graded.wrong
     # With no right answer to lose, it could remove every answer.
     if np.isnan(alarm).all() or wrong.all():
         return {"n": 0}

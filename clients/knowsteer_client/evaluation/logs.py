@@ -62,7 +62,7 @@ def _logged(row: Json) -> Logged | None:
     if not messages and (messages := _chat(row.get("question"))):
         del row["question"]
     if messages and messages[-1]["role"] == "assistant":
-        last = _text(messages.pop())
+        last = text_of(messages.pop())
         if reply and reply.split() != last.split():
             raise KnowsteerError("the reply and the last message differ. Drop one: --column reply=")
         reply = last
@@ -91,9 +91,9 @@ def _reply(cell: Any) -> tuple[str, str | None]:
     try:
         match tables.unpacked(cell):
             case {"choices": [choice, *_]}:
-                return _text(choice["message"]), choice.get("finish_reason")
+                return text_of(choice["message"]), choice.get("finish_reason")
             case {"role": "assistant"} as message:
-                return _text(message), None
+                return text_of(message), None
             case None | {"error": _} if not isinstance(cell, str):
                 return "", None
     except (LookupError, TypeError, AttributeError):
@@ -116,7 +116,7 @@ def _message(turn: Json) -> Json:
     return {"role": _ROLES.get(role, role), "content": content or "", **of_tools}
 
 
-def _text(message: Json) -> str:
+def text_of(message: Json) -> str:
     if isinstance(content := message.get("content") or "", list):
         return "\n".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in content)
     return str(content)
@@ -130,15 +130,15 @@ def _last_question(messages: list[Json]) -> int:
 
 def _question_in(messages: list[Json]) -> Json:
     last = _last_question(messages)
-    history = [{"role": turn["role"], "content": _text(turn)} for turn in messages[:last]]
-    return {"question": _text(messages[last]), "history": history}
+    history = [{"role": turn["role"], "content": text_of(turn)} for turn in messages[:last]]
+    return {"question": text_of(messages[last]), "history": history}
 
 
 def _with_context(messages: list[Json], context: str | None) -> list[Json]:
     """Some logs keep the documents beside the messages, and others in them too."""
-    said = " ".join(" ".join(map(_text, messages)).split())
+    said = " ".join(" ".join(map(text_of, messages)).split())
     if not (messages and context) or " ".join(context.splitlines()[0].split()) in said:
         return messages
     last = _last_question(messages)
-    asked = {"role": "user", "content": f"{context}\n\n{_text(messages[last])}"}
+    asked = {"role": "user", "content": f"{context}\n\n{text_of(messages[last])}"}
     return [*messages[:last], asked, *messages[last + 1 :]]

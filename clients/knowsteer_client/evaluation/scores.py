@@ -27,8 +27,15 @@ def has_claims(profile: Json | None) -> bool:
     return bool(profile and profile.get(CLAIMS))
 
 
+def threshold_of(score: str) -> str:
+    """The name under which a result has the threshold that the server held this score to."""
+    return f"{score}_threshold"
+
+
 def of_run(config: RunConfig) -> dict[str, bool]:
     """Each score's name, and whether it is meant as a probability."""
+    if not config.url:  # They come from a verdict log.
+        return {CLAIMS: False, RISK: True, LOGPROB: True}
     names = {name: each["calibrated"] for name, each in readouts(config.profile).items()}
     if has_claims(config.profile):
         names = {ANSWER_RISK: True, CLAIMS: False} | names

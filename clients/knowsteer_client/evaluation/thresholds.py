@@ -57,10 +57,12 @@ def advice(rows: Mapping[str, Metrics], config: RunConfig) -> Iterator[str]:
             continue
         text, cut = _advice(rows[guard.score], config)
         text = f"For the guard on the {guard.on}, {text}"
-        if cut is not None:
+        flags = ("--guard", "abstain", "--guard-on", guard.on, "--max-risk", str(cut))
+        if cut is not None and not config.url:
+            text += f" Restart the server that wrote the log, with:\n  {' '.join(flags)}"
+        elif cut is not None:
             if not config.served:
                 text += " The run has no record of the server's --profile, so add that."
-            flags = ("--guard", "abstain", "--guard-on", guard.on, "--max-risk", str(cut))
             text += f"\n  {served.command(config.served or {'model': config.model}, *flags)}"
         yield text
 
