@@ -62,6 +62,7 @@ def extended(made: Json, *, research: bool) -> Json:
                 "put": _with_body(made, model),
                 "delete": {"responses": _RESPONSES},
             }
+        made["paths"][DIRECTION.replace(":path", "")]["get"] = {"responses": _RESPONSES}
         made["paths"][PROFILE_ZIP] = {"get": {"responses": _RESPONSES}}
     return made
 
