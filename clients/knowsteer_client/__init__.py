@@ -10,16 +10,19 @@ from knowsteer_client.replies import (
     MissingReceiptError,
     ReceiptItem,
     Reply,
+    Sentence,
     ServerError,
+    Source,
     TokenScores,
 )
-from knowsteer_client.research import Latent
+from knowsteer_client.research import Direction, Latent
 
 __all__ = [
     "AnswerCheck",
     "AsyncClient",
     "Claim",
     "Client",
+    "Direction",
     "EntityScores",
     "GuardReport",
     "Knowledge",
@@ -27,6 +30,8 @@ __all__ = [
     "MissingReceiptError",
     "ReceiptItem",
     "Reply",
+    "Sentence",
     "ServerError",
+    "Source",
     "TokenScores",
 ]

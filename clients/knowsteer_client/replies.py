@@ -14,7 +14,7 @@ from knowsteer_common.errors import KnowsteerError
 
 Json = dict[str, Any]
 PLACE = ("index", "token", "offset")  # What a token has beside its scores.
-_OF_CLAIMS = ("claims", "answer_risk", "steered")
+_OF_CLAIMS = ("claims", "sentences", "answer_risk", "steered")
 _GUARD, _CLAIMS = "the guard's report, so it was not guarded", "the claims that were asked for"
 
 
@@ -90,9 +90,34 @@ class Claim(BaseModel):
 
     index: int
     text: str
-    start: int  # In characters of the answer.
+    start: int | None  # In characters of the answer. None in a tool call's arguments.
+    end: int | None
+    risk: float | None
+    tool_call: int | None = None
+
+
+class Source(BaseModel):
+    """A passage that a sentence rests on: characters of one document, or of one message."""
+
+    document: int | None = None
+    message: int | None = None
+    start: int
+    end: int
+    text: str
+
+
+class Sentence(BaseModel):
+    """Characters of the answer, with their risk and their sources, best first.
+
+    The risk is the chance that the evidence does not support it if the `basis` is "documents", and
+    that it is false if "memory". Under "none", it was taken for fiction or small talk.
+    """
+
+    start: int
     end: int
     risk: float | None
+    basis: str
+    sources: list[Source] = []
 
 
 class FiredClaim(BaseModel):
@@ -115,6 +140,7 @@ class GuardReport(BaseModel):
     threshold: float
     entity: str | None = None
     on: str = "prompt"
+    basis: str | None = None  # Of the sentence that `value` is the risk of.
     claim: FiredClaim | None = None
     retries: int = 0  # Sentences that were sampled again.
     abstained: bool = False
@@ -124,6 +150,7 @@ class AnswerCheck(BaseModel):
     """The risks in an answer that the server only read."""
 
     claims: list[Claim]
+    sentences: list[Sentence] = []
     answer_risk: float | None
     knowledge: Knowledge | None = None
     token_scores: list[TokenScores] = []
@@ -142,6 +169,8 @@ class ReceiptItem(BaseModel):
     direction: str | None = None
     alpha: float | None = None
     at_load: bool = False
+    when: Json | None = None  # The item's condition, with the `value` that was read for it.
+    applied: bool = True
 
 
 class Reply(BaseModel):
@@ -159,6 +188,7 @@ class Reply(BaseModel):
     completion_tokens: int | None = None
     guard: GuardReport | None = None
     claims: list[Claim] = []
+    sentences: list[Sentence] = []
     answer_risk: float | None = None
     steered: bool = False  # Whether the request's steering moved those risks.
     system_fingerprint: str | None = None

@@ -75,7 +75,8 @@ def _findings(chunks: list[Reply]) -> Iterator[str]:
         for item in chunk.steering:
             size = "" if item.alpha is None else f" by {item.alpha:g}"
             layers = ", ".join(map(str, item.layers))
-            yield f"steered  {item.op} {item.direction or 'a vector'}{size}, at layer {layers}"
+            done = "steered" if item.applied else "skipped"
+            yield f"{done}  {item.op} {item.direction or 'a vector'}{size}, at layer {layers}"
     for chunk in chunks:
         yield from (f"claim    {claim.text}: risk {_number(claim.risk)}" for claim in chunk.claims)
         if chunk.answer_risk is not None:

@@ -3,7 +3,7 @@
 import random
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -92,7 +92,7 @@ def read_questions(
     `columns` names the column of a field, or with "" leaves the field out. What `check` raises is
     reported with the row's place.
     """
-    fields = [field for field in COLUMNS if field in Question.model_fields]
+    fields = {field: names for field, names in COLUMNS.items() if field in Question.model_fields}
     for path in paths:
         for place, row in read_fields(path, limit, columns or {}, fields):
             with tables.located(place):
@@ -109,13 +109,21 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
 
 
 def read_fields(
-    path: Path, limit: int | None, columns: Mapping[str, str], fields: Collection[str]
+    path: Path,
+    limit: int | None,
+    columns: Mapping[str, str],
+    fields: Mapping[str, str],
+    *,
+    cells: bool = False,
 ) -> Iterator[tuple[str, Fields]]:
-    """Each row's place and its `fields`. It ends by saying which columns it took, if in doubt."""
+    """Each row's place and its `fields`. It ends by saying which columns it took, if in doubt.
+
+    `fields` is a part of COLUMNS. With `cells`, that key holds the whole row but for its question.
+    """
     named = {field: tables.column_name(name) for field, name in columns.items()}
     if unknown := named.keys() - {*fields}:
         raise KnowsteerError(f"--column: {listing(unknown)} is no field of {listing(fields)}.")
-    wanted = {field: named.get(field, COLUMNS[field]).split() for field in fields}
+    wanted = {field: named.get(field, fields[field]).split() for field in fields}
     asks, is_log = {*wanted["question"], *wanted.get("messages", ())}, "reply" in fields
 
     def is_header(names: set[str]) -> bool:
@@ -126,7 +134,7 @@ def read_fields(
         for place, row in islice(tables.rows(path, is_header, needed), most):
             with tables.located(place):
                 kept = {name: row[name] for name in named.values() if name in row}
-                yield place, row if is_log else _published(row, asks) | kept
+                yield place, row if is_log or cells else _published(row, asks) | kept
 
     # Columns are chosen for the whole file, so that an empty cell cannot change their meaning.
     if not (shapes := {frozenset(row) for _, row in rows(None if is_log else limit)}):
@@ -144,6 +152,8 @@ def read_fields(
             with tables.located(place):
                 found["answers"] = answers_in("answers", cell, in_table=in_table)
         count += "answers" in found
+        if cells:
+            found["cells"] = {key: row[key] for key in row if ("question", key) not in chosen}
         yield place, found
 
     advice = 'Put | between answers, or write a list such as ["a", "b"].'
@@ -154,12 +164,9 @@ def read_fields(
             f"{doubtful[0]} was read as one answer, as were any like it. {advice}", file=sys.stderr
         )
     unused = present - {name for _, name in chosen} - {"id"}
-    lacking = unused and not count and wanted["answers"] and not is_log
-    if (
-        is_log
-        or lacking
-        or present & set[str]().union(*wanted.values()) - {*fields, *named.values()}
-    ):
+    lacking = unused and not count and wanted.get("answers") and not is_log
+    others = present & set[str]().union(*wanted.values()) - {*fields, *named.values()}
+    if is_log or lacking or (others & unused if cells else others):
         used = ", ".join(f"{field}={name}" for field, name in chosen)
         advice = " If one holds the answers, give --column answers=NAME." if lacking else ""
         print(f"{path}: read as {used}. Not used: {listing(unused)}.{advice}", file=sys.stderr)

@@ -42,9 +42,9 @@ def ask(request):
 
 def test_the_public_surface():
     assert knowsteer_client.__all__ == [
-        *("AnswerCheck", "AsyncClient", "Claim", "Client", "EntityScores", "GuardReport"),
-        *("Knowledge", "Latent"),
-        *("MissingReceiptError", "ReceiptItem", "Reply", "ServerError", "TokenScores"),
+        *("AnswerCheck", "AsyncClient", "Claim", "Client", "Direction", "EntityScores"),
+        *("GuardReport", "Knowledge", "Latent", "MissingReceiptError", "ReceiptItem", "Reply"),
+        *("Sentence", "ServerError", "Source", "TokenScores"),
     ]
 
 

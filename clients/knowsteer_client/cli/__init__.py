@@ -1,4 +1,4 @@
-"""The `knowsteer` command where the client is installed alone: `ask` and `eval`."""
+"""The `knowsteer` command where the client is installed alone: `ask`, `batch` and `eval`."""
 
 import argparse
 import sys
@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution
 
-from knowsteer_client.cli import ask, evaluate
+from knowsteer_client.cli import ask, batch, evaluate
 from knowsteer_common.errors import KnowsteerError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("knowsteer", description="Query or measure a running server.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
-    evaluate.add_arguments(commands.add_parser("eval", help="measure a running server"))
+    add_commands(commands)
     run(parser.parse_args(argv))
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
+    batch.add_arguments(commands.add_parser("batch", help="turn a file of prompts into tables"))
+    evaluate.add_arguments(commands.add_parser("eval", help="measure a running server"))
 
 
 def run(args: argparse.Namespace) -> None:

@@ -65,6 +65,22 @@ def add_server(parser: ArgumentParser) -> None:
     )
 
 
+def _steering(text: str) -> dict[str, object]:
+    name, strength = named_number(text if "=" in text else f"{text}=1")
+    return {"direction": name, "strength": strength}
+
+
+def add_steer(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--steer",
+        type=_steering,
+        action="append",
+        default=[],
+        metavar="DIRECTION[=STRENGTH]",
+        help="as in unknown=1; repeatable",
+    )
+
+
 def _column(text: str) -> tuple[str, str]:
     field, equals, name = text.partition("=")
     if not equals:

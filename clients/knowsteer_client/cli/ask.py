@@ -18,23 +18,11 @@ from knowsteer_common.spec import Action
 _ACTIONS = get_args(Action)
 
 
-def _steering(text: str) -> dict[str, object]:
-    name, strength = arguments.named_number(text if "=" in text else f"{text}=1")
-    return {"direction": name, "strength": strength}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.set_defaults(run=_ask)
     add("question", nargs="?")
-    add(
-        "--steer",
-        type=_steering,
-        action="append",
-        default=[],
-        metavar="DIRECTION[=STRENGTH]",
-        help="as in unknown=1; repeatable",
-    )
+    arguments.add_steer(parser)
     add(
         "--guard",
         nargs="?",

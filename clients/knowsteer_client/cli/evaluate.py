@@ -63,8 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
     add = parser.add_argument
-    parser.set_defaults(run=_evaluate)
-    add_server(parser)
+    parser.set_defaults(run=run)
     files = {"--questions": "JSON Lines, JSON, CSV or TSV"}
     if logs:
         files["--log"] = "score the replies in these files, and generate none"
@@ -74,13 +73,19 @@ def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
     sources = parser.add_mutually_exclusive_group(required=logs)
     for flag, text in files.items():
         sources.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
-    add_columns(parser)
     add("--limit", type=positive, metavar="N", help="use N rows of each file, balanced by label")
     add("--out", type=Path, metavar="DIR", help="store the run here, or resume the one there")
+    add_sending(parser, max_tokens=REPLY_TOKENS)
+
+
+def add_sending(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+    add = parser.add_argument
+    add_server(parser)
+    add_columns(parser)
     add("--system", metavar="TEXT", help="a system prompt")
     add("--few-shot", type=Path, metavar="FILE", help="questions with answers, or JSON messages")
     for flag, kind, default, text in (
-        ("--max-tokens", positive, REPLY_TOKENS, "of each answer"),
+        ("--max-tokens", positive, max_tokens, "of each answer"),
         ("--retries", whole, 6, "after a 429, a 5xx or a lost connection"),
         ("--timeout", above_zero, 600, "seconds of silence that fail a request"),
     ):
@@ -198,7 +203,7 @@ def _add_load(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole, default=0, metavar="N", help="of the mix and the arrivals")
 
 
-def _evaluate(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     from knowsteer_client.evaluation.command import evaluate
 
     evaluate(args)

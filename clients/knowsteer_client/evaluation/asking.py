@@ -81,7 +81,8 @@ def _scores_of(reply: Reply, config: RunConfig) -> Json:
     if reply.answer_risk is not None:
         found[scores.ANSWER_RISK] = reply.answer_risk
     knowledge = reply.knowledge and reply.knowledge.model_dump(exclude_unset=True)
-    return {"scores": found, "token_scores": tokens, "knowledge": knowledge}
+    whole = {"token_scores": tokens, "knowledge": knowledge, "sentences": reply.sentences}
+    return {"scores": found, "guard": reply.guard, **whole}
 
 
 async def _finish(

@@ -1,4 +1,4 @@
-"""From `knowsteer eval`'s parsed flags to a finished, summed-up run."""
+"""From the parsed flags of `knowsteer eval` or `batch` to a finished, summed-up run."""
 
 import asyncio
 import gc
@@ -12,6 +12,7 @@ import httpx
 
 from knowsteer_client.client import AsyncClient, Client
 from knowsteer_client.evaluation import (
+    batch,
     conditions,
     detect,
     load,
@@ -24,6 +25,7 @@ from knowsteer_client.evaluation.asking import ask_all
 from knowsteer_client.evaluation.conclusion import conclude, missed, note, show, summarise
 from knowsteer_client.evaluation.judge import Judge
 from knowsteer_client.evaluation.logs import Log
+from knowsteer_client.evaluation.prompts import Prompts
 from knowsteer_client.evaluation.questions import (
     BUILT_IN,
     ENTITIES,
@@ -80,7 +82,9 @@ def report(args: Namespace) -> None:
     conclude(show(run, store=True), args)
 
 
-def _files(args: Namespace) -> Log | Questions:
+def _files(args: Namespace) -> Log | Questions | Prompts:
+    if args.evaluation == "batch":
+        return Prompts(args.questions, args.limit, dict(args.column))
     if not getattr(args, "log", None):
         built_in = ENTITIES if getattr(args, "paper", None) else BUILT_IN
         paths = args.questions or [PROMPTS if args.evaluation == "sweep" else built_in]
@@ -131,6 +135,8 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
             check=args.check,
             seed=args.seed,
         )
+    elif args.evaluation == "batch":
+        chosen = batch.conditions_of(args, profile)
     elif args.evaluation == "detect":
         chosen = detect.conditions(profile)
     else:

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from knowsteer_client.evaluation import detect, effects, load, outputs
+from knowsteer_client.evaluation import batch, detect, effects, load, outputs
 from knowsteer_client.evaluation.dialect import DROPPABLE
 from knowsteer_client.evaluation.store import Failure, Progress, Run
 from knowsteer_client.evaluation.summary import Summary, counted
@@ -17,7 +17,7 @@ from knowsteer_common.errors import KnowsteerError
 
 MISSED = 3  # The exit code for a threshold that is not met.
 _WORDY, _CAUSES = 8, 3
-_SUMMARISE = {"refusal": effects, "sweep": effects, "detect": detect, "load": load}
+_SUMMARISE = {"refusal": effects, "sweep": effects, "detect": detect, "load": load, "batch": batch}
 
 
 def summarise(run: Run) -> Summary:
@@ -84,7 +84,7 @@ def _caveats(run: Run) -> Iterator[str]:
             f"{counts['wordy']} replies were marked wrong against an accepted answer of over "
             f"{_WORDY} words. The rules need all its words, so --judge-url would grade them better."
         )
-    if counts["cut_off"]:
+    if counts["cut_off"] and run.config.evaluation != "batch":
         yield (
             f"{counts['cut_off']} of {counts['replies']} replies were cut off before they "
             "answered, and are neither right nor wrong. They need a larger --max-tokens than "

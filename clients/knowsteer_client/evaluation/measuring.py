@@ -16,7 +16,7 @@ from knowsteer_client.replies import Json, ServerError, TokenScores
 from knowsteer_common.reasoning import without_reasoning
 
 _REMEMBERED = 1024  # Replies.
-_OF_THE_PROMPT = ("chat_template_kwargs", "tools")
+_OF_THE_PROMPT = ("chat_template_kwargs", "tools", "documents")
 
 
 class Measured(NamedTuple):

@@ -1,15 +1,14 @@
 """A summary as a terminal table, JSON, CSV and a page."""
 
-import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 
+from knowsteer_client.evaluation import batch, sheets
 from knowsteer_client.evaluation.store import FORMAT_VERSION, Result, Run, replacing
 from knowsteer_client.evaluation.summary import Summary, isolated
+from knowsteer_client.replies import Json
 from knowsteer_client.terminal import printable
-from knowsteer_common.tables import FORMULA
 
 _FIELDS = (
     "condition",
@@ -34,7 +33,7 @@ def as_text(summary: Summary) -> str:
         "\n".join([*summary.troubles, *summary.findings]),
     ]
     # A type from a file, or a server's error, must not reach the terminal as a control code.
-    return printable("\n\n".join([*parts, *summary.notes]))
+    return printable("\n\n".join(filter(None, [*parts, *summary.notes])))
 
 
 def _aligned(rows: list[list[str]]) -> str:
@@ -49,21 +48,25 @@ def _padded(cell: str, width: int) -> str:
 def write(run: Run, summary: Summary) -> str:
     """Returns a line that says where to look."""
     config, folder = run.config, run.folder
+    if config.evaluation == "batch":
+        return batch.write(run)
     about = {"format_version": FORMAT_VERSION, "evaluation": config.evaluation}
     whole = about | {"model": config.model, **summary.totals, "rows": summary.rows}
     with replacing(folder / "summary.json") as draft:
         draft.write_text(json.dumps(whole, indent=1) + "\n", "utf-8")
-    columns = list({key: None for row in summary.rows for key in row})
-    _write_csv(folder / "summary.csv", columns, ([*map(row.get, columns)] for row in summary.rows))
-
-    extras = list({key: None for result in run.replies() for key in _extras(result)})
-    lines = (
-        [*_cells(each, _FIELDS), *map(_extras(each).get, extras), *_cells(each, _LAST_FIELDS)]
-        for each in run.replies()
-    )
-    # `claims` is a score's name too.
-    last = ["claim_list" if name == "claims" else name for name in _LAST_FIELDS]
-    _write_csv(folder / "results.csv", [*_FIELDS, *extras, *last], lines)
+    sheets.write(folder / "summary.csv", lambda: map(_inert, summary.rows))
+    scored = {name: None for result in run.replies() for name in result.scores}
+    first = [*_FIELDS, "tokens", "retries", *scored]
+    sheets.write(folder / "results.csv", lambda: map(_row, run.replies()), first)
+    if any(result.token_scores for result in run.replies()):
+        sheets.write(
+            folder / "tokens.csv",
+            lambda: (
+                _inert({"condition": result.condition, "row": result.index}) | row
+                for result in run.in_order()
+                for row in sheets.token_rows(result)
+            ),
+        )
 
     if not (find_spec("matplotlib") and find_spec("jinja2")):
         return (
@@ -77,29 +80,14 @@ def write(run: Run, summary: Summary) -> str:
     return f"The report is {folder / 'report.html'}."
 
 
-def _cells(result: Result, fields: Sequence[str]) -> list[object]:
-    """A list goes into its cell as JSON."""
-    values = result.model_dump(include=set(fields))
-    return [
-        json.dumps(cell, ensure_ascii=False) if cell and isinstance(cell, list) else cell
-        for cell in (None if values[field] == [] else values[field] for field in fields)
-    ]
-
-
-def _extras(result: Result) -> dict[str, float | None]:
+def _row(result: Result) -> Json:
     timing = result.timing.model_dump() if result.timing else {}
-    measured = result.model_dump(include={"behaviour", "perplexity"}, exclude_none=True)
-    return {"tokens": result.tokens, "retries": result.retries} | measured | result.scores | timing
+    row = result.model_dump(include={*_FIELDS, "tokens", "retries"})
+    row |= result.model_dump(include={"behaviour", "perplexity"}, exclude_none=True)
+    last = result.model_dump(include=set(_LAST_FIELDS))
+    last["claim_list"] = last.pop("claims")  # `claims` is a score's name too.
+    return _inert(row | result.scores | timing | last)
 
 
-def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    # The byte order mark makes Excel read UTF-8.
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_inert, columns))
-        writer.writerows(map(_inert, row) for row in rows)
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+def _inert(row: Mapping[str, object]) -> Json:
+    return {name: sheets.inert(cell) for name, cell in row.items()}

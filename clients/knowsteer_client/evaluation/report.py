@@ -93,7 +93,7 @@ def _cut(text: str, most: int) -> str:
 def _pieces(result: Result) -> Iterator[tuple[str, float | None]]:
     text, done = _cut(result.reply, _REPLY), 0
     for claim in result.claims:
-        if done <= claim.start and claim.end <= len(text):
+        if claim.start is not None and claim.end and done <= claim.start <= claim.end <= len(text):
             yield from (
                 (text[done : claim.start], None),
                 (text[claim.start : claim.end], claim.risk),

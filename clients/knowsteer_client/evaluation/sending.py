@@ -21,6 +21,7 @@ from tqdm import tqdm
 from knowsteer_client.client import AsyncClient
 from knowsteer_client.evaluation.dialect import Dialect
 from knowsteer_client.evaluation.judge import JudgeError
+from knowsteer_client.evaluation.prompts import Prompt
 from knowsteer_client.evaluation.served import Weights
 from knowsteer_client.evaluation.store import Failure, Progress, Result, Run, RunConfig
 from knowsteer_client.replies import Json, ServerError
@@ -53,6 +54,8 @@ class Job:
             # With no entity, the direction that this is a control for moves to the prompt's end.
             fields = {"steering": [item | {"at": "prompt_end"} for item in fields["steering"]]}
         fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
+        if isinstance(self.question, Prompt) and self.question.documents:
+            fields["documents"] = self.question.documents
         return [*config.preamble, *self.question.prompt()], fields
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from knowsteer_client.evaluation.questions import Census
-from knowsteer_client.replies import Claim, Json
+from knowsteer_client.replies import Claim, GuardReport, Json, Sentence
 from knowsteer_common.errors import KnowsteerError, first_problem
 from knowsteer_common.grading import Verdict
 from knowsteer_common.questions import Question
@@ -65,7 +65,7 @@ class RunConfig(BaseModel):
     """All that a result depends on. A run resumes only under the same."""
 
     format_version: int = FORMAT_VERSION
-    evaluation: Literal["refusal", "sweep", "detect", "load"]
+    evaluation: Literal["refusal", "sweep", "detect", "load", "batch"]
     url: str
     model: str
     profile: Json | None  # What the server said of its directions, readouts and edits.
@@ -126,8 +126,10 @@ class Result(Question, Key):
     claims: list[Claim] = []
     sampled_tokens: int | None = None  # What the agreement baseline cost.
     scores: dict[str, float | None] = {}
-    token_scores: list[Json] = []  # These two, if its condition asked for them.
+    token_scores: list[Json] = []  # These four, if its condition asked for them.
     knowledge: Json | None = None
+    sentences: list[Sentence] = []
+    guard: GuardReport | None = None
     behaviour: float | None = None
     perplexity: float | None = None  # Under the unsteered model.
     retries: int = 0
@@ -254,6 +256,18 @@ class Run:
     def results(self) -> Iterator[Result]:
         """The replies that nothing more is owed for."""
         return (each for each in self.replies() if not each.provisional)
+
+    def in_order(self) -> Iterator[Result]:
+        """The replies by question, and not as they came. Only their places are held in memory."""
+        with (self.folder / _RESULTS).open("rb") as file:
+            places, place = [], 0
+            for line in file:
+                if line.endswith(b"\n") and line.strip():
+                    places.append((Key.model_validate_json(line).index, place))
+                place += len(line)
+            for _, place in sorted(places):
+                file.seek(place)
+                yield Result.model_validate_json(file.readline())
 
     def failures(self) -> Iterator[Failure]:
         """Every request that ever failed for good. A later start may have had it answered."""

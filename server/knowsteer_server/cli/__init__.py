@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from knowsteer_client.cli import ask, evaluate, run
+from knowsteer_client.cli import add_commands, run
 from knowsteer_server.cli import calibrate, latents, orthogonalize, serve, study
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(server)
     serve.add_arguments(server)
 
-    ask.add_arguments(commands.add_parser("ask", help="put a question to a running server"))
+    add_commands(commands)
 
     search = commands.add_parser("latents", help="find the SAE latents that fire on a text")
     search.set_defaults(run=latents.run)
@@ -59,7 +59,6 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(fit)
     calibrate.add_arguments(fit)
 
-    evaluate.add_arguments(commands.add_parser("eval", help="measure a running server"))
     for each in study.add_studies(commands.add_parser("study", help="run an analysis")):
         _add_model(each)
     return parser
