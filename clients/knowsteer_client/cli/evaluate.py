@@ -212,7 +212,7 @@ def run(args: argparse.Namespace) -> None:
 def _detect(args: argparse.Namespace) -> None:
     from knowsteer_client.evaluation import verdicts
 
-    (verdicts.evaluate if args.verdict_log or args.labels else _evaluate)(args)
+    (verdicts.evaluate if args.verdict_log or args.labels else run)(args)
 
 
 def _report(args: argparse.Namespace) -> None:
