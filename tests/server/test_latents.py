@@ -9,7 +9,7 @@ import torch
 
 from knowsteer.artifacts.profile import load_profile
 from knowsteer_server.cli import main
-from knowsteer_server.http.latents import BACKGROUND, LEAD_IN
+from knowsteer_server.http.latents import BACKGROUND, LEAD_IN, is_nonsense
 from support import servers, tiny
 from support.reference import SAE_LAYERS
 from support.served import TOLERANCE
@@ -39,7 +39,37 @@ def test_latents_are_ranked_by_their_firing_and_their_rarity(server, name):
         peak = float(fired[:, each["latent"]].max())
         assert each["activation"] == pytest.approx(peak, abs=TOLERANCE)
         assert each["dose"] == pytest.approx(peak * float(lengths[each["latent"]]), abs=0.01)
-        assert each["token"] in f" {TEXT}"
+        assert each["word"] in ("Who", "directed", "the", "movie", "Jaws", "?", " ")
+        assert each["token"].strip() in each["word"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "nonsense"),
+    [
+        (" z|z|q|x", True),
+        (" as|df|gh|,| q|w|erty|!", True),
+        (" z|z|q|x| ships", False),
+        (" harb|ours", False),
+        (" un|believ|able", False),
+        (" E|min|em", False),
+        (" |1|9|8|4", False),
+        (" д|о|м", False),  # noqa: RUF001
+        (" ?|!", False),
+    ],
+)
+def test_nonsense_is_what_the_tokenizer_cuts_into_letters(pieces, nonsense):
+    assert is_nonsense(pieces.split("|")) == nonsense
+
+
+def test_nonsense_finds_nothing(server):
+    assert search(server.url, q="zzqx").json()["data"] == []
+
+
+def test_a_latent_is_looked_up_by_its_name(server):
+    empty = dict.fromkeys(["dose", "activation", "token", "word"]) | {"label": "", "examples": []}
+    assert search(server.url, latent="jump/47").json()["data"] == [
+        {"sae": "jump", "latent": 47} | empty
+    ]
 
 
 def test_every_latent_that_is_found_can_steer(server):
@@ -59,6 +89,9 @@ def test_every_latent_that_is_found_can_steer(server):
         ({"q": "q z " * 400}, "q"),
         ({"q": "a", "limit": 0}, "limit"),
         ({"q": "a", "sae": "nope"}, "sae"),
+        ({"q": "a", "latent": "jump/1"}, "latent"),
+        ({"sae": "topk", "latent": "jump/1"}, "latent"),
+        *(({"latent": x}, "latent") for x in ("7", "jump/48", "jump/-1", "nope/1", "profile:1/4")),
         ({"q": "a", "top": 3}, "top"),
     ],
 )
@@ -83,10 +116,15 @@ def test_the_command_shows_what_a_profile_says_of_its_latents(folder_of, tmp_pat
         main(["latents", TEXT, f"--url={url}", "--api-key=key", "--json"])
         found = json.loads(capsys.readouterr().out)
         main(["latents", TEXT, f"--url={url}", "--api-key=key", "--limit=1"])
+        searched = capsys.readouterr().out
+        main(["latents", "--latent=profile:1/20", f"--url={url}", "--api-key=key"])
+    _, line, example = capsys.readouterr().out.splitlines()
+    assert line.split() == ["profile:1/20", "2.5", "-", "-", "label", "20"]
+    assert example.endswith("example 20")
     assert found
     for each in found:
         assert (each["label"], each["dose"]) == (f"label {each['latent']}", 2.5)
-    _, line, example = capsys.readouterr().out.splitlines()
+    _, line, example = searched.splitlines()
     assert line.split()[:2] == [f"profile:1/{found[0]['latent']}", "2.5"]
     assert example == f"    \N{REPLACEMENT CHARACTER}[2J example {found[0]['latent']}"
 
