@@ -102,7 +102,7 @@ def test_a_quick_run_needs_nothing_but_the_model(tmp_path, monkeypatch, caplog):
 def test_the_bundled_data_is_enough_for_a_quick_run_and_can_be_graded(tmp_path):
     bundled = data(tmp_path, quick=True)
     entities = bundled.entities(10**6)
-    assert (len(entities), len(bundled.texts(10**6)), bundled.tasks) == (600, 40, [])
+    assert (len(entities), len(bundled.texts(10**6)), bundled.tasks) == (600, 94, [])
     for entity in entities:
         for attribute, answers in entity.attributes.items():
             check_answers(attribute, answers, entity.name)
