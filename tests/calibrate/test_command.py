@@ -18,7 +18,7 @@ from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import config, marking, replies
-from knowsteer.calibrate.engine.batch import Batch, Snippet
+from knowsteer.calibrate.engine.batch import Batch
 from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.report.page import headlines
 from knowsteer.calibrate.stages import claims, uncertainty
@@ -27,7 +27,7 @@ from knowsteer.calibrate.stages.latents import training as sae_training
 from knowsteer_common import scenarios
 from knowsteer_common.splits import split_of
 from knowsteer_server.cli import main
-from support import scripted, servers, tiny
+from support import scripted, servers
 from support.exams import named
 from support.served import MODEL, Served, close
 
@@ -147,7 +147,10 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert figures["keen"]["paper_template"]["vp_50"]["value"] > 0.9
     for kind in ("known", "unknown"):
         assert figures["latents"][kind]["separation"]["value"] > 0.5
-        assert figures["latents"][kind]["background_rate"] < 0.02
+        assert (
+            figures["latents"][kind]["background_rate"]
+            < figures["latents"][kind]["background_limit"]
+        )
     band = figures["epistemic"]["band"]
     assert band["no_gap"]["class_balanced"].keys() > {"text", "python_code", "other"}
     assert band["no_gap"]["class_balanced"]["text"].keys() > {"linear", "mlp", "bet", "bet_ft"}
@@ -187,13 +190,9 @@ def test_a_trained_sae_is_kept_whole_and_described(whole):
     assert Catalog(profile, saes_of(profile)).sae(name, None, "top").n_latents == 128
     assert profile.tensors[f"sae.{name}.encoder"].dtype == np.float16
     assert all(rows.labels[latent] and "«" in rows.examples[latent][0] for latent in rows.best)
-    figures = profile.manifest.figures["latents"]
-    own, tokens = figures[name], profile.manifest.provenance["trained_sae"]["tokens"]
-    assert rows.dose == own["dose"]["alpha"]
-    assert own["by_training_tokens"][str(tokens)] == {
-        "explained_variance": own["explained_variance"],
-        **{kind: figures[kind]["separation"] for kind in ("known", "unknown")},
-    }
+    assert rows.dose == profile.manifest.figures["latents"][name]["dose"]["alpha"]
+    assert name == load_sae(whole / "sae", profile.manifest.shape).name
+    assert len(profile.manifest.provenance["trained_sae"]["layers"]) > 1
 
 
 def test_the_server_gives_the_scores_that_were_judged(whole, exams, served):
@@ -300,8 +299,8 @@ def test_nothing_of_a_test_split_reaches_any_fit(calibrate, flags, whole, tmp_pa
 def test_a_profile_quotes_no_text_unless_it_is_asked_to(calibrate, flags, whole):
     shutil.copytree(whole / "cache", whole.parent / "discreet" / "cache")
     folder = calibrate("discreet", "--stages=latents", *(f for f in flags if f != "--quote-text"))
-    assert "«" in (whole / "profile.json").read_text()
-    assert not re.search(r"«|\bN\d+ |river ran", (folder / "profile.json").read_text())
+    assert "Mans," in (whole / "profile.json").read_text()
+    assert not re.search(r"\bN\d+\b|Mans\b", (folder / "profile.json").read_text())
     assert "On the token" in (folder / "report.html").read_text()
 
 
@@ -388,29 +387,3 @@ def test_a_mistake_is_named_before_any_model_runs(calibrate, monkeypatch, bad, w
     monkeypatch.delattr(Batch, "prefill")
     with pytest.raises(SystemExit, match=words):
         calibrate("bad", *bad)
-
-
-def test_sae_training_resumes_after_a_kill_to_the_same_weights(folder_of, tmp_path, monkeypatch):
-    from sae_lens.training.sae_trainer import SAETrainer
-
-    tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (20, 30)).tolist()
-    snippets, step, steps = [Snippet(each, [*range(1, 30)]) for each in tokens], SAETrainer.step, []
-
-    def train(name, dies_at=None):
-        def counted(trainer, batch):
-            steps.append(trainer.n_training_steps)
-            if steps[-1] == dies_at:
-                raise KeyboardInterrupt
-            return step(trainer, batch)
-
-        monkeypatch.setattr(SAETrainer, "step", counted)
-        lm = LanguageModel(str(folder_of("llama")), tmp_path / name)
-        folder = sae_training.train_sae(lm, snippets, 1, sae_training.Training(batch=20))
-        return load_sae(str(folder), lm.shape)
-
-    unbroken = train("unbroken")
-    with pytest.raises(KeyboardInterrupt):
-        train("killed", dies_at=25)
-    steps.clear()
-    torch.testing.assert_close(train("killed").encoder, unbroken.encoder)
-    assert 15 < steps[0] <= 25

@@ -1,4 +1,8 @@
-"""Training an SAE a buffer at a time, and what calibration says of one."""
+"""Training SAEs, choosing the names to search them with, and what calibration says of one."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -6,14 +10,17 @@ import torch
 
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_loading import load_sae
-from knowsteer.calibrate.engine.batch import Snippet
-from knowsteer.calibrate.engine.local import LocalEngine
+from knowsteer.calibrate.engine.batch import Batch, Snippet
+from knowsteer.calibrate.labels import Labelled
 from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.stages.latents import survey as sae_survey
 from knowsteer.calibrate.stages.latents.corpus import training_snippets
-from knowsteer.calibrate.stages.latents.training import Training, snapshots, train_sae
+from knowsteer.calibrate.stages.latents.enough import topped_up
+from knowsteer.calibrate.stages.latents.separation import background_limit
+from knowsteer.calibrate.stages.latents.training import Training, batches, train_saes
 from knowsteer_common.entities import Entity
 from knowsteer_common.questions import Question
+from knowsteer_common.splits import split_of
 from support import tiny
 from support.reference import Reference
 
@@ -31,33 +38,102 @@ def reference():
     return Reference(tiny.model("llama"), None)
 
 
-def test_a_resumed_training_reads_only_the_buffers_that_are_left(folder_of, tmp_path, monkeypatch):
-    capture, reads = LocalEngine.capture, []
+def test_a_killed_training_resumes_to_the_same_weights_and_reads_nothing_again(
+    folder_of, tmp_path, monkeypatch
+):
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    step, steps = SAETrainer.step, []
+    names = [Snippet.read_from(tokens[:5], -1) for tokens in TOKENS]
 
     def train(name, dies_at=None):
-        def counted(engine, snippets, layers):
-            if len(reads) == dies_at:
+        def counted(trainer, batch):
+            steps.append(trainer.n_training_steps)
+            if len(steps) == dies_at:
                 raise KeyboardInterrupt
-            reads.append(snippets)
-            return capture(engine, snippets, layers)
+            return step(trainer, batch)
 
-        reads.clear()
-        monkeypatch.setattr(LocalEngine, "capture", counted)
+        steps.clear()
+        monkeypatch.setattr(SAETrainer, "step", counted)
         model = LanguageModel(str(folder_of("llama")), tmp_path / name)
-        folder = train_sae(model, SNIPPETS, 1, Training(buffer=60, batch=20))
-        return load_sae(folder, model.shape), snapshots(str(folder), model.shape)
+        folders = train_saes(model, SNIPPETS, names, [0, 1], Training(batch=60))
+        return [load_sae(folder, model.shape) for folder in folders]
 
-    final, unbroken = train("unbroken")
-    assert ([*unbroken], len(reads)) == ([60, 120, 240, 300], 5)
-    assert torch.equal(final.encoder, unbroken[300].encoder)
-    assert torch.equal(final.encoder, final.encoder.half().float())
+    unbroken = train("unbroken")
+    assert ([sae.layer for sae in unbroken], steps) == ([0, 1], [*range(40)] * 2)
+    assert torch.equal(unbroken[0].encoder, unbroken[0].encoder.half().float())
     with pytest.raises(KeyboardInterrupt):
-        train("killed", dies_at=3)
-    _, resumed = train("killed")
-    assert len(reads) == 3
-    for n_tokens, sae in unbroken.items():
-        assert torch.equal(resumed[n_tokens].encoder, sae.encoder)
-    assert not [*tmp_path.glob("*/*/*.pt")]
+        train("killed", dies_at=40 + 25)
+    monkeypatch.delattr(Batch, "prefill")
+    assert [sae.name for sae in train("killed")] == [sae.name for sae in unbroken]
+    assert 15 < steps[0] <= 25
+    assert steps == [*range(steps[0], 40)]
+
+
+def test_half_of_each_batch_is_names_however_few_they_are():
+    text, names = torch.arange(50.0)[:, None].split([1, 30, 19]), [-torch.ones(1, 1)]
+    drawn = torch.stack([*islice(batches([text, names], 20), 100)])[..., 0]
+    assert (drawn == -1).sum(1).tolist() == [10] * 100
+    assert drawn.unique().tolist() == [*range(-1, 50)]
+
+
+def test_other_weights_get_another_name(model, folder_of):
+    sae, again = (load_sae(folder_of("llama") / "jump", model.shape) for _ in range(2))
+    others = [replace(sae, k=4), replace(sae, layer=0), replace(sae, input_norm="layer_norm")]
+    for part in ("encoder", "bias", "threshold", "decoder"):
+        changed = getattr(sae, part).clone()
+        changed.view(-1)[-1] += 0.01
+        others.append(replace(sae, **{part: changed}))
+    assert sae.name == again.name
+    assert len({each.name for each in [sae, *others]}) == 8
+
+
+@pytest.mark.parametrize(
+    ("n_latents", "limit"), [(128, 0.25), (2048, 0.16), (16_384, 0.02), (32_768, 0.02)]
+)
+def test_the_background_filter_is_the_papers_at_its_size_and_looser_below(n_latents, limit):
+    assert background_limit(n_latents) == pytest.approx(limit)
+
+
+def entity_file(kind, fame, count=400):
+    attributes = {"a": ["x"], "b": ["x"]}
+    return [
+        Entity(type=kind, name=f"{fame} {kind} {i}", attributes=attributes) for i in range(count)
+    ]
+
+
+def top_up(files, wanted):
+    """Every second famous city is known, and nothing else."""
+    asked = set()
+
+    def label(entities):
+        asked.update(each.name for each in entities)
+        return [
+            Labelled(e, ["a", "b"], known, split_of(e.name))
+            for e in entities
+            for known in [e.name.startswith("famous city") and (e.name[-1] in "02468" or None)]
+        ]
+
+    groups = topped_up(label, [each for file in files for each in file[:30]], files, wanted)
+    return groups, Counter(name.rpartition(" ")[0] for name in asked)
+
+
+def test_names_are_labelled_only_where_they_are_short_and_likely_to_be_found():
+    files = [entity_file(kind, fame) for kind in ("city", "song") for fame in ("famous", "obscure")]
+    groups, asked = top_up(files, 100)
+    assert groups.types == ["city"]
+    assert all(100 <= count < 120 for count in groups.counts()["city"].values())
+    assert asked["famous song"] == asked["obscure song"] == 30
+    assert asked["obscure city"] < 170 < asked["famous city"]
+
+
+def test_files_that_run_out_give_what_they_have_with_a_warning(caplog):
+    famous = entity_file("city", "famous", 60)
+    famous[40] = famous[40].model_copy(update={"attributes": {"c": ["x"], "d": ["x"]}})
+    groups, asked = top_up([famous, entity_file("city", "obscure")], 50)
+    assert asked["famous city"] == 59
+    assert asked["obscure city"] < 100
+    assert f"{groups.counts()['city']['known']} of the 50 known names" in caplog.text
 
 
 def test_the_corpus_has_whole_documents_chats_and_names_and_no_sink(model):
@@ -76,18 +152,14 @@ def test_the_corpus_has_whole_documents_chats_and_names_and_no_sink(model):
     assert min(each.positions[0] for each in snippets) == 1
 
 
-def test_examples_are_where_a_latent_fires_most(model, reference, folder_of):
+def test_dead_and_active_latents_are_counted(model, reference, folder_of):
     sae = load_sae(folder_of("llama") / "jump", model.shape)
-    survey = sae_survey.Survey.of(model, sae, SNIPPETS)
     streams = torch.stack([reference.run(tokens).streams[1][1:] for tokens in TOKENS])
-    fired = tiny.saes()["jump"].encode(streams)
-    assert survey.alive == fired.any(0).any(0).nonzero()[:, 0].tolist()
-    assert survey.active == pytest.approx(float(fired.count_nonzero()) / 300, abs=0.01)
-    for latent in survey.alive:
-        index, row = divmod(int(fired[..., latent].argmax()), 20)
-        token = TOKENS[index][row + 1]
-        assert f"«{model.tokenizer.decode([token])}»" in survey.examples(latent)[0]
-        assert survey.places[:, 0, latent].tolist() == [index, row + 1]
+    sae = replace(sae, threshold=sae.threshold.index_fill(0, torch.tensor(5), 1e9))
+    alive, figures = sae_survey.usage(sae, [*streams])
+    fired = tiny.saes()["jump"].encode(streams).index_fill(-1, torch.tensor(5), 0)
+    assert alive == fired.any(0).any(0).nonzero()[:, 0].tolist()
+    assert figures["active_latents"] == pytest.approx(float(fired.count_nonzero()) / 300, abs=0.06)
 
 
 @pytest.mark.parametrize("gain", [1.0, 0.0])

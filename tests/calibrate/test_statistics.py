@@ -121,7 +121,7 @@ def test_the_best_latent_is_the_best_in_its_worst_type_among_the_quiet_ones():
     # Latents: best but loud, good in one type alone, fair in both, unknown, dead, and inert.
     on_known = [[1, 1, 0.6, 0, 0, 0.1], [1, 0.1, 0.5, 0.1, 0, 0]]
     on_unknown = [[0, 0, 0.1, 0.7, 0, 0.1], [0, 0, 0.1, 0.9, 0, 0]]
-    rates, background = np.stack([on_known, on_unknown], 1), np.array([0.02, 0, 0.019, 0, 0, 0])
+    rates, background = np.stack([on_known, on_unknown], 1), np.array([0.25, 0, 0.24, 0, 0, 0])
     assert separation.ranked(rates, background, 1)[:2] == [2, 1]
     assert separation.ranked(rates, background, -1)[0] == 3
     assert separation.controls(rates, background, 1) == [5]

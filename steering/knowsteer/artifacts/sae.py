@@ -1,7 +1,9 @@
 """A sparse autoencoder, reduced to the tensors that steering and scoring need."""
 
+import hashlib
 import json
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +35,14 @@ class Sae:
     def separable(self) -> bool:
         """Whether a latent's own rows are enough to read it from the raw stream."""
         return self.k is None and self.input_norm == "none"
+
+    @cached_property
+    def name(self) -> str:
+        """What a profile calls it. Other weights get another name, and so do their latents."""
+        digest = hashlib.sha256(f"{self.k} {self.input_norm}".encode())
+        for part in (self.encoder, self.bias, self.threshold, self.decoder):
+            digest.update(part.contiguous().numpy().data)
+        return f"profile:{self.layer}-{digest.hexdigest()[:8]}"
 
     def row(self, latent: int) -> int:
         return latent if self.kept is None else self.kept.index(latent)

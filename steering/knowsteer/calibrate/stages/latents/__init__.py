@@ -1,23 +1,30 @@
 """The known and unknown SAE latents (Ferrando et al., 2024), and the SAEs that they come from."""
 
 import logging
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from knowsteer.calibrate.activations import candidate_layers, middle_layers, name_examples
+from knowsteer.calibrate.activations import candidate_layers, middle_layers
 from knowsteer.calibrate.calibration import Calibration
+from knowsteer.calibrate.config import Effort
 from knowsteer.calibrate.exam import on_question
 from knowsteer.calibrate.labels import label
-from knowsteer.calibrate.probes import CannotFit, choose_probe
-from knowsteer.calibrate.stages.latents.corpus import training_snippets
+from knowsteer.calibrate.probes import CannotFit
+from knowsteer.calibrate.sources import read_entities
+from knowsteer.calibrate.stages import meanings
+from knowsteer.calibrate.stages.latents.corpus import name_ends, training_snippets
+from knowsteer.calibrate.stages.latents.enough import topped_up
 from knowsteer.calibrate.stages.latents.search import find
-from knowsteer.calibrate.stages.latents.separation import Groups
-from knowsteer.calibrate.stages.latents.training import train_sae
-from knowsteer.calibrate.stages.stage import Headline, Pass, Stage, StageResult, reading
+from knowsteer.calibrate.stages.latents.training import train_saes
+from knowsteer.calibrate.stages.stage import Headline, Pass, Stage, StageResult, labelling
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.splits import split_of
 
 log = logging.getLogger(__name__)
+
+_LAYERS = 3  # The highest of the middle layers, each of which gets an SAE.
+# For each entity of --max-entities: names that an SAE reads, and that a type needs of each label.
+_NAMES_READ, _NAMES_WANTED = 20, 1 / 11
 
 _GEMMA = "gemma-scope-{size}-pt-res-canonical:layer_{{layer}}/width_16k/canonical"
 _LLAMA = "llama_scope_lxr_8x:l{layer}r_8x"
@@ -57,50 +64,58 @@ def _lacks(run: Calibration) -> str | None:
 
 
 def fit(run: Calibration) -> StageResult:
-    """In the SAEs that were given, else in published ones, else in one that is trained now."""
-    labelled = run.labelled
+    """In the SAEs that were given, else in published ones, else in some that are trained now."""
+    first, size = [each.entity for each in run.labelled], run.effort.max_entities
     if run.base is not run.model:
         run.model.unload()
-        labelled = label(run.base, [each.entity for each in labelled])
-    groups, trained = Groups.of(labelled), None  # It can fail, so it goes before any training.
-    for source in [] if run.saes else _published(run) or [str(trained := _train(run))]:
+    files = [read_entities([path], 2 * size) for path in run.data.paths("entities")]
+    # It can fail, so it goes before any training.
+    groups = topped_up(partial(label, run.base), first, files, round(_NAMES_WANTED * size))
+    trained = not (run.saes or _published(run))
+    for source in [] if run.saes else _published(run) or map(str, _train(run)):
         try:
             run.add_sae(source)
         except KnowsteerError as error:
             raise CannotFit(str(error)) from None
-    result = find(run, groups)
-    return replace(result, files={"sae": trained} if trained else {})
+    result = find(run, groups, trained=trained)
+    if trained:  # Later stages search only the one that is kept.
+        run.saes = {source: sae for source, sae in run.saes.items() if sae.name in result.saes}
+    return result
 
 
-def _train(run: Calibration) -> Path:
-    """At the middle layer where a probe does best, on nothing from the other two splits."""
-    n_tokens, data, layers = (
-        run.effort.sae_tokens,
-        run.data,
-        middle_layers(run.model.shape.n_layers),
-    )
-    (layer,) = choose_probe("known against unknown", name_examples(run.decided), layers)[0].layers
-    entities = data.entities(max(n_tokens // 20, run.effort.max_entities))
+def _train(run: Calibration) -> list[Path]:
+    """On nothing from the validation and test splits."""
+    n_tokens, data, model = run.effort.sae_tokens, run.data, run.base
+    entities = data.entities(_NAMES_READ * run.effort.max_entities)
+    entities = [entity for entity in entities if split_of(entity.name) == "train"]
     documents = data.texts(max(n_tokens // 100, run.effort.max_documents))
-    snippets = training_snippets(
-        run.base,
-        [entity for entity in entities if split_of(entity.name) == "train"],
+    text = training_snippets(
+        model,
+        entities,
         [text for text in documents if split_of(text) == "train"],
         [row for row in data.questions(n_tokens // 20) if on_question(row, "").split == "train"],
         n_tokens,
     )
-    found = sum(len(snippet.positions) for snippet in snippets)
+    found = sum(len(snippet.positions) for snippet in text)
     if found < 0.9 * n_tokens:
         log.warning("The files give %d of the %d tokens wanted for the SAE.", found, n_tokens)
-    run.provenance["trained_sae"] = {"layer": layer, "tokens": found}
-    return train_sae(run.base, snippets, layer)
+    layers = middle_layers(model.shape.n_layers)[-_LAYERS:]
+    run.provenance["trained_sae"] = {"layers": layers, "tokens": found, "names": len(entities)}
+    return train_saes(model, text, name_ends(model, entities), layers)
+
+
+def _passes(effort: Effort) -> list[Pass]:
+    (labels,) = labelling(effort)
+    names = Pass("the SAE's names", 8 * effort.max_entities * bool(effort.sae_tokens), 4)
+    more = labels._replace(name="more labels")
+    return [labels, more, names, Pass("the SAE", effort.sae_tokens, 0.8), meanings.PASS]
 
 
 STAGE = Stage(
     "latents",
     "SAE latents",
     fit,
-    lambda effort: [*reading(effort), Pass("the SAE", effort.sae_tokens, 0.7)],
+    _passes,
     "latents",
     [
         Headline(f"{kind}_latent: separation", path, "random latents", f"{path}_of_random_latents")

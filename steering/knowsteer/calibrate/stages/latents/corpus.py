@@ -1,4 +1,4 @@
-"""What an SAE is trained on: general text, chats, and far more names than general text holds."""
+"""What an SAE is trained on: general text and chats, and the last tokens of names."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +17,10 @@ from knowsteer_common.wording import ask, wording
 _TEXT_SHARE, _CHAT_SHARE, _ROUNDS = 0.5, 0.2, 3
 
 
+def name_ends(model: LanguageModel, entities: Iterable[Entity]) -> list[Snippet]:
+    return [Snippet.read_from(model.tokenizer.encode(mention(each)), -1) for each in entities]
+
+
 def training_snippets(
     model: LanguageModel,
     entities: Sequence[Entity],
@@ -24,18 +28,15 @@ def training_snippets(
     questions: Sequence[Question],
     n_tokens: int,
 ) -> list[Snippet]:
-    """About `n_tokens` positions to read, shuffled. No label is used, and nothing is generated.
+    """About `n_tokens` positions to read. No label is used, and nothing is generated.
 
     Where text or chats fall short of their share, entities fill it.
     """
-    rng = random.Random(0)
-    chats = _Chats(model, rng)
+    chats = _Chats(model, random.Random(0))
     snippets = _first(_windows(model, documents), _TEXT_SHARE * n_tokens)
     snippets += _first(chats.everyday(questions), _CHAT_SHARE * n_tokens)
     left = n_tokens - sum(len(snippet.positions) for snippet in snippets)
-    snippets += _first(chats.about(entities), left)
-    rng.shuffle(snippets)
-    return snippets
+    return snippets + _first(chats.about(entities), left)
 
 
 def _first(snippets: Iterable[Snippet], n_tokens: float) -> list[Snippet]:
@@ -76,12 +77,10 @@ class _Chats:
         return (self._chat(*turn) for turn in self._rng.sample(turns, len(turns)))
 
     def about(self, entities: Sequence[Entity]) -> Iterator[Snippet]:
-        """Each entity is mentioned once, and asked about a few times."""
+        """Each entity is asked about a few times."""
         rng = self._rng
         for turn in range(_ROUNDS):
             for entity in rng.sample(entities, len(entities)):
-                if turn == 0:
-                    yield Snippet.read_from(self._model.tokenizer.encode(mention(entity)), 1)
                 attribute = rng.choice(sorted(entity.attributes))
                 question = ask(rng.choice(wording(attribute).fit), entity, bare=rng.random() < 0.5)
                 answer = f"{unfinished_answer(attribute, entity)} {entity.attributes[attribute][0]}"

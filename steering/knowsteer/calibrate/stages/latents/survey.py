@@ -1,8 +1,7 @@
-"""What a user needs to know of an SAE: how well it fits, what its latents mean, and their dose."""
+"""What a user needs to know of an SAE: how well it fits, and the dose of its latents."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -17,68 +16,21 @@ from knowsteer.calibrate.model import LanguageModel
 from knowsteer.steering.plan import Action
 from knowsteer_common.statistics import Figure, estimate, mean, rate
 
-_PEAKS, _LABEL_TOKENS, _EXAMPLES = 10, 3, 3
-_BEFORE, _AFTER = 8, 2  # An example's tokens, around the one on which the latent fires.
 _DOSES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)  # As shares of the stream's length.
 _DOSED_LATENTS, _DOSED_TOKENS = 12, 48
 MOST_LOSS = 0.5  # In nats a token: how much worse a dose may make the model at predicting text.
 
 
-@dataclass(frozen=True)
-class Survey:
-    """For each latent, the snippets in which it fires most."""
-
-    model: LanguageModel
-    snippets: Sequence[Snippet]
-    peaks: Tensor  # [_PEAKS, latents], highest first.
-    places: Tensor  # [2, _PEAKS, latents] The snippet's index, and the position in it.
-    n_tokens: int
-    active: float  # Latents a token.
-
-    @staticmethod
-    def of(model: LanguageModel, sae: Sae, snippets: Sequence[Snippet]) -> "Survey":
-        peaks, n_fired = torch.zeros(_PEAKS, sae.n_latents), 0
-        places = torch.zeros(2, _PEAKS, sae.n_latents, dtype=torch.long)
-        for index, capture in enumerate(model.capture("Finding examples", snippets, [sae.layer])):
-            fired = sae.encode(capture.stream[:, 0])
-            values, rows = fired.max(0)
-            at = torch.tensor(snippets[index].positions)[rows]
-            own = torch.stack([torch.full_like(at, index), at])[:, None]
-            peaks, kept = torch.cat([peaks, values[None]]).topk(_PEAKS, 0)
-            places = torch.cat([places, own], 1).gather(1, kept.expand(2, -1, -1))
-            n_fired += int(fired.count_nonzero())
-        n_tokens = sum(len(snippet.positions) for snippet in snippets)
-        return Survey(model, snippets, peaks, places, n_tokens, n_fired / n_tokens)
-
-    @property
-    def alive(self) -> list[int]:
-        return self.peaks[0].nonzero()[:, 0].tolist()
-
-    def figures(self) -> dict[str, Any]:
-        n_latents = self.peaks.shape[1]
-        dead = rate(n_latents - len(self.alive), n_latents) | {"tokens": self.n_tokens}
-        return {"dead_latents": dead, "active_latents": round(self.active, 1)}
-
-    def label(self, latent: int) -> str:
-        """The tokens on which it most often peaks."""
-        pieces = (self._text(tokens[at : at + 1]) for tokens, at in self._found(latent))
-        counts = Counter(piece.strip() or repr(piece) for piece in pieces)
-        return " | ".join(piece for piece, _ in counts.most_common(_LABEL_TOKENS))
-
-    def examples(self, latent: int) -> list[str]:
-        """The token on which it fires is in «guillemets»."""
-        return [
-            f"{self._text(tokens[max(at - _BEFORE, 0) : at])}«{self._text(tokens[at : at + 1])}»"
-            f"{self._text(tokens[at + 1 : at + 1 + _AFTER])}"
-            for tokens, at in self._found(latent)[:_EXAMPLES]
-        ]
-
-    def _found(self, latent: int) -> list[tuple[list[int], int]]:
-        places = self.places[:, self.peaks[:, latent] > 0, latent].T.tolist()
-        return [(self.snippets[index].tokens, at) for index, at in places]
-
-    def _text(self, tokens: list[int]) -> str:
-        return str(self.model.tokenizer.decode(tokens))
+def usage(sae: Sae, streams: Sequence[Tensor]) -> tuple[list[int], dict[str, Any]]:
+    """The latents that fire anywhere in these [tokens, d_model], and figures of that."""
+    counts = torch.zeros(sae.n_latents)
+    for stream in streams:
+        counts += sae.encode(stream).count_nonzero(0)
+    alive, n_tokens = counts.nonzero()[:, 0].tolist(), sum(map(len, streams))
+    return alive, {
+        "dead_latents": rate(sae.n_latents - len(alive), sae.n_latents) | {"tokens": n_tokens},
+        "active_latents": round(float(counts.sum()) / n_tokens, 1),
+    }
 
 
 def explained_variance(model: LanguageModel, sae: Sae, documents: Sequence[Snippet]) -> Figure:

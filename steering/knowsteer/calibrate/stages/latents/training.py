@@ -1,136 +1,110 @@
-"""Training an SAE with sae-lens, on activations that are read a buffer at a time and not kept."""
+"""Training a Matryoshka SAE (Bussmann et al., 2025) with sae-lens, on cached activations."""
 
 import shutil
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from knowsteer.artifacts.sae import Sae
-from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate.engine.batch import Snippet
-from knowsteer.calibrate.engine.cache import batches, digest
+from knowsteer.calibrate.engine.cache import digest
 from knowsteer.calibrate.model import LanguageModel
 from knowsteer.models.loading import best_device
-from knowsteer.models.shape import ModelShape
 
-_FEWEST_CHECKPOINTS = 5
-_SNAPSHOTS = "snapshots"  # Inside an SAE's folder: its earlier states, by the tokens seen.
+_CHECKPOINTS, _FIRST_BATCHES = 10, 16
 
 
 @dataclass(frozen=True)
 class Training:
-    """BatchTopK, which needs no sparsity penalty tuned and is saved as a JumpReLU SAE."""
+    """Each nested part must rebuild the stream alone, so the first latents learn broad things.
+
+    Knowing a name is one such thing. A flat SAE splits it among latents for kinds of names.
+    """
 
     expansion: int = 2
-    active: int = 24  # Latents a token, on average.
-    buffer: int = 2**15  # Tokens that are shuffled together.
-    epochs: int = 2  # Over each buffer, since a token costs much more to read than to train on.
-    batch: int = 512
+    nested: tuple[int, ...] = (64, 16, 4, 1)  # Each part is the first 1/so-many of the latents.
+    active: int = 16  # Latents a token, on average.
+    epochs: int = 4  # Over the text, since a token costs much more to read than to train on.
+    batch: int = 512  # Half text, and half the last tokens of names.
     lr: float = 1e-3
 
 
-def train_sae(
-    model: LanguageModel, snippets: Sequence[Snippet], layer: int, training: Training = Training()
-) -> Path:
-    """A folder that sae-lens can load. Training resumes from its last checkpoint."""
-    folder = model.cache.folder(["sae", layer, training, digest(snippets)])
-    if not (folder / "done").exists():
-        _train(_Buffers(model, snippets, layer, training), folder)
-    return folder / "done"
+def train_saes(
+    model: LanguageModel,
+    text: Sequence[Snippet],
+    names: Sequence[Snippet],
+    layers: Sequence[int],
+    training: Training = Training(),
+) -> list[Path]:
+    """For each layer, a folder that sae-lens can load. Training resumes from a checkpoint."""
+    pools = [
+        [each.stream for each in model.capture(f"Reading {title} for the SAEs", snippets, layers)]
+        for title, snippets in (("text", text), ("names", names))
+    ]
+    steps = max(training.epochs * sum(map(len, pools[0])) // (training.batch // 2), _CHECKPOINTS)
+    corpus, folders = digest([text, names]), []
+    for column, layer in enumerate(layers):
+        folder = model.cache.folder(["sae", layer, training, corpus])
+        if not (folder / "done").exists():
+            rows = [[stream[:, column] for stream in pool] for pool in pools]
+            _train(_trainer(training, model.shape.d_model, layer, steps, folder), rows, folder)
+        folders.append(folder / "done")
+    return folders
 
 
-def snapshots(source: str, shape: ModelShape) -> dict[int, Sae]:
-    """By the tokens seen, ending with the finished SAE. Empty if it was not trained here."""
-    folders = sorted(Path(source, _SNAPSHOTS).glob("[0-9]*"))
-    return {int(folder.name): load_sae(folder, shape) for folder in folders}
+def batches(pools: Sequence[Sequence[Tensor]], size: int, first: int = 0) -> Iterator[Tensor]:
+    """[size, d_model], with an equal part from each pool. A batch depends on its number alone.
+
+    A pool is a list of [tokens, d_model], which stay on disk until their rows are drawn.
+    """
+    starts = [np.cumsum([0, *map(len, pool)]) for pool in pools]
+    for step in count(first):
+        rng, rows = np.random.default_rng(step), list[Tensor]()
+        for pool, start in zip(pools, starts, strict=True):
+            drawn = rng.integers(start[-1], size=size // len(pools))
+            owners = start.searchsorted(drawn, "right") - 1
+            rows += [pool[i][at] for i, at in zip(owners, drawn - start[owners], strict=True)]
+        yield torch.stack(rows)
 
 
-class _Buffers:
-    def __init__(
-        self, model: LanguageModel, snippets: Sequence[Snippet], layer: int, training: Training
-    ) -> None:
-        self.model, self.layer, self.training = model, layer, training
-        self._groups = _grouped(snippets, training.buffer)
-        self.sizes = [sum(len(p.positions) for p in group) for group in self._groups]
-        self.batch = min(training.batch, self.sizes[0])
-        self.steps = [training.epochs * (size // self.batch) for size in self.sizes]
-        self.read = lru_cache(1)(self._read)
-
-    def _read(self, index: int) -> Tensor:
-        """[tokens, d_model]. In this order, snippets share their system prompts."""
-        snippets = sorted(self._groups[index], key=Snippet.order)
-        captures = (
-            capture
-            for batch in _grouped(snippets, self.model.batch_tokens)
-            for capture in self.model.backend.capture(batch, [self.layer])
-        )
-        return torch.cat([capture.stream[:, 0] for capture in captures])
-
-    def batches(self, index: int) -> Iterator[Tensor]:
-        """[batch, d_model], the same on every call."""
-        stream, generator = self.read(index), torch.Generator().manual_seed(index)
-        for _ in range(self.training.epochs):
-            order = torch.randperm(len(stream), generator=generator).split(self.batch)
-            yield from (stream[rows] for rows in order if len(rows) == self.batch)
-
-
-def _grouped(snippets: Sequence[Snippet], n_tokens: int) -> list[list[Snippet]]:
-    sizes = {index: len(snippet.positions) for index, snippet in enumerate(snippets)}
-    return [[snippets[index] for index in group] for group in batches(sizes, n_tokens)]
-
-
-def _train(buffers: _Buffers, folder: Path) -> None:
-    trainer, part = _trainer(buffers, folder), folder / "part" / "done"
+def _train(trainer: Any, pools: Sequence[Sequence[Tensor]], folder: Path) -> None:
+    size = trainer.cfg.train_batch_size_samples
     if saved := max(folder.glob("step*"), default=None):
         trainer.sae.load_weights_from_checkpoint(saved)
         trainer.load_trainer_state(saved)
     else:
-        trainer.activation_scaler.scaling_factor = _start_from_data(trainer.sae, buffers.read(0))
-
-    def snapshot(n_buffers: int) -> Path:
-        path = part / _SNAPSHOTS / f"{sum(buffers.sizes[:n_buffers]):012}"
-        _export(trainer.sae, trainer.activation_scaler.scaling_factor, path)
-        return path
-
-    def remaining() -> Iterator[Tensor]:
-        """The batches not yet trained on. A buffer that is done is not read again."""
-        for index, steps in enumerate(buffers.steps):
-            done = trainer.n_training_steps - sum(buffers.steps[:index])
-            if done == 0 and index.bit_count() == 1:
-                snapshot(index)
-            if done < steps:
-                yield from islice(buffers.batches(index), done, None)
-
-    trainer.data_provider = remaining()
-    trainer.fit()
-    shutil.copytree(snapshot(len(buffers.sizes)), part, dirs_exist_ok=True)
-    part.rename(folder / "done")
+        sample = next(batches(pools, _FIRST_BATCHES * size))
+        trainer.activation_scaler.scaling_factor = _start_from_data(trainer.sae, sample)
+    trainer.data_provider = batches(pools, size, trainer.n_training_steps)
+    file, _ = trainer.fit().save_inference_model(folder / "part" / "done")
+    # Rounded to float16, so that what is measured is what a profile holds.
+    weights = load(file.read_bytes())
+    save_file(weights | {name: weights[name].half().float() for name in ("W_enc", "W_dec")}, file)
+    file.parent.rename(folder / "done")
 
 
-def _trainer(buffers: _Buffers, folder: Path) -> Any:
-    from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig
+def _trainer(training: Training, d_model: int, layer: int, steps: int, folder: Path) -> Any:
+    from sae_lens import MatryoshkaBatchTopKTrainingSAE, MatryoshkaBatchTopKTrainingSAEConfig
     from sae_lens.config import SAETrainerConfig
     from sae_lens.saes.sae import SAEMetadata
     from sae_lens.training.sae_trainer import SAETrainer
 
-    training, d_model, steps = buffers.training, buffers.model.shape.d_model, sum(buffers.steps)
+    n_latents = training.expansion * d_model
     torch.manual_seed(0)
-    sae = BatchTopKTrainingSAE(
-        BatchTopKTrainingSAEConfig(
+    sae = MatryoshkaBatchTopKTrainingSAE(
+        MatryoshkaBatchTopKTrainingSAEConfig(
             d_in=d_model,
-            d_sae=training.expansion * d_model,
+            d_sae=n_latents,
+            matryoshka_widths=[n_latents // part for part in training.nested if part <= n_latents],
             k=min(training.active, d_model // 16),
-            # Quick enough to have settled by the first snapshot.
-            topk_threshold_lr=min(10 / buffers.steps[0], 1),
-            metadata=SAEMetadata(hook_name=f"blocks.{buffers.layer}.hook_resid_post"),
+            topk_threshold_lr=min(20 / steps, 1),  # It follows the last twentieth of the steps.
+            metadata=SAEMetadata(hook_name=f"blocks.{layer}.hook_resid_post"),
         )
     )
 
@@ -142,15 +116,15 @@ def _trainer(buffers: _Buffers, folder: Path) -> Any:
             shutil.rmtree(older)
 
     config = SAETrainerConfig(
-        total_training_samples=steps * buffers.batch,
-        train_batch_size_samples=buffers.batch,
+        total_training_samples=steps * training.batch,
+        train_batch_size_samples=training.batch,
         lr=training.lr,
         lr_end=training.lr / 10,
-        lr_warm_up_steps=min(steps // 20, buffers.steps[0] // 2),
+        lr_warm_up_steps=steps // 20,
         lr_decay_steps=steps // 3,
-        dead_feature_window=min(max(steps // 8, 1), 4 * buffers.steps[0]),
+        dead_feature_window=min(steps // 8, 500),
         device=str(best_device()),
-        n_checkpoints=max(_FEWEST_CHECKPOINTS, len(buffers.steps) - 1),
+        n_checkpoints=_CHECKPOINTS - 1,
         checkpoint_path=str(folder / "part"),
     )
     trainer = SAETrainer(config, sae.to(config.device), iter(()), save_checkpoint_fn=checkpoint)
@@ -169,13 +143,3 @@ def _start_from_data(sae: Any, stream: Tensor) -> float:
     sae.W_dec.copy_(directions * sae.cfg.decoder_init_norm * 5)
     sae.W_enc.copy_(sae.W_dec.T)
     return scale
-
-
-def _export(sae: Any, scale: float | None, path: Path) -> None:
-    """Its matrices are rounded to float16, so that what is measured is what a profile holds."""
-    sae = deepcopy(sae)
-    if scale:  # sae-lens folds it in itself when training ends.
-        sae.fold_activation_norm_scaling_factor(scale)
-    file, _ = sae.save_inference_model(path)
-    weights = load(file.read_bytes())
-    save_file(weights | {name: weights[name].half().float() for name in ("W_enc", "W_dec")}, file)
