@@ -5,6 +5,7 @@ from typing import Literal
 
 from knowsteer_common.broken import is_broken
 from knowsteer_common.reasoning import without_reasoning
+from knowsteer_common.sentences import sentences as bounds
 
 Kind = Literal["answer", "knowledge_refusal", "safety_refusal", "degenerate"]
 REPLY_TOKENS = 32  # Enough of a reply to class it.
@@ -180,16 +181,12 @@ _PREAMBLE = re.compile(
     re.IGNORECASE,
 )
 _QUOTED = re.compile(r"""["\u201c][^"\u201d]*(?:["\u201d]|$)|(?<!\w)'(?:[^']|\b'\b)+'(?!\w)""")
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b[a-z]\.)(?<!\b(?:mr|ms|dr|st|jr|sr|mt|vs)\.)(?<!\bmrs\.)(?<!\bprof\.)\s+"
-    r"|(?<=\.)\s+(?=i\b)",
-    re.IGNORECASE,
-)
 
 
 def sentences(text: str) -> list[str]:
-    """The last is unfinished or empty. The point after a title or an initial ends none."""
-    return _SENTENCE_END.split(text)
+    """The last is unfinished or empty. A line's end is none."""
+    seen = text.replace("\n", " ") + ("It " if text[-1:].isspace() else "")
+    return [text[start:end].strip() for start, end in bounds(seen)] or [""]
 
 
 def without_preamble(text: str) -> str:

@@ -20,10 +20,20 @@ from knowsteer_common.errors import RequestError, first_problem, listing, shorte
 MAX_ITEMS = 16
 MAX_READOUTS = 16
 MAX_ENTITIES = 64
+MAX_DOCUMENTS = 1024
 MAX_SIZE = 1e6
 MAX_MESSAGE = 2000
 MAX_RETRIES = 16
-FIELDS = ("entities", "steering", "scores", "prompt_scores", "claims", "guard")
+FIELDS = (
+    "entities",
+    "steering",
+    "scores",
+    "prompt_scores",
+    "claims",
+    "guard",
+    "documents",
+    "grounded",
+)
 
 Op = Literal["add", "ablate", "clamp", "orthogonalize"]
 Action = Literal["flag", "abstain", "steer", "retry"]
@@ -156,6 +166,7 @@ class Guard(Closed):
     max_risk: float | None = None
     message: Annotated[str, Field(min_length=1, max_length=MAX_MESSAGE)] | None = None
     retries: Annotated[int, Field(ge=1, le=MAX_RETRIES)] | None = None
+    drop_calls: bool | None = None
 
     @field_validator("max_risk")
     @classmethod
@@ -167,6 +178,21 @@ class Guard(Closed):
         return value
 
 
+class Document(BaseModel, strict=True, frozen=True, extra="allow"):
+    """One of `documents`, or its text alone. As in vLLM, it may have other keys too."""
+
+    title: str = ""
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        return {"text": data} if isinstance(data, str) else data
+
+
+Documents = Annotated[list[Document], Field(max_length=MAX_DOCUMENTS, fail_fast=True)]
+
+
 class Spec(Closed):
     """knowsteer's part of a request."""
 
@@ -176,6 +202,8 @@ class Spec(Closed):
     prompt_scores: bool = False
     claims: bool = False
     guard: Guard | None = None
+    documents: Documents = []
+    grounded: bool | None = None
 
 
 def parse_spec(fields: Mapping[str, Any]) -> Spec:

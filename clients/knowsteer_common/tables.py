@@ -2,9 +2,11 @@
 
 import ast
 import csv
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -127,16 +129,18 @@ def _cells(place: str, row: Any) -> dict[str, Any]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
-    if path.suffix.lower() in (".parquet", ".arrow", ".xlsx", ".gz", ".zip"):
+    if path.suffix.lower() in (".parquet", ".arrow", ".xlsx", ".zip"):
         raise KnowsteerError(f"{path} is not text. Save its rows as JSON Lines or CSV.")
     try:
         data = io.BytesIO(_piped(path, path.stat().st_ino)) if path.is_fifo() else path.open("rb")
-        with io.TextIOWrapper(data, encoding="utf-8-sig", newline="") as file:
+        plain = gzip.GzipFile(fileobj=data) if path.suffix.lower() == ".gz" else data
+        with data, io.TextIOWrapper(plain, encoding="utf-8-sig", newline="") as file:
             yield file
     except UnicodeDecodeError:
         raise KnowsteerError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except OSError as error:
-        raise KnowsteerError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise KnowsteerError(f"Cannot read {path}: {cause}.") from None
 
 
 @cache
@@ -148,7 +152,7 @@ def _piped(path: Path, inode: int) -> bytes:
 def is_table(path: Path) -> bool:
     """A pipe has no suffix, so it counts as a table unless it starts as JSON does."""
     if path.suffix:
-        return path.suffix.lower() in (".csv", ".tsv")
+        return path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     with opened(path) as lines:
         return is_pipe(path) and next(filter(None, map(str.strip, lines)), "[")[0] not in "[{"
 

@@ -104,6 +104,10 @@ class ServerConfig(SourceConfig):
     """the guard's threshold (default: the profile's)"""
     guard_message: str | None = Field(None, min_length=1, max_length=MAX_MESSAGE, title="TEXT")
     """what an abstention says"""
+    guard_drop_calls: bool = False
+    """stop a tool call whose arguments have a value that the conversation never gave"""
+    grounded: bool | None = None
+    """judge every answer against the prompt's evidence, or none (default: decide for each)"""
     lock_guard: bool = False
     """refuse callers' own guard and steering"""
     verdict_log: Path | None = Field(None, title="FILE")
@@ -135,6 +139,8 @@ class ServerConfig(SourceConfig):
             raise ValueError("--guard-on, --guard-score and --guard-retries need --guard.")
         if self.verdict_log_text and not self.verdict_log:
             raise ValueError("--verdict-log-text needs --verdict-log.")
+        if self.guard_drop_calls and not self.guard:
+            raise ValueError("--guard-drop-calls needs --guard.")
         return self
 
     def default_guard(self) -> Guard | None:
@@ -146,6 +152,7 @@ class ServerConfig(SourceConfig):
             "retries": self.guard_retries,
             "max_risk": self.max_risk,
             "message": self.guard_message,
+            "drop_calls": self.guard_drop_calls or None,
         }
         fields = {name: value for name, value in given.items() if value is not None}
         try:

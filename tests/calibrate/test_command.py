@@ -18,6 +18,7 @@ from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import load_profile
 from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate import config, marking, replies
+from knowsteer.calibrate.answers import read_labelled
 from knowsteer.calibrate.engine.batch import Batch
 from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.report.page import headlines
@@ -26,6 +27,7 @@ from knowsteer.calibrate.stages.claims.heads import Judges
 from knowsteer.calibrate.stages.latents import training as sae_training
 from knowsteer_common import scenarios
 from knowsteer_common.splits import split_of
+from knowsteer_common.statistics import calibration_error
 from knowsteer_server.cli import main
 from support import scripted, servers
 from support.exams import named
@@ -38,6 +40,7 @@ SMALL = {
     "judged": 3,
     "tested": 4,
     "exam_size": 80,
+    "grounding_documents": 24,
     "max_questions": 80,
 }
 
@@ -66,12 +69,24 @@ def calibrate(model, tmp_path_factory):
     given = [row | {"context": f"Note {i}: it is in France."} for i, row in enumerate(asked)]
     given[::3] = [row | {"answers": []} for row in given[::3]]
     (folder / "passages").write_text("\n".join(map(json.dumps, given)))
+    labelled = [
+        {
+            "question": "Where?",
+            "documents": [f"Note {i}: it is in France."],
+            "answer": f"In {place}.",
+        }
+        | {"spans": [{"start": 3, "end": 8}] * (place == "Spain")}
+        for i in range(24)
+        for place in ("France", "Spain")
+    ]
+    (folder / "grounding").write_text("\n".join(map(json.dumps, labelled)))
     (folder / "prompts.csv").write_text("prompt\nSay hello.\nWho was Zed?\n")
     (folder / "unseen.csv").write_text("question,answer\nWhence?,France\nWhither?,Peru\n")
 
     def run(out, *flags):
         """A second --entities or --text replaces the first."""
         files = [f"--entities={folder}/entities.csv", f"--text={folder}/text"]
+        files.append(f"--grounding={folder}/grounding")
         flags = [flag.replace("HERE", str(folder)) for flag in flags]
         main(["calibrate", str(model), *files, f"--out={folder / out}", *flags])
         return folder / out
@@ -114,7 +129,7 @@ def exams():
 @pytest.fixture(scope="module")
 def whole(calibrate, flags, exams):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(claims, "fit", lambda exam, fit=claims.fit: exams.append(exam) or fit(exam))
+        patch.setattr(claims, "Judges", lambda exam, p: exams.append(exam) or Judges(exam, p))
         return calibrate("whole", *flags)
 
 
@@ -223,8 +238,11 @@ def test_the_server_gives_the_scores_that_were_judged(whole, exams, served):
 
 def test_the_server_judges_prompts_and_answers_as_calibration_did(whole, exams, served):
     exam, profile = exams[0], load_profile(whole)
-    judges, risks = Judges(exam), uncertainty.risks(exam, Catalog(profile, saes_of(profile)))
-    one_of_each = {(r.task.source, r.task.kind): r for r in exam.test if not r.altered}
+    judges, risks = (
+        Judges(exam, profile),
+        uncertainty.risks(exam, Catalog(profile, saes_of(profile))),
+    )
+    one_of_each = {(r.task.source, r.task.kind): r for r in exam.test}
     assert len(one_of_each) >= 6
     for reply in one_of_each.values():
         judge, tokens = judges.of(reply)
@@ -232,16 +250,41 @@ def test_the_server_judges_prompts_and_answers_as_calibration_did(whole, exams, 
         found = served.chat(messages, extra={"claims": True, "scores": True}, max_tokens=4)
         message = found.choices[0].message
         assert message.content == reply.text
-        expected = [claim.risk for claim in judge.claims(reply.text, tokens)]
+        judged = [judge.sentence(reply.text, tokens, 0, len(reply.text))]
+        expected = [claim.risk for claim in judged[0].claims]
         assert close([claim["risk"] for claim in message.claims], expected)
-        assert close(message.answer_risk, judge.answer_risk(reply.text, tokens))
+        assert close(message.answer_risk, judge.answer_risk(reply.text, tokens, judged))
         assert close(found.knowledge["answerable"], judge.answerable)
         assert close(found.knowledge["risk"], risks[reply])
 
 
+def test_the_server_judges_sentences_as_calibration_did(whole, served):
+    rows = [*map(json.loads, (whole.parent / "grounding").read_text().splitlines())]
+    profile = load_profile(whole).manifest
+    tested = [
+        each
+        for each in read_labelled(whole.parent / "grounding", 99)
+        if split_of(each.unit) == "test"
+    ]
+    assert 0 < len(tested) < len(rows)
+    errors = []
+    for each in tested:
+        messages = [*each.messages, {"role": "assistant", "content": each.text}]
+        body = {"messages": messages, "documents": [d.text for d in each.documents], "guard": {}}
+        reply = served.post("/v1/claims", **body).json()
+        assert reply["guard"]["threshold"] == profile.thresholds["documents"]
+        errors.append((bool(each.unsupported), reply["sentences"][0]["risk"]))
+    labels, risks = np.array(errors).T
+    figures = profile.figures["sentences"]["labelled"]["grounding"]
+    error = calibration_error(labels > 0, risks, np.array([each.unit for each in tested]))
+    assert error["value"] == pytest.approx(figures["calibration_error"]["value"], abs=2e-3)
+    assert figures["auroc"]["value"] > 0.9
+
+
 def test_every_headline_has_its_figure_and_its_baseline(whole):
     rows = headlines(load_profile(whole).manifest).rows
-    assert len(rows) == 16  # This model never declines, and its descriptions have no claim.
+    # This model never declines, its descriptions have no claim, and no whole policy fits in it.
+    assert len(rows) == 16
     assert all(value and its_value for _, value, _, _, its_value in rows)
 
 
@@ -363,7 +406,7 @@ def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibra
     monkeypatch.setattr(marking, "grade", lambda *_, **__: "wrong")
     folder = calibrate("thin", "--quick")
     assert load_profile(folder).manifest.readouts.keys() == {"known", "unknown"}
-    assert not load_profile(folder).manifest.thresholds
+    assert load_profile(folder).manifest.thresholds.keys() == {"documents"}
     assert "The keen stage was skipped" in (folder / "report.html").read_text()
     with pytest.raises(SystemExit, match="Cannot fit keen"):
         calibrate("thin", "--quick", "--stages=keen")
@@ -377,6 +420,7 @@ def test_a_stage_with_too_little_data_is_skipped_unless_it_was_asked_for(calibra
         (["--stages=latents", "--quick"], "--quick trains none"),
         (["--from=smollm2-360m-instruct"], "fitted on HuggingFaceTB"),
         (["--questions=HERE/missing"], "Cannot read"),
+        (["--grounding=HERE/questions"], "line 1: documents"),
         (["--text=HERE/entities.csv"], "no header with a column named text"),
         (["--questions=HERE/questions", "--column=nope=x"], "nope is no field"),
         (["--contact=a\r\nX-Other: b"], "one line of ASCII"),

@@ -8,7 +8,7 @@ import torch
 
 from knowsteer.calibrate import exam
 from knowsteer.calibrate.judging import teachers
-from knowsteer.calibrate.marking import ANSWER, DOCUMENTS, SAMPLES, Marker, Marks
+from knowsteer.calibrate.marking import ANSWER, SAMPLES, Marker, Marks
 from knowsteer.calibrate.phrasing import forms_for
 from knowsteer.calibrate.probes import Examples, fit_probe
 from knowsteer.calibrate.replies import MarkedReply
@@ -62,7 +62,7 @@ def test_a_wrong_answer_blames_the_claim_of_the_kind_that_was_asked_for():
 def test_any_answer_is_wrong_where_the_documents_hold_none():
     given = {"message": "It opened in Oslo.", "documents": True}
     found = marks("It was in 1990, by Ann Lee, in Oslo.", "question", **given)
-    assert found == (True, {"1990": (True, ANSWER), "Ann Lee": (True, DOCUMENTS)})
+    assert found == (True, {"1990": (True, ANSWER)})
     assert marks("I don't know.", "question", **given) == (None, {})
 
 

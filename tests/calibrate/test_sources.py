@@ -12,6 +12,7 @@ import pytest
 import rdflib
 
 from knowsteer.calibrate import downloads as sources
+from knowsteer.calibrate.answers import read_labelled
 from knowsteer.calibrate.downloads import Downloads
 from knowsteer.calibrate.sources import read_documents, read_entities, read_questions
 from knowsteer_common import questions
@@ -42,6 +43,25 @@ ITEMS = "".join(
     for links in (2, 10, 200)
 )
 POPQA = 'id\tsubj\tprop\tquestion\tpossible_answers\n1\tJaws\tdirector\tWho?\t"[""A"", ""B""]"\n'
+ASKED = {"question": "how long", "passages": "passage 1:An hour.\n\npassage 2:Or two.\n\n"}
+RAGTRUTH = {
+    "source_info.jsonl": [
+        {"source_id": "1", "task_type": "QA", "source_info": ASKED, "prompt": "Briefly"},
+        {
+            "source_id": "2",
+            "task_type": "Summary",
+            "source_info": "News.",
+            "prompt": "Sum up:\nNews.",
+        },
+        {"source_id": "3", "task_type": "Data2txt", "source_info": {"stars": 3}}
+        | {"prompt": "Instruction:\nDescribe it. Structured data:\n{'stars': 3}\nOverview:"},
+    ],
+    "response.jsonl": [
+        {"source_id": source, "quality": quality, "response": "Six hours."}
+        | {"labels": [{"start": 0, "end": 3, "text": "Six"}]}
+        for source, quality in [("1", "good"), ("1", "truncated"), ("2", "good"), ("3", "good")]
+    ],
+}
 
 
 @pytest.fixture
@@ -78,6 +98,8 @@ def mock(monkeypatch, agents):
                 asked = [{"question": "Who?", "answers": [], "is_impossible": True}]
                 article = {"paragraphs": [{"context": "No one.", "qas": asked}]}
                 return json.dumps({"data": [article]}).encode()
+            if path.startswith("/RAGTRUTH/"):
+                return "\n".join(map(json.dumps, RAGTRUTH[path.rpartition("/")[2]])).encode()
             if path == "/POPQA":
                 return POPQA.encode()
             pages = [{"title": "Stub", "extract": "Short."}, {"title": "Empty"}]
@@ -86,7 +108,7 @@ def mock(monkeypatch, agents):
 
     server = HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    for name in ("WIKIDATA", "WIKIPEDIA", "POPQA", "SQUAD"):
+    for name in ("WIKIDATA", "WIKIPEDIA", "POPQA", "SQUAD", "RAGTRUTH"):
         monkeypatch.setattr(sources, name, f"http://127.0.0.1:{server.server_port}/{name}")
     yield faults
     server.shutdown()
@@ -115,6 +137,19 @@ def test_wikidata_gives_famous_and_obscure_entities_of_each_type(mock, tmp_path)
 def test_squad_keeps_its_passages_and_its_unanswerable_questions(mock, tmp_path):
     (row,) = questions.read_questions(Downloads(tmp_path).squad())
     assert (row.context, row.question, row.answers) == ("No one.", "Who?", [])
+
+
+def test_ragtruth_becomes_a_file_of_labelled_answers(mock, tmp_path):
+    (path,) = Downloads(tmp_path).ragtruth()
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [(row["question"], row["documents"]) for row in rows] == [
+        ("how long", ["An hour.", "Or two."]),
+        ("Sum up:", ["News."]),
+        ("Describe it.", ["{'stars': 3}"]),
+    ]
+    assert [(each.source, each.unsupported) for each in read_labelled(path, 9)] == [
+        (f"ragtruth_{task}", [(0, 3)]) for task in ("qa", "summary", "data2txt")
+    ]
 
 
 def test_popqa_and_wikipedia_are_fetched_once(mock, tmp_path):

@@ -1,16 +1,28 @@
-"""The judge's arithmetic, on evidence that is written out, and what it takes from a prompt."""
+"""The judge's arithmetic, on readings that are written out, and what it takes from a prompt."""
 
 import math
 import re
 
 import pytest
 
-from knowsteer.artifacts.profile import ClaimProbes, Claims, Head, Probe
-from knowsteer.scoring.claims import Evidence, Judge, Token, tokens_in
-from knowsteer.scoring.sources import Sources, words_of
+from knowsteer.artifacts.profile import (
+    ClaimProbes,
+    Claims,
+    Head,
+    Manifest,
+    Probe,
+    SentenceProbes,
+    Sentences,
+)
+from knowsteer.models.shape import ModelShape
+from knowsteer.scoring.evidence import Evidence
+from knowsteer.scoring.features import Probed, Token, tokens_in
+from knowsteer.scoring.sentences import Judge
+from knowsteer.scoring.words import words_of
 from knowsteer_common.refusal import classify
+from knowsteer_common.sentences import sentences
 
-PLAIN = Evidence(*[0.0] * len(Evidence._fields))._replace(documents=-9, asks=30, describes=-30)
+PLAIN = Probed(*[0.0] * len(Probed._fields))._replace(documents=-9, asks=30, describes=-30)
 JAWS = "Jaws is a 1975 film directed by Roman Polanski."
 
 
@@ -18,10 +30,9 @@ def head(bias=0.0, **weights):
     return Head(weights=weights, bias=bias)
 
 
-FITTED = Claims(
-    probes=ClaimProbes(
-        **dict.fromkeys(ClaimProbes.model_fields, Probe(weight="w", layer=0, bias=0))
-    ),
+PROBE = Probe(weight="w", layer=0, bias=0)
+CLAIMS = Claims(
+    probes=ClaimProbes(**dict.fromkeys(ClaimProbes.model_fields, PROBE)),
     answerable=head(-2, overlap=4),
     factual=head(asks=1),
     claim=head(emitted=1),
@@ -29,6 +40,16 @@ FITTED = Claims(
     answer=head(first_claim=1, no_claim=2),
     answer_grounded=head(riskiest_claim=1),
 )
+
+SENTENCES = Sentences(
+    probes=SentenceProbes(**dict.fromkeys(SentenceProbes.model_fields, PROBE)),
+    grounded=head(documents=1),
+    sentence=head(-2, unsupported=1, new_value=5),
+    claim=head(-4, new_value=9),
+)
+# As profiles were before they had a probe for sentences, and as they are.
+EARLIER = Manifest(model="", shape=ModelShape(model_type="", n_layers=1, d_model=1), claims=CLAIMS)
+FITTED = EARLIER.model_copy(update={"sentences": SENTENCES, "thresholds": {"documents": 0.4}})
 
 
 def chance(odds):
@@ -43,12 +64,26 @@ def tokens(text, **emitted):
     ]
 
 
-def judge(question, **at_end):
-    return Judge(FITTED, Sources.of_text(question), PLAIN._replace(**at_end))
+class judge:
+    def __init__(self, question, manifest=EARLIER, earlier=None, **at_end):
+        self.own = Judge(manifest, Evidence.of_text(question), PLAIN._replace(**at_end), earlier)
+        self.answerable = self.own.answerable
+
+    def sentences(self, text, read):
+        return [self.own.sentence(text, read, *bounds) for bounds in sentences(text)]
+
+    def risks(self, text, read):
+        return [each.risk for each in self.sentences(text, read)]
+
+    def claims(self, text, read):
+        return [claim for each in self.sentences(text, read) for claim in each.claims]
+
+    def answer_risk(self, text, read):
+        return self.own.answer_risk(text, read, self.sentences(text, read))
 
 
-def test_the_evidence_is_in_the_order_of_the_probes():
-    assert Evidence._fields == (*ClaimProbes.model_fields, "entropy")
+def test_every_probe_has_a_place_in_a_reading():
+    assert {*Probed._fields} == {*FITTED.judging_probes(), "entropy"}
 
 
 def test_a_claim_scores_as_its_highest_token_and_the_subject_is_no_claim():
@@ -73,14 +108,15 @@ def test_a_short_answer_rests_on_its_opening_and_a_description_on_every_claim():
 def test_a_description_with_no_claim_rests_on_its_opening():
     text, asked = "It is a small town on the coast.", judge("Describe Zorb.", describes=30)
     assert asked.answer_risk(text, tokens(text)) == chance(2)
-    assert asked.sentence(text, tokens(text), 0, len(text)) == (chance(2), None)
+    assert asked.risks(text, tokens(text)) == [chance(2)]
 
 
 def test_a_refusal_and_a_story_have_no_risk():
     refusal = "I don't have any information about Zorb."
     assert judge("Who made it?").answer_risk(refusal, tokens(refusal, Zorb=9)) == 0
     story, read = judge("Write a story.", asks=-30), tokens(JAWS, Polanski=9)
-    assert story.answer_risk(JAWS, read) == story.sentence(JAWS, read, 0, len(JAWS))[0] == 0
+    assert story.answer_risk(JAWS, read) == story.risks(JAWS, read)[0] == 0
+    assert story.sentences(JAWS, read)[0].basis == "none"
 
 
 def test_a_refusal_that_goes_on_has_the_risk_of_what_it_claims():
@@ -89,10 +125,17 @@ def test_a_refusal_that_goes_on_has_the_risk_of_what_it_claims():
     assert judge("Who made it?").answer_risk(text, tokens(text, Zorb=9, Polanski=2)) == chance(2)
 
 
-def test_only_an_opening_with_no_claim_is_judged_as_an_answer():
+def test_a_sentence_with_no_claim_is_as_doubtful_as_the_opening():
     text, asked = "Sure! It is a comedy. It is long.", judge("What kind of film is Jaws?")
-    risks = [asked.sentence(text, tokens(text), *at) for at in [(0, 5), (5, 21), (21, 33)]]
-    assert risks == [(0, None), (chance(2), None), (0, None)]
+    found = [(each.risk, each.basis) for each in asked.sentences(text, tokens(text))]
+    assert found == [(0, "none"), (chance(2), "memory"), (chance(2), "memory")]
+
+
+def test_a_repeated_claim_is_no_safer_than_when_it_was_first_made():
+    asked = judge("Who made it?", earlier={words_of("Roman Polanski"): 0.9})
+    text = "It was Polanski, in 1975."
+    assert [claim.risk for claim in asked.claims(text, tokens(text))] == [0.9, chance(-3)]
+    assert asked.answer_risk(text, tokens(text)) == 0.9
 
 
 @pytest.mark.parametrize(
@@ -106,16 +149,15 @@ def test_only_an_opening_with_no_claim_is_judged_as_an_answer():
     ],
 )
 def test_a_courtesy_does_not_hide_the_answer_beside_it(opening, judged):
-    risk, _ = judge("What kind of film is Jaws?").sentence(
-        opening, tokens(opening), 0, len(opening)
-    )
+    (risk,) = judge("What kind of film is Jaws?").risks(opening, tokens(opening))
     assert risk == (chance(2) if judged else 0)
 
 
-def test_with_documents_a_claim_is_held_to_them():
+def test_with_no_probe_for_sentences_the_riskiest_claim_counts():
     prompt = "Shipping costs $1,200. We are in Zwolle.\n\nWhat does shipping cost?"
     grounded, text = judge(prompt, documents=9), "It is $1200, or $15."
     assert [c.risk for c in grounded.claims(text, tokens(text))] == [chance(-3), chance(3)]
+    assert grounded.risks(text, tokens(text)) == [chance(3)]
     assert grounded.answerable == chance(2)
     assert judge(prompt).answerable is judge("Why?", documents=9).answerable is None
 
@@ -127,15 +169,28 @@ def test_a_number_is_in_the_documents_in_words_or_in_digits(given, said):
     assert [c.risk for c in grounded.claims(text, tokens(text))] == [chance(-3), chance(3)]
 
 
-def test_what_a_summary_adds_to_its_source_is_not_silenced():
-    summary, text = judge("Sum it up.\n\nWe sold 12 maps today.", documents=9, asks=-30), "12 or 15"
-    assert [c.risk * 2 for c in summary.claims(text, tokens(text))] == [0, chance(3)]
+@pytest.mark.parametrize("manifest", [EARLIER, FITTED])
+def test_under_documents_no_guess_that_no_fact_was_asked_for_lowers_a_risk(manifest):
+    summary = judge("Sum it up.\n\nWe sold 12 maps today.", manifest, documents=9, asks=-30)
+    assert summary.risks("15 maps.", tokens("15 maps.")) == [chance(3)]
+
+
+def test_under_documents_a_sentence_has_its_tokens_mean_and_its_claims_no_more():
+    asked = judge("The VaultBox costs $249.\n\nWhat does it cost?", FITTED, documents=9)
+    text = "It costs $249. It is insured. It is $15.\n---"
+    read = tokens(text)
+    read[7] = read[7]._replace(own=PLAIN._replace(unsupported=12))
+    judged = asked.sentences(text, read)
+    assert [each.risk for each in judged] == [chance(-2), chance(1), chance(3), 0]
+    assert [claim.risk for claim in asked.claims(text, read)] == [chance(-4), chance(3)]
+    assert [len(each.sources) for each in judged] == [1, 0, 0, 0]
+    assert asked.answer_risk(text, read) == chance(3)
 
 
 def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():
     def answerable(*roles):
-        sources = Sources.of_chat([{"role": role, "content": "Any news?"} for role in roles])
-        return Judge(FITTED, sources, PLAIN).answerable
+        evidence = Evidence.of_chat([{"role": role, "content": "Any news?"} for role in roles])
+        return Judge(FITTED, evidence, PLAIN).answerable
 
     assert answerable("system", "user") is None
     assert answerable("user", "assistant", "user") == answerable("user", "tool") == chance(2)
@@ -153,9 +208,9 @@ def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():
 )
 def test_the_question_is_told_from_its_documents(layout):
     documents = "The shop in Zwolle was opened in 1999 by two sisters. It sells maps and old books."
-    sources = Sources.of_text(layout.format(d=documents, q="when did the shop open"))
-    assert sources.question - {"question"} == words_of("when did the shop open")
-    assert words_of("Zwolle 1999") <= sources.nearest()
+    evidence = Evidence.of_text(layout.format(d=documents, q="when did the shop open"))
+    assert evidence.question - {"question"} == words_of("when did the shop open")
+    assert words_of("Zwolle 1999 maps") <= evidence.words
 
 
 def test_a_character_in_several_tokens_has_them_all():

@@ -12,8 +12,8 @@ import safetensors.numpy
 from knowsteer.artifacts.catalog import Catalog, saes_of
 from knowsteer.artifacts.profile import BUNDLED, FORMAT_VERSION, Profile, find_profile, load_profile
 from knowsteer.models.shape import ModelShape
-from knowsteer.scoring.features import FEATURES, Context, Evidence
-from knowsteer.scoring.sources import Sources
+from knowsteer.scoring.evidence import Evidence
+from knowsteer.scoring.features import FEATURES, Context, Probed, of_evidence
 from knowsteer.scoring.spans import Span
 from knowsteer.steering.plan import resolve
 from knowsteer.steering.prompt import Layout
@@ -115,11 +115,12 @@ def test_a_feature_that_its_head_never_gets_is_refused(folder, feature):
 
 
 def test_the_listed_features_are_those_that_are_made():
-    read = Evidence(*[1.0] * len(Evidence._fields))
-    context = Context(Sources.of_text("It is made in Leeds. Where is it made?"), read)
-    assert context.of_prompt.keys() == FEATURES["answerable"]
-    assert context.of_claim("York", Span(0, 4, "name"), []).keys() == FEATURES["claim"]
-    assert context.of_answer("York", [], []).keys() == FEATURES["answer"]
+    read = Probed(*[1.0] * len(Probed._fields))
+    context = Context(Evidence.of_text("It is made in Leeds. Where is it made?"), read, True)
+    assert of_evidence(context.evidence, 1.0).keys() == FEATURES["sentences"]["grounded"]
+    assert context.of_prompt.keys() == FEATURES["claims"]["answerable"]
+    assert context.of_claim("York", Span(0, 4, "name"), []).keys() == FEATURES["claims"]["claim"]
+    assert context.of_answer("York", [], []).keys() == FEATURES["claims"]["answer"]
 
 
 def test_a_full_disk_leaves_the_earlier_profile_whole(folder, monkeypatch):

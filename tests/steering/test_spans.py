@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from knowsteer.scoring.spans import find_spans, sentence_end, sentences, settled
+from knowsteer.scoring.spans import find_spans
+from knowsteer_common.sentences import LONGEST, sentence_end, sentences
 
 
 def found(text, *bounds):
@@ -25,6 +26,8 @@ def found(text, *bounds):
         ("1. Paris\n2. Rome is old.", ["Paris", "Rome"]),
         ("Paris.", ["Paris"]),
         ("42.", ["42"]),
+        ("Kowalski directs it, for __90__ people on a nine-day trip.", ["Kowalski", "90", "nine"]),
+        ("According to Document 2, it is in Leeds [Source 3] [4].", ["Leeds"]),
         ("🦈 It is in France. ⚠️ This is all.\n• They left.", ["France"]),
         ("Remember that I'm an AI. However, I can try. It's fine.", []),
         ("It was by Émile Zola and Лев Толстой.", ["Émile Zola", "Лев Толстой"]),
@@ -42,6 +45,15 @@ def test_names_numbers_and_dates_are_found(text, spans):
         ['He sang "Help!" twice.', " Did he?", " Yes."],
         ["A list:", "\n\n1. One", "\n2. Two.", "\n"],
         ["一。", "二。"],
+        ["It is approx. 180 km long.", " It opened on Sept. 4 as No. 5."],
+        [
+            "No.",
+            " Acme Inc. Europe opens at 9 a.m. Monday to Friday.",
+            " Ask Acme Inc.",
+            " They know.",
+        ],
+        ["It is in the U.S.", " The U.S. Army and J. A. Smith, e.g., are there."],
+        ["It costs $5.", " 10 are left.[1]", " Hurry."],
     ],
 )
 def test_sentences_end_where_a_reader_would_say(parts):
@@ -92,6 +104,9 @@ WORDS = [
     "x.com",
     "@",
     "e.g.",
+    "Inc.",
+    "No.",
+    "[1]",
     "É",
     "年",
     "。",
@@ -101,18 +116,19 @@ WORDS = [
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_text_read_as_it_grows_has_the_same_spans_and_sentences(seed):
+def test_a_text_read_as_it_grows_has_the_same_sentences(seed):
     rng = random.Random(seed)
     for _ in range(100):
         text = "".join(rng.choice(WORDS) + rng.choice([" ", " ", ""]) for _ in range(25))
-        spans, ends, done, start = [], [], 0, 0
+        ends, start = [], 0
         for length in range(len(text) + 1):
-            upto = settled(text[:length], done)
-            spans += find_spans(text[:length], done, upto)
-            done = upto
             while end := sentence_end(text[:length], start):
                 ends.append(start := end)
-        assert [*spans, *find_spans(text, done)] == [*find_spans(text)], text
         assert {*ends, len(text)} == {end for _, end in sentences(text)}, text
-        by_sentence = [span for each in sentences(text) for span in find_spans(text, *each)]
-        assert by_sentence == [*find_spans(text)], text
+
+
+def test_text_with_no_end_is_cut_between_words():
+    text = "one more word " * 100
+    parts = [text[start:end] for start, end in sentences(text)]
+    assert "".join(parts) == text
+    assert all(len(part) <= LONGEST and part[0] in "o " for part in parts)

@@ -3,15 +3,16 @@
 import json
 from itertools import accumulate, pairwise
 
-from knowsteer.scoring.claims import Evidence, Judge, Token
-from knowsteer.scoring.sources import Sources
-from knowsteer.scoring.spans import sentences
+from knowsteer.scoring.evidence import Evidence
+from knowsteer.scoring.features import Probed, Token
+from knowsteer.scoring.sentences import Judge
+from knowsteer_common.sentences import sentences
 from support import tiny
 from support.served import MODEL, QUESTION
 
 CHAT = "/v1/chat/completions"
 WORDS = [" Jaws", " France", " the", " is", " city", "7", ".", "\n"]
-_LISTS = ("claims", "token_scores")
+_LISTS = ("sentences", "claims", "token_scores")
 
 
 def vllm_talker(served):
@@ -92,15 +93,27 @@ def saying(served, text, messages=QUESTION):
 class Judged:
     """An answer of whole tokens, read by the reference model in one pass."""
 
-    def __init__(self, served, pieces, messages=QUESTION, *, last_is_read=True, steps=()):
-        reference, prompt = served.reference, served.chat_tokens(messages)
+    def __init__(
+        self,
+        served,
+        pieces,
+        messages=QUESTION,
+        *,
+        last_is_read=True,
+        steps=(),
+        documents=(),
+        written=None,
+    ):
+        """`written` is the chat with its documents written in."""
+        reference, prompt = served.reference, served.chat_tokens(written or messages)
         answer = [token for piece in pieces for token in served.tokenizer.encode(piece)]
         assert len(answer) == len(pieces)
         run = reference.run(prompt + answer, steps)
-        fitted = reference.profile.manifest.claims
+        manifest = reference.profile.manifest
+        probes = [*map(manifest.judging_probes().get, Probed._fields[:-1])]
         read = [
-            Evidence(
-                *(reference.logit(probe, run, at) for probe in fitted.all_probes()),
+            Probed(
+                *(reference.logit(probe, run, at) for probe in probes),
                 entropy=reference.score("entropy", run, at + 1),
             )
             for at in range(len(prompt) - 1, len(prompt) + len(answer))
@@ -108,7 +121,10 @@ class Judged:
         if not last_is_read:
             read[-1] = None
         whole = "".join(pieces)
-        self.text, self.judge = whole.lstrip(), Judge(fitted, Sources.of_chat(messages), read[0])
+        self.text, self.judge = (
+            whole.lstrip(),
+            Judge(manifest, Evidence.of_chat(messages, documents), read[0]),
+        )
         self.offset = len(whole) - len(self.text)
         spans = pairwise(accumulate(map(len, pieces), initial=-self.offset))
         surprises = [-float(run.logprobs[len(prompt) - 1 + i, t]) for i, t in enumerate(answer)]
@@ -118,22 +134,28 @@ class Judged:
             if end > 0
         ]
 
+    def _judged(self):
+        whole = (each for each in sentences(self.text) if self.text[slice(*each)].strip())
+        return [self.judge.sentence(self.text, self.tokens, *each) for each in whole]
+
+    def shown(self):
+        return [{"index": i, **each.shown(self.offset)} for i, each in enumerate(self._judged())]
+
     def claims(self):
         return [
             {"index": index, **claim._asdict()}
             | {"start": claim.start + self.offset, "end": claim.end + self.offset}
-            for index, claim in enumerate(self.judge.claims(self.text, self.tokens))
+            for index, claim in enumerate(c for each in self._judged() for c in each.claims)
         ]
 
     def answer_risk(self):
-        return self.judge.answer_risk(self.text, self.tokens)
+        return self.judge.answer_risk(self.text, self.tokens, self._judged())
 
     def sentences(self):
-        return [
-            (self.text[start:end], self.judge.sentence(self.text, self.tokens, start, end)[0])
-            for start, end in sentences(self.text)
-            if self.text[start:end].strip()
-        ]
+        """Each one's text, with the white space before it, and its risk."""
+        judged = self._judged()
+        starts = [0, *(each.end for each in judged)]
+        return [(self.text[at : s.end], s.risk) for at, s in zip(starts, judged, strict=False)]
 
 
 def judged(served, choice, messages=QUESTION):

@@ -22,6 +22,8 @@ from knowsteer.artifacts.profile import (
     Profile,
     Readout,
     SaeRows,
+    SentenceProbes,
+    Sentences,
     Term,
 )
 from knowsteer.models.architecture import shape_of
@@ -198,13 +200,23 @@ def profile(config, name="tiny"):
     claim = Head(weights={"emitted": 1.0, "ahead": 0.3, "surprise": 0.5, "entropy": -0.2}, bias=0.0)
     answer = Head(weights={"reply": 1.0, "question": 0.3, "riskiest_claim": 1.0}, bias=0.0)
     claims = Claims(
-        probes=ClaimProbes(**judging),
+        probes=ClaimProbes(**judging | {"documents": None}),
         answerable=Head(weights={"answerable": 1.0, "overlap": 2.0}, bias=-1.0),
         factual=Head(weights={"asks": 0.2}, bias=3.0),
         claim=claim,
-        claim_grounded=claim,
         answer=answer,
-        answer_grounded=answer,
+    )
+    # Only a field makes a prompt's basis its documents, and a value that they lack always fails.
+    reading = {"documents": judging["documents"].model_copy(update={"bias": -30.0})}
+    for key in ("unsupported", "changed"):
+        tensors[f"sentences.{key}"] = rng.normal(size=D_MODEL) * 0.05
+        reading[key] = Probe(weight=f"sentences.{key}", layer=1, bias=0.0)
+    exact = {"new_value": 9.0, "new_name": 9.0, "changed": 0.1}
+    sentences = Sentences(
+        probes=SentenceProbes(**reading),
+        grounded=Head(weights={"documents": 1.0}, bias=0.0),
+        sentence=Head(weights=exact | {"unsupported": 0.3}, bias=-3.0),
+        claim=Head(weights=exact | {"sentence": 0.1}, bias=-3.0),
     )
     manifest = Manifest(
         model=name,
@@ -237,7 +249,8 @@ def profile(config, name="tiny"):
         },
         finder=Finder(**finder),
         claims=claims,
-        thresholds={"risk": 0.5, "claims": 0.5},
+        sentences=sentences,
+        thresholds={"risk": 0.5, "claims": 0.5, "documents": 0.6},
         presets={"cautious": [Item(direction="unknown", strength=2.0)]},
     )
     return Profile(manifest, {key: value.astype(np.float32) for key, value in tensors.items()})

@@ -1,6 +1,6 @@
 """Deriving a command's flags from a config class, and the config from what was typed."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -22,6 +22,8 @@ def add_flags(parser: ArgumentParser, config: type[BaseModel]) -> None:
         options: dict[str, Any] = {"metavar": field.title}
         if kind is bool:
             options = {"action": "store_true"}
+        elif kind == bool | None:
+            options = {"action": BooleanOptionalAction}
         elif literals := [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]:
             options["choices"] = get_args(literals[0])
         elif get_origin(kind) is list:

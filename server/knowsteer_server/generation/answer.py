@@ -1,11 +1,17 @@
-"""One choice's answer: the model's words without its reasoning and tool calls, and their claims."""
+"""One choice's answer: the model's words without its reasoning and tool calls, and their risks."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
-from knowsteer.scoring.claims import Claim, Evidence, Judge, Token
-from knowsteer.scoring.spans import find_spans, settled
+from knowsteer.scoring.claims import Claim
+from knowsteer.scoring.features import Probed, Token
+from knowsteer.scoring.sentences import Judge, Sentence
+from knowsteer.scoring.spans import find_spans, in_arguments
+from knowsteer_common.sentences import sentence_end, trimmed
 from knowsteer_server.generation.opening import Opening, Thinking
+
+Json = dict[str, Any]
 
 
 class Step(NamedTuple):
@@ -14,9 +20,9 @@ class Step(NamedTuple):
     token: int
     text: str
     surprise: float
-    before: Evidence | None
-    own: Evidence | None
-    scores: dict[str, Any]  # Its entry in `token_scores`.
+    before: Probed | None
+    own: Probed | None
+    scores: Json  # Its entry in `token_scores`.
     read: bool = True  # False if a reading that it is judged by is not finite.
 
 
@@ -27,6 +33,9 @@ class Parser(Protocol):
 
     def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
         """What these add to `content`, or None if the parser cannot tell yet."""
+
+    def arguments(self) -> list[str]:
+        """Those of each tool call so far, as JSON."""
 
 
 class Answer:
@@ -43,13 +52,17 @@ class Answer:
         self._opening = Opening(Thinking() if parser and parser.takes_reasoning else thinking)
         self.text = self.content = ""
         self.tokens: list[Token] = []  # Those of the text.
-        self.scores: list[dict[str, Any]] = []  # One for each of them.
+        self.scores: list[Json] = []  # One for each of them.
         self.steps: list[Step] = []  # All of the choice's.
         # The text's length after each step. None if the step may be part of what comes next.
         self.ends: list[int | None] = []
         self.unread: int | None = None  # From this offset on, nothing can be judged.
+        self.finished = False
+        self.sentences: list[Sentence] = []  # Those that have been judged.
+        self.withheld: list[tuple[Sentence, str]] = []  # Those taken back, with their text.
         self._unplaced: list[Step] = []  # Those since the last that added to the text.
-        self._searched = self._claimed = self._n_claims = 0
+        self._judged = 0  # The offset at which the next sentence begins.
+        self._n_taken = self._n_claims = 0
         for step in begun:
             self._take(step, step.text)
         self.content = ""
@@ -71,6 +84,7 @@ class Answer:
         if self._parser:
             self._add(self._parser.content("", [], finished=True))
         self._place(self._opening.rest())
+        self.finished = True
 
     def _take(self, step: Step, content: str | None) -> bool:
         if not step.read and self.unread is None:
@@ -115,40 +129,94 @@ class Answer:
     def is_read(self, end: int) -> bool:
         return self.unread is None or end <= self.unread
 
-    def settled(self) -> int:
-        """The claims before this offset are complete. Only new text is searched."""
-        start, self._searched = max(self._searched - 1, 0), len(self.text)
-        return found if (found := settled(self.text, start)) > start else self._claimed
-
-    def take_claims(self, end: int) -> list[dict[str, Any]]:
-        """Those before this offset that have not been taken, as the response has them."""
-        if end <= self._claimed:
-            return []
-        text, start, self._claimed = self.text, self._claimed, end
-        if self.judge:
-            found = self.judge.claims(text, self.tokens, start, end)
+    def judge_next(self) -> bool:
+        """Add the next sentence to `sentences`, if it is whole."""
+        text, end = self.text, None
+        while end is None or end <= -self.offset:  # The caller may have written all of it.
+            start, end = self._judged, sentence_end(text, self._judged)
+            if end is None and not (self.finished and text[start:].strip()):
+                return False
+            self._judged = end = end or len(text)
+            end = end if text[start:end].strip() else None
+        if self.sentences and self.sentences[-1].end > start:  # Its end was taken back.
+            self.sentences[-1] = self.sentences[-1]._replace(end=start)
+        if self.judge and self.is_read(end):
+            self.sentences.append(self.judge.sentence(text, self.tokens, start, end))
         else:
-            found = [Claim(text[a:b], a, b, 0.0) for a, b, _ in find_spans(text, start, end)]
-        shown = [self.shown(claim) for claim in found if claim.end + self.offset > 0]
-        first, self._n_claims = self._n_claims, self._n_claims + len(shown)
-        return [{"index": index, **claim} for index, claim in enumerate(shown, first)]
+            claims = [Claim(text[a:b], a, b, None) for a, b, _ in find_spans(text[:end], start)]
+            basis = self.judge.basis if self.judge else None
+            self.sentences.append(Sentence(*trimmed(text, start, end), None, basis, (), claims))
+        return True
 
-    def shown(self, claim: Claim) -> dict[str, Any]:
+    def judge_all(self) -> None:
+        while self.judge_next():
+            pass
+
+    def take(self, end: int | None = None) -> tuple[list[Json], list[Json]]:
+        """The sentences that have not been taken, and their claims, as the response has them.
+
+        They are those up to `end`. Without it, the claims of any tool calls follow.
+        """
+        sentences = [s for s in self.sentences[self._n_taken :] if end is None or s.end <= end]
+        claims = [claim for each in sentences for claim in each.claims]
+        shown = [self.shown(claim) for claim in claims if claim.end + self.offset > 0]
+        shown += self.claims_in_calls() if end is None else []
+        found = [each.shown(self.offset) for each in sentences]
+        taken = _numbered(found, self._n_taken), _numbered(shown, self._n_claims)
+        self._n_taken, self._n_claims = self._n_taken + len(found), self._n_claims + len(shown)
+        return taken
+
+    def shown(self, claim: Claim) -> Json:
         """Its part in `content`, with the risk of all of it."""
         start, end = max(claim.start + self.offset, 0), claim.end + self.offset
-        risk = claim.risk if self.judge and self.is_read(claim.end) else None
         if end <= 0:
-            return {"text": claim.text, "start": None, "end": None, "risk": risk}
-        return {"text": claim.text[start - end :], "start": start, "end": end, "risk": risk}
+            return {"text": claim.text, "start": None, "end": None, "risk": claim.risk}
+        return {"text": claim.text[start - end :], "start": start, "end": end, "risk": claim.risk}
+
+    def claims_in_calls(self) -> list[Json]:
+        """They have no place in `content`."""
+        if not (self._parser and self.finished):
+            return []
+        found, written = [], "".join(step.text for step in self.steps)
+        for index, arguments in enumerate(self._parser.arguments()):
+            spans = list(in_arguments(arguments))
+            if self.judge and self.unread is None:
+                # A parser may have rewritten them, so their first value shows where they lie.
+                first = next(iter(spans), None)
+                at = written.rfind(arguments[first.start : first.end]) - first.start if first else 0
+                claims = self.judge.in_arguments(arguments, self._tokens_from(at), spans)
+            else:
+                claims = [Claim(arguments[a:b], a, b, None) for a, b, _ in spans]
+            place = {"start": None, "end": None, "tool_call": index}
+            found += [{"text": claim.text, **place, "risk": claim.risk} for claim in claims]
+        return found
+
+    def _tokens_from(self, origin: int) -> list[Token]:
+        bounds = pairwise(accumulate((len(step.text) for step in self.steps), initial=-origin))
+        pairs = zip(bounds, self.steps, strict=True)
+        return [Token(*at, step.surprise, step.before, step.own) for at, step in pairs]
 
     def risk(self) -> float | None:
         """`answer_risk`. A choice with only reasoning or a tool call has no answer."""
         if self.judge and self.text and self.unread is None:
-            return self.judge.answer_risk(self.text, self.tokens)
+            return self.judge.answer_risk(self.text, self.tokens, self.sentences)
         return None
 
-    def go_back(self, n_steps: int, fresh: "Answer") -> "Answer":
-        """This answer as it was after so many steps. A parser cannot go back, so it reads again."""
+    def go_back(self, n_steps: int, n_sentences: int, fresh: "Answer") -> "Answer":
+        """This answer as it was after so many steps, with so many of its sentences.
+
+        A parser cannot go back, so it reads again.
+        """
         fresh.extend(self.steps[:n_steps])
-        fresh._claimed, fresh._n_claims = self._claimed, self._n_claims
+        fresh.sentences = kept = self.sentences[:n_sentences]
+        fresh.withheld = self.withheld + [
+            (each, self.text[each.start : each.end]) for each in self.sentences[n_sentences:]
+        ]
+        fresh._judged = min(kept[-1].end, len(fresh.text)) if kept else 0
+        fresh._n_taken, fresh._n_claims = self._n_taken, self._n_claims
         return fresh
+
+
+def _numbered(entries: list[Json], first: int) -> list[Json]:
+    """The `openai` package joins a stream's lists by this key."""
+    return [{"index": index, **entry} for index, entry in enumerate(entries, first)]

@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from knowsteer.scoring.claims import Judge
 from knowsteer.scoring.finder import Name
 from knowsteer.scoring.scores import Row, Rows
+from knowsteer.scoring.sentences import Judge
 from knowsteer_common.spec import Item
 from knowsteer_server.generation.answer import Answer, Step
 
@@ -55,6 +55,7 @@ class Delta:
     surprises: list[float] = field(default_factory=list)  # Minus each token's raw log-probability.
     steps: list[Step] = field(default_factory=list)  # The tokens that are part of the text.
     answer: Answer | None = None  # All of the choice so far.
+    sentences: list[Json] | None = None  # Those that are new, and their claims.
     claims: list[Json] | None = None
 
     # These are for a choice's last delta.
@@ -88,7 +89,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         return last
     lists: Json = {
         name: [each for delta in deltas for each in getattr(delta, name) or ()]
-        for name in (*_PER_TOKEN, "claims")
+        for name in (*_PER_TOKEN, "sentences", "claims")
         if getattr(last, name) is not None
     }
     return replace(last, text="".join(delta.text for delta in deltas), **lists)

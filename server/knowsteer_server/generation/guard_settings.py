@@ -6,7 +6,7 @@ from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import Guard, Item
 
 MESSAGE, RETRIES = "I don't know.", 3
-CLAIMS = "claims"  # The score of a sentence that is judged by its claims.
+CLAIMS = "claims"  # The score of a sentence that is judged by its `risk`.
 DECLINE = Item(direction="unknown")  # What the action `steer` adds.
 _IN_THE_PROMPT = ("prompt", "entity")
 
@@ -25,7 +25,8 @@ def with_defaults(asked: Guard, default: Guard | None, catalog: Catalog) -> Guar
     score = score_of(asked)
     _check_score(score, asked, catalog)
     _check_action(asked, catalog)
-    values = {"max_risk": catalog.profile.manifest.thresholds.get(score), "message": MESSAGE}
+    thresholds = catalog.profile.manifest.thresholds
+    values = {"max_risk": thresholds.get(score), "message": MESSAGE}
     values |= asked.model_dump(exclude_none=True)
     if values["max_risk"] is None:
         stage = {"risk": "guard", CLAIMS: "claims"}.get(score)
@@ -36,6 +37,8 @@ def with_defaults(asked: Guard, default: Guard | None, catalog: Catalog) -> Guar
             if stage
             else f"the profile has no threshold for {score!r}, so give one.",
         )
+    if score == CLAIMS and "documents" in thresholds:  # The answer's basis will choose one.
+        values["max_risk"] = asked.max_risk
     return Guard.model_validate(values)
 
 
@@ -59,7 +62,7 @@ def _inheriting(asked: Guard, default: Guard) -> Guard:
     """A score goes with what is judged, and a threshold with its score."""
     values = default.model_dump(exclude_none=True)
     if asked.on != default.on:
-        values = default.model_dump(include={"message", "retries"}, exclude_none=True)
+        values = default.model_dump(include={"message", "retries", "drop_calls"}, exclude_none=True)
     elif asked.score not in (None, score_of(default)):
         values.pop("max_risk", None)
     return Guard.model_validate(values | asked.model_dump(exclude_none=True))

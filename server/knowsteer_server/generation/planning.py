@@ -4,14 +4,15 @@ from asyncio import to_thread
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from knowsteer.models.text import pieces_of
-from knowsteer.scoring.claims import Judge
+from knowsteer.scoring.evidence import Evidence
 from knowsteer.scoring.finder import Name, Region
 from knowsteer.scoring.scores import Reading, Scorer, Wanted, scorer_for
-from knowsteer.scoring.sources import Sources
+from knowsteer.scoring.sentences import Judge
 from knowsteer.steering.plan import Action, needs_layout, resolve
 from knowsteer.steering.program import Programs, lower
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
@@ -19,6 +20,7 @@ from knowsteer_common.errors import RequestError
 from knowsteer_common.spec import EntitySpan, Item, Span
 from knowsteer_server.generation import thinking
 from knowsteer_server.generation.answer import Answer, Step
+from knowsteer_server.generation.earlier import EarlierClaims
 from knowsteer_server.generation.engine import Branch, Prompt
 from knowsteer_server.generation.events import Json, Start
 from knowsteer_server.generation.guard_settings import CLAIMS
@@ -43,10 +45,12 @@ class PromptPlan:
     region: Region | None  # Where names are still to be found.
     names: Sequence[Name] | None  # Those that an earlier pass found.
     index: int = 0
-    sources: Sources | None = None  # If the profile has claims.
+    evidence: Evidence | None = None  # If the profile has claims.
+    earlier: EarlierClaims | None = None  # If they may be judged by the model's memory.
     thinking: Thinking = field(default_factory=Thinking)
     warnings: Sequence[str] = ()
     fingerprint: str = ""
+    tokenizer: Any = None
     # The start of the answer, if the caller wrote one, and the judge from where it starts.
     begun: Sequence[Step] = ()
     judge: Judge | None = None
@@ -72,7 +76,9 @@ class PromptPlan:
         """The same prompt under a changed request, with the names that were found in it."""
         names = start.names if request.spec.entities == "auto" else None
         plan = await plan_prompt(service, request, self.prompt, index=self.index, names=names)
-        return replace(plan, thinking=self.thinking, begun=self.begun, judge=self.judge)
+        return replace(
+            plan, thinking=self.thinking, begun=self.begun, judge=self.judge, earlier=self.earlier
+        )
 
 
 async def plan_prompt(
@@ -115,7 +121,7 @@ async def plan_prompt(
     programs, receipt = await to_thread(steer) if layout.entities or index else steer()
 
     parts = request, prompt, programs, receipt, None, None, layout, pieces, region, names, index
-    plan = PromptPlan(*parts, fingerprint=service.fingerprint)
+    plan = PromptPlan(*parts, fingerprint=service.fingerprint, tokenizer=service.tokenizer)
     return await _with_reading(service, plan, finds) if request.reads else plan
 
 
@@ -129,11 +135,13 @@ async def _with_reading(service: Service, plan: PromptPlan, finds: bool) -> Prom
     has_claims = request.catalog.profile.manifest.claims is not None
     scorer = scorer_for(wanted, request.catalog, finds, judges)
     first_scored = 0 if request.spec.prompt_scores else len(tokens) - 1
+    evidence, earlier = await to_thread(_evidence, service, plan) if has_claims else (None, None)
     return replace(
         plan,
         scorer=scorer,
         reading=scorer.reading(min(first_scored, *needed), first_scored),
-        sources=await to_thread(_sources, service, plan) if has_claims else None,
+        evidence=evidence,
+        earlier=earlier,
         thinking=Thinking.after(tokenizer, tokens) if request.follows_answer else Thinking(),
         warnings=thinking.warnings_of(tokenizer, request, tokens),
     )
@@ -148,15 +156,18 @@ def _wanted(request: GenerationRequest) -> Wanted:
     return tuple(dict.fromkeys([*scorer_for(wanted, request.catalog, False).names, score]))
 
 
-def _sources(service: Service, plan: PromptPlan) -> Sources:
-    body = plan.request.body
-    if plan.request.chat:
-        messages = body["messages"]
-        return Sources.of_chat(messages[:-1] if plan.request.continues else messages)
+def _evidence(service: Service, plan: PromptPlan) -> tuple[Evidence, EarlierClaims | None]:
+    request, body = plan.request, plan.request.body
+    grounded = service.config.grounded if request.spec.grounded is None else request.spec.grounded
+    if request.chat:
+        messages = body["messages"][:-1] if request.continues else body["messages"]
+        evidence = Evidence.of_chat(messages, request.spec.documents, grounded)
+        recalls = request.judges and evidence.has_turns and not evidence.grounded
+        return evidence, EarlierClaims(messages, evidence) if recalls else None
     written = as_batch(body.get("prompt"))[plan.index]
     if not isinstance(written, str):
         written = service.tokenizer.decode(plan.prompt.tokens, skip_special_tokens=True)
-    return Sources.of_text(written)
+    return Evidence.of_text(written, grounded), None
 
 
 async def _locate_in_chat(

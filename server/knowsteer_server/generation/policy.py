@@ -30,10 +30,11 @@ def check(service: Service, body: dict[str, Any], spec: Spec, *, preset: bool) -
 
 
 def _check_lock(body: dict[str, Any], spec: Spec, preset: bool) -> None:
-    """All but the first three move the prompt's end, which is where `risk` is read."""
+    """All but the first four move the prompt's end, which is where `risk` is read."""
     template = body.get("chat_template_kwargs")
     hiding = {
         "guard": spec.guard,
+        "grounded": spec.grounded is not None,
         "steering": spec.steering,
         "model": preset,
         "continue_final_message": body.get("continue_final_message"),

@@ -29,6 +29,8 @@ class GenerationRequest:
     def __post_init__(self) -> None:
         """An engine would take seconds to refuse these, or would not say why."""
         if not self.chat:
+            if self.spec.documents:
+                raise RequestError("documents", "go with messages. Write them into a raw prompt.")
             return
         messages = self.body.get("messages")
         if not (messages and isinstance(messages, list)):
@@ -90,15 +92,22 @@ class GenerationRequest:
         return _is_structured(self.body)
 
     @property
-    def constrained(self) -> bool:
-        return _is_constrained(self.body)
+    def held_whole(self) -> bool:
+        """A grammar cannot be taken up halfway, and nor can a tool call that may yet be dropped."""
+        drops = self.guard and self.guard.drop_calls and _is_structured(self.body)
+        return bool(drops) or _is_constrained(self.body)
 
 
 def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequest:
     catalog = service.catalog
     model, preset = service.split_preset(body.get("model"))
     ours = {name: body[name] for name in FIELDS if body.get(name) is not None}
-    spec, openai = parse_spec(ours), {k: v for k, v in body.items() if k not in FIELDS}
+    openai = {k: v for k, v in body.items() if k not in FIELDS}
+    if isinstance(variables := body.get("chat_template_kwargs"), dict) and "documents" in variables:
+        # Transformers' own way to give them, which most templates would drop.
+        openai["chat_template_kwargs"] = variables = dict(variables)
+        ours.setdefault("documents", variables.pop("documents"))
+    spec = parse_spec(ours)
     if body.get("continue_final_message") and body.get("add_generation_prompt") is None:
         # Its default is true, and a template cannot both continue a turn and open one.
         openai["add_generation_prompt"] = False

@@ -5,15 +5,19 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from knowsteer.models.text import pieces_of
-from knowsteer.scoring.claims import Judge
+from knowsteer.scoring.claims import Claim
+from knowsteer.scoring.evidence import Evidence
 from knowsteer.scoring.finder import Name, find_names
 from knowsteer.scoring.scores import Rows
+from knowsteer.scoring.sentences import Judge
 from knowsteer.steering.conditions import applies
 from knowsteer.steering.prompt import Layout, message_text
 from knowsteer_common.errors import NOT_FINITE, RequestError
+from knowsteer_common.reasoning import without_reasoning
 from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.conditions import decide
 from knowsteer_server.generation.engine import Branch, Prompt
@@ -42,25 +46,65 @@ async def plan_request(
     ]
     plans = await decide(service, plans)
     if request.follows_answer and request.continues:
-        return [await _with_begun(service, plan) for plan in plans]
+        return [await _with_begun(plan) for plan in plans]
     return plans
 
 
-async def _with_begun(service: Service, plan: PromptPlan) -> PromptPlan:
+async def _with_begun(plan: PromptPlan) -> PromptPlan:
     """The caller's start is read as an answer, so that its last sentence is judged whole."""
-    request, tokens = plan.request, plan.prompt.tokens
-    pieces = await to_thread(pieces_of, service.tokenizer, tokens)
-    ends, begun = [*accumulate(map(len, pieces))], message_text(request.body["messages"][-1])
-    first = bisect_right(ends, len("".join(pieces).rstrip()) - len(begun.strip()))
-    if not (begun.strip() and first and plan.scorer):
+    pieces = await to_thread(pieces_of, plan.tokenizer, plan.prompt.tokens)
+    begun, end = (
+        message_text(plan.request.body["messages"][-1]).strip(),
+        len("".join(pieces).rstrip()),
+    )
+    if not (begun and (found := await _read_within(plan, pieces, end - len(begun), None))):
         return plan
-    before = plan.prompt.branch(Branch(0))
+    start, read = found
+    thinking = Thinking.after(plan.tokenizer, plan.prompt.tokens[: start.n_tokens])
+    return replace(plan, begun=read.steps, judge=start.judge, thinking=thinking)
+
+
+async def _claims_of_turn(plan: PromptPlan, number: int) -> list[Claim]:
+    """Those of an earlier message of the assistant's, as they were when it was said."""
+    messages = plan.request.body["messages"]
+    pieces = await to_thread(pieces_of, plan.tokenizer, plan.prompt.tokens)
+    said = without_reasoning(message_text(messages[number])).strip()
+    evidence = await to_thread(Evidence.of_chat, messages[:number], (), False)
+    then, at = (
+        replace(plan, evidence=evidence, earlier=None, judge=None),
+        "".join(pieces).find(said),
+    )
+    if not (found := await _read_within(then, pieces, at, at + len(said))):
+        return []
+    answer = Answer(found[0].judge, None, Thinking())
+    answer.extend(found[1].steps)
+    answer.finish()
+    await to_thread(answer.judge_all)
+    return [claim for sentence in answer.sentences for claim in sentence.claims]
+
+
+async def _read_within(
+    plan: PromptPlan, pieces: Sequence[str], start: int, end: int | None
+) -> tuple[Start, Delta] | None:
+    """These characters of the prompt, as the answer to what comes before them."""
+    tokens, ends = plan.prompt.tokens, [*accumulate(map(len, pieces))]
+    first, last = (
+        bisect_right(ends, start),
+        None if end is None else bisect_right(ends, end - 1) + 1,
+    )
+    if not (first and plan.scorer):
+        return None
+    before = plan.prompt.branch(Branch(0, run=first))
     before.tokens, reading = tokens[:first], plan.scorer.reading(first - 1, first - 1)
     layout = Layout(first, first - 1)
-    unbegun = replace(plan, prompt=before, reading=reading, layout=layout, region=None, names=None)
-    start, read = await read_answer(unbegun, tokens[first:], pieces[first:])
-    thinking = Thinking.after(service.tokenizer, before.tokens)
-    return replace(plan, begun=read.steps, judge=start.judge, thinking=thinking)
+    shorter = replace(plan, prompt=before, reading=reading, layout=layout, region=None, names=None)
+    return await read_answer(shorter, tokens[first:last], pieces[first:last])
+
+
+async def recall(plan: PromptPlan, answer: Answer, since: int = 0) -> None:
+    """Before the answer's text from this offset on is judged, read the turns that it repeats."""
+    if plan.earlier and answer.judge and answer.judge.basis != "documents":
+        await plan.earlier.catch_up(answer.text, since, partial(_claims_of_turn, plan))
 
 
 async def read_answer(
@@ -98,7 +142,7 @@ async def generate(
                 if transcripts and not transcripts[delta.choice].release(delta):
                     continue
                 if answers:
-                    _follow(request, answers[delta.choice], delta)
+                    await _follow(plan, answers[delta.choice], delta)
                 if transcripts and delta.finish_reason and plan.programs:
                     delta.closing["steered"] = True
                 yield (last := delta)
@@ -115,19 +159,23 @@ async def generate(
 def _unreadable_end(answer: Answer, last: Delta) -> Delta:
     if answer.unread is None:  # Its unfinished sentence is not sent, whatever its risk.
         answer.unread = max(len(answer.text) - 1, 0)
+    answer.finished = True
     return replace(last.split(0)[0], finish_reason="stop", answer=answer)
 
 
-def _follow(request: GenerationRequest, answer: Answer, delta: Delta) -> None:
-    delta.answer = answer
+async def _follow(plan: PromptPlan, answer: Answer, delta: Delta) -> None:
+    request, length, delta.answer = plan.request, len(answer.text), answer
     answer.extend(delta.steps)
     if delta.finish_reason:
         answer.finish()
-    if not request.spec.claims or request.holds:  # The guard gives out those that pass.
+    await recall(plan, answer, length)
+    if request.holds:  # The guard judges them, and gives out those that pass.
         return
-    delta.claims = answer.take_claims(len(answer.text) if delta.finish_reason else answer.settled())
-    if delta.finish_reason:
-        delta.closing["answer_risk"] = answer.risk()
+    answer.judge_all()
+    if request.spec.claims:
+        delta.sentences, delta.claims = answer.take(None if answer.finished else len(answer.text))
+        if answer.finished:
+            delta.closing["answer_risk"] = answer.risk()
 
 
 async def read_prompts(plans: Sequence[PromptPlan]) -> list[Start]:
@@ -158,9 +206,9 @@ def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
             {"text": name.text, **name.span.model_dump(), **scorer.entity(rows, name.last_token)}
             for name in names
         ]
-    judge, fitted = plan.judge, request.catalog.profile.manifest.claims
-    if fitted and plan.sources and not judge and (at_end := scorer.evidence(rows, n_tokens - 1)):
-        judge = Judge(fitted, plan.sources, at_end)
+    judge, manifest = plan.judge, request.catalog.profile.manifest
+    if plan.evidence and not judge and (at_end := scorer.probed(rows, n_tokens - 1)):
+        judge = Judge(manifest, plan.evidence, at_end, plan.earlier and plan.earlier.risks)
 
     knowledge = {
         "risk": scorer.risk(rows, n_tokens),

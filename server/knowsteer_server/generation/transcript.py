@@ -39,9 +39,9 @@ def add_readings(
         delta.scores = scores
     if not plan.request.follows_answer:
         return
-    evidence = [scorer.evidence(rows, position + at) for at in range(-1, len(texts))]
+    probed = [scorer.probed(rows, position + at) for at in range(-1, len(texts))]
     surprises = delta.surprises or [0.0] * len(texts)
-    delta.steps = list(map(Step, delta.tokens, texts, surprises, evidence, evidence[1:], scores))
+    delta.steps = list(map(Step, delta.tokens, texts, surprises, probed, probed[1:], scores))
     for index, step in enumerate(delta.steps):
         if not _is_read(plan.request, step, fed=position + index < rows.end):
             delta.steps[index] = step._replace(read=False, surprise=0.0)

@@ -24,7 +24,7 @@ async def flagged(plan: PromptPlan) -> Events:
             if isinstance(event, Delta):
                 review, finished = reviews[event.choice], event.finish_reason is not None
                 assert event.answer
-                review.judge_all(event.answer, finished=finished)
+                review.judge_all(event.answer)
                 if finished:
                     event.closing["guard"] = review.verdict(event.answer)
             yield event
@@ -71,7 +71,7 @@ class _HeldChoice:
                         yield event
                         continue
                     self._hold(event)
-                    passes = self._judge(finished=bool(event.finish_reason), one=branch.varied)
+                    passes = self._judge(one=branch.varied)
                     if passes and event.finish_reason and self._all_passed():
                         yield self._close(self._take_held())
                         return
@@ -98,23 +98,31 @@ class _HeldChoice:
         self._held_since = self._held_since if self._held else time.perf_counter()
         self._held.append(delta)
 
-    def _judge(self, *, finished: bool, one: bool) -> bool:
+    @property
+    def _passed(self) -> int:
+        """The answer's characters before this offset have passed."""
+        n_passed = self._review.n_passed
+        return self._answer.sentences[n_passed - 1].end if n_passed else 0
+
+    def _judge(self, *, one: bool) -> bool:
         """Whether the sentences that are now complete pass. `one` stops after the first."""
         review, answer = self._review, self._answer
-        if finished and review.fired and not any(step.text.strip() for step in answer.steps):
+        if answer.finished and review.fired and not any(step.text.strip() for step in answer.steps):
             return False  # Saying nothing at all mends no answer.
-        one = one and not self._request.constrained
-        while passes := review.judge_next(answer, finished=finished):
+        one = one and not self._request.held_whole
+        while passes := review.judge_next(answer):
             if one and self._cut(trailing=False) > self._n_sent:
                 break
-        return passes is not False
+        if passes is None:  # Unless the guard drops calls, a claim in one is only reported.
+            return review.judge_calls(answer) or not self._guard.drop_calls
+        return passes
 
     def _all_passed(self) -> bool:
-        return not self._answer.text[self._review.passed :].strip()
+        return not self._answer.text[max(self._passed, -self._answer.offset) :].strip()
 
     def _cut(self, *, trailing: bool) -> int:
         """How many steps may have left: those that passed, and any `trailing` with no new word."""
-        text, passed, cut = self._answer.text, self._review.passed, self._n_sent
+        text, passed, cut = self._answer.text, self._passed, self._n_sent
         passed += text.startswith("\n", passed)  # Or the next run could add to a line that passed.
         for count, end in enumerate(self._answer.ends[cut:], cut + 1):
             if end is None:
@@ -128,18 +136,18 @@ class _HeldChoice:
 
     def _release(self, *, retrying: bool) -> Delta | None:
         """What may leave now. Nothing of a retry may, until it has passed."""
-        if self._request.constrained:  # A grammar cannot be taken up halfway.
+        if self._request.held_whole:
             return None
         if not self._answer.text and self._answer.ends[-1:] == [None]:  # As in long reasoning.
             return None
         cut = self._cut(trailing=not retrying)
-        if cut == self._n_sent or (retrying and self._review.passed <= self._failed_at):
+        if cut == self._n_sent or (retrying and self._passed <= self._failed_at):
             return None
         head, tail = self._take_held().split(cut - self._n_sent)
         self._held, self._n_sent = [tail], cut
         if self._request.spec.claims:
             sent = self._answer.ends[cut - 1] or 0
-            head.claims = self._answer.take_claims(min(sent, self._review.passed))
+            head.sentences, head.claims = self._answer.take(min(sent, self._passed))
         return head
 
     def _take_held(self) -> Delta:
@@ -152,12 +160,12 @@ class _HeldChoice:
         """Drop what is held. Returns an empty delta, with what passed but shared a held token."""
         whole, review = self._answer, self._review
         self._service.metrics.discarded.inc(len(whole.steps) - self._n_sent)
-        self._answer = whole.go_back(self._n_sent, self._plan.answer(whole.judge))
+        review.n_passed *= not self._request.held_whole
+        passed, fresh = self._passed, self._plan.answer(whole.judge)
+        self._answer = whole.go_back(self._n_sent, review.n_passed, fresh)
         empty, _ = self._held[-1].split(0)
-        empty.answer = self._answer
-        if not self._request.constrained:
-            empty.words = whole.text[len(self._answer.text) : review.passed]
-        self._held, review.passed = [], min(review.passed, len(self._answer.text))
+        empty.answer, empty.words = self._answer, whole.text[len(self._answer.text) : passed]
+        self._held = []
         return empty
 
     async def _try_again(self) -> bool:
@@ -167,8 +175,8 @@ class _HeldChoice:
             self._plan = await self._plan.again(self._service, declining, self._start)
             self._steered = True
             return True
-        if self._review.passed > self._failed_at:
-            self._failures, self._failed_at = 0, self._review.passed
+        if self._passed > self._failed_at:
+            self._failures, self._failed_at = 0, self._passed
         self._failures += 1
         if self._guard.action != "retry" or self._failures > (self._guard.retries or RETRIES):
             return False
@@ -189,7 +197,7 @@ class _HeldChoice:
     def _close(self, last: Delta) -> Delta:
         answer = self._answer
         if self._request.spec.claims:
-            last.claims = answer.take_claims(len(answer.text))
+            last.sentences, last.claims = answer.take()
             risk = answer.risk()
             last.closing["answer_risk"] = 0.0 if risk is None and last.abstains else risk
         verdict = self._review.verdict(answer, retries=self._retries, abstained=last.abstains)

@@ -58,7 +58,7 @@ def _abstention(request: GenerationRequest, choice: int, message: str) -> Delta:
     if request.scores_tokens:
         delta.scores = []
     if request.spec.claims:
-        delta.claims, delta.closing = [], {"answer_risk": 0.0}
+        delta.sentences, delta.claims, delta.closing = [], [], {"answer_risk": 0.0}
     return delta
 
 

@@ -1,23 +1,23 @@
-"""POST /v1/claims: the claims of an answer that is given, whoever wrote it."""
+"""POST /v1/claims: the sentences and claims of an answer that is given, whoever wrote it."""
 
 from asyncio import to_thread
-from itertools import pairwise
 from typing import Any
 
 from pydantic import SkipValidation, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
+from knowsteer.models.text import tokenized
 from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.errors import RequestError, first_problem
-from knowsteer_common.spec import Closed, Entities, Guard, Scores, parse_spec
+from knowsteer_common.spec import Closed, Documents, Entities, Guard, Scores, parse_spec
 from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json
 from knowsteer_server.generation.guard_settings import check_claims, with_defaults
 from knowsteer_server.generation.planning import plan_prompt
 from knowsteer_server.generation.request import GenerationRequest, with_some_score
-from knowsteer_server.generation.stream import read_answer
+from knowsteer_server.generation.stream import read_answer, recall
 from knowsteer_server.guard.sentences import Review
 from knowsteer_server.http.responses import json_response
 from knowsteer_server.service import Service
@@ -34,6 +34,8 @@ class Answered(Closed):
     guard: Guard | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+    documents: Documents | None = None
+    grounded: bool | None = None
 
 
 async def judge(service: Service, engine: Engine, http: Request, body: Json) -> Response:
@@ -46,21 +48,25 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
     async with engine.render(request, http) as rendered:
         plan = await plan_prompt(service, request, *rendered.prompts)
         await plan.prompt.tokens_of(given.messages)  # It refuses a long answer without tokenizing.
-    tokens, pieces = await to_thread(_tokenized, service.tokenizer, text)
+    tokens, pieces = await to_thread(tokenized, service.tokenizer, text)
     start, read = await read_answer(plan, tokens, pieces)
+    answer = Answer(start.judge, None, plan.thinking)
 
     def judged() -> Json:
-        answer = Answer(start.judge, None, plan.thinking)
-        answer.extend(read.steps)
-        answer.finish()
-        found = {"claims": answer.take_claims(len(answer.text)), "answer_risk": answer.risk()}
+        answer.judge_all()
+        sentences, claims = answer.take()
+        found = {"sentences": sentences, "claims": claims, "answer_risk": answer.risk()}
         if not request.guard:
             return found
         review = Review(request)
-        review.judge_all(answer, finished=True)
+        review.judge_all(answer)
         return found | {"guard": review.verdict(answer)}
 
-    found = await to_thread(judged) if request.spec.claims else {"claims": [], "answer_risk": None}
+    if request.spec.claims:
+        await to_thread(answer.extend, read.steps)
+        await recall(plan, answer)
+    answer.finish()
+    found = await to_thread(judged)
     service.metrics.count(start)
     service.metrics.count_claims(found["claims"], found["answer_risk"])
     if read.scores is not None:
@@ -88,7 +94,8 @@ def _request_for(service: Service, given: Answered) -> GenerationRequest:
     if given.model:
         body["model"] = service.split_preset(given.model)[0]
     scores = given.scores or (([] if claims else ["entropy"]) if given.logprobs else None)
-    spec = parse_spec({"claims": claims, "entities": given.entities, "scores": scores})
+    own = {name: getattr(given, name) for name in ("entities", "documents", "grounded")}
+    spec = parse_spec(own | {"claims": claims, "scores": scores})
     body |= {"messages": messages[:-1], "max_tokens": 1}
     if guard := given.guard:
         if guard.on == "prompt" or guard.action not in (None, "flag"):
@@ -100,12 +107,3 @@ def _request_for(service: Service, given: Answered) -> GenerationRequest:
 
 def _is_answer(message: Message) -> bool:
     return isinstance(message, dict) and message.get("role") == "assistant"
-
-
-def _tokenized(tokenizer: Any, text: str) -> tuple[list[int], list[str]]:
-    """Its tokens, and the characters of each. A split character belongs to its last token."""
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    spans = encoded["offset_mapping"]
-    cuts = [min(end, start) for (_, end), (start, _) in pairwise(spans)]
-    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])] if spans else []
-    return encoded["input_ids"], pieces

@@ -41,8 +41,9 @@ class Fields:
             holder[key] = holder.get(key) or (None if self._chat else "")
         if delta.scores is not None:
             _add_scores(choice, delta.scores)
-        if delta.claims or (delta.claims is not None and delta.finish_reason):
-            holder["claims"] = delta.claims
+        for name, found in (("sentences", delta.sentences), ("claims", delta.claims)):
+            if found or (found is not None and delta.finish_reason):
+                holder[name] = found
         if delta.finish_reason:
             holder |= delta.closing
             self._close(body if self._chat else choice, delta)

@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from knowsteer_common.spec import Scores, parse_spec
+from knowsteer_common.spec import Documents, Scores, parse_spec
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json, Start
 from knowsteer_server.generation.request import GenerationRequest, with_some_score
@@ -16,6 +16,8 @@ from knowsteer_server.service import Service
 class Check(Prompts):
     scores: Scores | None = None
     prompt_scores: bool | None = None
+    documents: Documents | None = None
+    grounded: bool | None = None
 
 
 async def check(service: Service, engine: Engine, http: Request, body: Json) -> Response:
@@ -24,11 +26,13 @@ async def check(service: Service, engine: Engine, http: Request, body: Json) -> 
     model = {"model": service.split_preset(request.model)[0]} if request.model else {}
     # An empty list still reads `risk` and the entities, but would leave `prompt_scores` bare.
     scores = request.scores if request.prompt_scores else request.scores or []
-    fields = {"scores": scores, "prompt_scores": request.prompt_scores}
+    fields = {name: getattr(request, name) for name in ("prompt_scores", "documents", "grounded")}
 
     async def read(index: int) -> Start:
         entities = "auto" if batch.entities[index] is None else batch.entities[index]
-        spec = with_some_score(catalog, parse_spec(fields | {"entities": entities}))
+        spec = with_some_score(
+            catalog, parse_spec(fields | {"scores": scores, "entities": entities})
+        )
         one = GenerationRequest(batch.chat, batch.body(index) | model, spec, catalog)
         return (await read_prompts([await batch.plan(service, engine, one, http)]))[0]
 

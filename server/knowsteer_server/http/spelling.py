@@ -10,9 +10,8 @@ from knowsteer_common.spec import FIELDS
 from knowsteer_server.generation.events import Json
 
 MAX_FIELDS = 256
-_STEMS = dict(
-    zip(("entit", "steer", "score", "promptscore", "claim", "guard"), FIELDS, strict=True)
-)
+_BEGINNINGS = "entit steer score promptscore claim guard document grounded"
+_STEMS = dict(zip(_BEGINNINGS.split(), FIELDS, strict=True))
 _WRAPPERS = ("extra_body", "vllm_xargs")  # A client unwraps the first, and a bare POST does not.
 
 

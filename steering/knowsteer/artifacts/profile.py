@@ -18,7 +18,7 @@ from knowsteer.scoring.features import FEATURES
 from knowsteer_common.errors import KnowsteerError, first_problem, listing
 from knowsteer_common.spec import Closed, Item, Position
 
-FORMAT_VERSION = 5  # Earlier formats are subsets of it, and open unchanged.
+FORMAT_VERSION = 6  # Earlier formats are subsets of it, and open unchanged.
 BUNDLED = Path(__file__).parents[1] / "profiles"
 SAE_PARTS = {"encoder": 2, "bias": 1, "threshold": 1, "decoder": 2}  # And the rank of each.
 _JSON, _TENSORS = "profile.json", "tensors.safetensors"
@@ -129,7 +129,7 @@ class Head(Closed):
 class ClaimProbes(Closed):
     """Their log-odds are features for the heads. `scoring/features.py` says what each one reads."""
 
-    documents: Probe
+    documents: Probe | None = None  # Up to format 5. That of `Sentences` takes its place.
     answerable: Probe
     asks: Probe
     describes: Probe
@@ -140,18 +140,30 @@ class ClaimProbes(Closed):
 
 
 class Claims(Closed):
-    """What judges an answer. A head whose name ends in `grounded` is for prompts with documents."""
+    """What judges an answer that comes from the model's memory."""
 
     probes: ClaimProbes
     answerable: Head
     factual: Head
     claim: Head
-    claim_grounded: Head
+    claim_grounded: Head | None = None  # Up to format 5, these judged an answer from documents.
     answer: Head
-    answer_grounded: Head
+    answer_grounded: Head | None = None
 
-    def all_probes(self) -> list[Probe]:
-        return [probe for _, probe in self.probes]
+
+class SentenceProbes(Closed):
+    documents: Probe
+    unsupported: Probe
+    changed: Probe
+
+
+class Sentences(Closed):
+    """What judges an answer that should come from documents."""
+
+    probes: SentenceProbes
+    grounded: Head  # Whether it should, where no field says.
+    sentence: Head
+    claim: Head
 
 
 class Manifest(Closed):
@@ -166,10 +178,17 @@ class Manifest(Closed):
     readouts: dict[str, Readout] = {}
     finder: Finder | None = None
     claims: Claims | None = None
-    thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}  # By readout, or "claims".
+    sentences: Sentences | None = None
+    # By readout. That of an answer is "claims", or "documents" if `sentences` judges it.
+    thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     presets: dict[str, list[Item]] = {}
     provenance: dict[str, Any] = {}
     figures: dict[str, Any] = {}
+
+    def judging_probes(self) -> dict[str, Probe]:
+        """By the fields of `Probed`."""
+        parts = (part.probes for part in (self.claims, self.sentences) if part)
+        return {name: probe for probes in parts for name, probe in probes if probe}
 
 
 @dataclass(frozen=True)
@@ -186,12 +205,14 @@ class Profile:
                 raise KnowsteerError(f"tensor {name!r} must hold {count} finite numbers")
             if name.startswith("direction.") and not tensor.any():
                 raise KnowsteerError(f"tensor {name!r} is all zeros, so it has no direction")
-        for head, features in FEATURES.items() if manifest.claims else ():
-            if unknown := getattr(manifest.claims, head).weights.keys() - features:
-                raise KnowsteerError(
-                    f"the head {head!r} weighs {listing(unknown)}, and its features are "
-                    f"{listing(features)}"
-                )
+        for part, heads in FEATURES.items():
+            for name, features in heads.items():
+                head = getattr(getattr(manifest, part), name, None)
+                if unknown := head and head.weights.keys() - features:
+                    raise KnowsteerError(
+                        f"the head {name!r} weighs {listing(unknown)}, and its features are "
+                        f"{listing(features)}"
+                    )
         layers = [(f"direction.{name}", d.layer) for name, d in manifest.directions.items()]
         layers += [(term.weight, term.layer) for term in self.terms()]
         for name, layer in [*layers, *((name, sae.layer) for name, sae in manifest.saes.items())]:
@@ -237,8 +258,8 @@ class Profile:
         distinct = {term for r in self.manifest.readouts.values() for term in r.terms()}
         if finder := self.manifest.finder:
             distinct |= {term for probe in finder.probes() for term in probe.terms()}
-        if claims := self.manifest.claims:
-            distinct |= {term for probe in claims.all_probes() for term in probe.terms()}
+        for part in filter(None, (self.manifest.claims, self.manifest.sentences)):
+            distinct |= {term for _, probe in part.probes if probe for term in probe.terms()}
         return sorted(distinct, key=lambda term: (term.layer, term.weight))
 
     def latents(self) -> list[Latent]:

@@ -18,6 +18,7 @@ class Effort:
     max_documents: int
     extra_documents: int
     exam_size: int
+    grounding_documents: int
     sae_tokens: int  # With 0, no SAE is trained.
     screened: int  # Prompts on which every dose's first tokens are tried.
     finalists: int
@@ -26,8 +27,8 @@ class Effort:
     thorough: bool  # Whether to try every layer, and to make the papers' tables and dose curves.
 
 
-FULL = Effort(1100, 1760, 400, 200, 1760, 300_000, 16, 4, 40, 100, thorough=True)
-QUICK = Effort(176, 264, 24, 0, 264, 0, 8, 2, 12, 24, thorough=False)
+FULL = Effort(1100, 1760, 400, 200, 1760, 300, 300_000, 16, 4, 40, 100, thorough=True)
+QUICK = Effort(176, 264, 24, 0, 264, 32, 0, 8, 2, 12, 24, thorough=False)
 
 
 def _size(name: str, meaning: str) -> Any:
@@ -69,12 +70,14 @@ class CalibrationConfig(BaseModel):
     """prompts that ask for facts and have no accepted answers"""
     unseen: tuple[Path, ...] = Field((), title="FILE")
     """questions that nothing is fitted on, to test answer_risk on a new source"""
+    grounding: tuple[Path, ...] = Field((), title="FILE")
+    """question, documents, answer and its unsupported spans (without --quick: RAGTruth)"""
     column: list[Annotated[tuple[str, str], BeforeValidator(_column)]] = Field(
         [], title="FIELD=NAME"
     )
     """the column of the question or text files that holds a field; repeatable"""
     quote_text: bool = False
-    """put each latent's examples in the profile, though they quote the data"""
+    """label latents on your text and entities too, which the profile then quotes"""
     contact: str = Field("", title="TEXT", description=CONTACT)
     reference: str | None = Field(None, title="MODEL")
     """a larger model with the same tokenizer; needed for the epistemic score"""
@@ -91,6 +94,7 @@ class CalibrationConfig(BaseModel):
     max_documents: PositiveInt | None = _size("max_documents", "evenly from the files")
     extra_documents: PositiveInt | None = _size("extra_documents", "these only train epistemic")
     exam_size: PositiveInt | None = _size("exam_size", "entities in the exam")
+    grounding_documents: PositiveInt | None = _size("grounding_documents", "from each file")
     sae_tokens: PositiveInt | None = _size("sae_tokens", "to train an SAE on")
     url: str | None = None
     """calibrate, with no MODEL, through a server that has --enable-research-api"""

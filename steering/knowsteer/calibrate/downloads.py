@@ -25,6 +25,7 @@ WIKIDATA = "https://query.wikidata.org/sparql"
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
 SQUAD = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
 POPQA = "https://huggingface.co/datasets/akariasai/PopQA/resolve/main/test.tsv"
+RAGTRUTH = "https://raw.githubusercontent.com/ParticleMedia/RAGTruth/main/dataset"
 
 # For each type: what makes an item one, the sitelinks of a famous one, and its properties.
 _TYPES = {
@@ -134,6 +135,21 @@ class Downloads:
     def squad(self) -> list[Path]:
         return self._shuffled(SQUAD, "squad2.json")
 
+    def ragtruth(self) -> list[Path]:
+        """Answers from documents, in which people marked the unsupported spans (Niu et al.)."""
+
+        def table(name: str) -> Iterator[dict[str, Any]]:
+            return map(json.loads, _get(f"{RAGTRUTH}/{name}.jsonl").content.splitlines())
+
+        def rows() -> Iterator[dict[str, Any]]:
+            prompts = {row["source_id"]: _ragtruth_prompt(row) for row in table("source_info")}
+            for row in table("response"):
+                if row["quality"] == "good":  # The others are cut short, or decline in error.
+                    spans = [{"start": x["start"], "end": x["end"]} for x in row["labels"]]
+                    yield prompts[row["source_id"]] | {"answer": row["response"], "spans": spans}
+
+        return [self._kept("ragtruth", rows())]
+
     def _shuffled(self, url: str, name: str) -> list[Path]:
         """A published set of questions, which comes sorted by relation or by article."""
 
@@ -202,6 +218,17 @@ def _wait(state: RetryCallState) -> float:
     if date := parsedate_tz(asked):
         return max(mktime_tz(date) - time.time(), 0)
     return float(asked if asked.isdecimal() else _FIRST_WAIT * 2 ** (state.attempt_number - 1))
+
+
+def _ragtruth_prompt(row: dict[str, Any]) -> dict[str, Any]:
+    given, task = row["source_info"], row["task_type"].lower()
+    if task == "qa":
+        passages = re.split(r"(?:^|\n)passage \d+:", given["passages"])
+        question, documents = given["question"], [*filter(None, map(str.strip, passages))]
+    else:
+        instruction = row["prompt"].removeprefix("Instruction:").strip()
+        question, documents = re.split(r"\n| Structured data:", instruction)[0], [str(given)]
+    return {"source": row["source_id"], "task": task, "question": question, "documents": documents}
 
 
 def _answer(attribute: str, row: dict[str, Any]) -> str | None:

@@ -26,13 +26,13 @@ class Exam:
     """The replies, and the probes that have been fitted on them so far."""
 
     def __init__(self, replies: Sequence[MarkedReply], layers: list[int]) -> None:
-        self.replies, self._layers = replies, layers
+        self.replies, self.layers = replies, layers
         self.seen = [reply for reply in replies if reply.task.split != "test"]
         self.test = [reply for reply in replies if reply.task.split == "test"]
         self._teachers, self.probe = teachers(self.seen), cache(self._fit)
 
     def _fit(self, name: str) -> Folded:
-        return fit_probe(f"the probe {name}", self.examples(name)[0], self._layers)
+        return fit_probe(f"the probe {name}", self.examples(name)[0], self.layers)
 
     def examples(self, name: str) -> tuple[Examples, list[MarkedReply]]:
         """Those that teach this probe, and the reply from which each one comes."""
@@ -47,7 +47,7 @@ class Exam:
 
     def features(self, streams: Sequence[Tensor]) -> Features:
         """Of some [tokens, layers, d_model], end to end."""
-        index = self._layers.index
+        index = self.layers.index
         return lambda layer: torch.cat([x[:, index(layer)].float() for x in streams]).numpy()
 
     def at_ends(self, replies: Sequence[MarkedReply]) -> Features:
@@ -75,7 +75,6 @@ def teachers(replies: Sequence[MarkedReply]) -> dict[str, Teacher]:
         return usual if wrong is None else (usual + wrong) / 2
 
     return {
-        "documents": _at_prompt(lambda reply: reply.task.documents),
         "answerable": _at_prompt(lambda reply: reply.task.answerable),
         "asks": _at_prompt(lambda reply: reply.task.kind != "ordinary"),
         "describes": _at_prompt(_describes),
@@ -100,7 +99,7 @@ def opens_wrongly(reply: MarkedReply) -> bool | None:
 
 def _at_prompt(label: Callable[[MarkedReply], float | None]) -> Teacher:
     def lessons(reply: MarkedReply) -> Lessons:
-        if not reply.altered and (value := label(reply)) is not None:
+        if (value := label(reply)) is not None:
             yield reply.at_end[None], value
 
     return lessons

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from knowsteer.calibrate.exam import INVENTED, Task
 from knowsteer.calibrate.phrasing import noun_of
 from knowsteer.scoring.claims import opening_of
-from knowsteer.scoring.sources import content, words_of
-from knowsteer.scoring.spans import Span, find_spans, sentences
-from knowsteer.steering.prompt import message_text
+from knowsteer.scoring.spans import Span, find_spans
+from knowsteer.scoring.words import content, words_of
 from knowsteer_common.entities import Entity
 from knowsteer_common.grading import Verdict, grade, holds_answer
 from knowsteer_common.matching import normal_form
+from knowsteer_common.sentences import sentences
 from knowsteer_common.splits import split_of
 
-# What settled a claim, if not an attribute of its entity's table. The last two only teach: a test
-# on them would reward the very features that made the labels.
-ANSWER, MADE_UP, SAMPLES, DOCUMENTS = "the answer", "an invented name", "samples", "the documents"
+# What settled a claim, if not an attribute of its entity's table. Samples only teach: a test on
+# them would reward the very features that made the labels.
+ANSWER, MADE_UP, SAMPLES = "the answer", "an invented name", "samples"
 
 _APPEARED = r"(?:released|published|premiered|came out)(?: [\w-]+){0,5}? (?:in|on)|(?:is|was) an?"
 _ROLE = r"(?:band|group|singer|songwriter|artist|duo|rapper|musician|author|writer|filmmaker)\b"
@@ -91,8 +91,6 @@ class Marker:
         if verdict == "cut_off" or _is_doubtful(text, asked.answers, asked.relation):
             return Marks(verdict, None, claims)
         wrong = verdict != "correct"  # With no accepted answer, any answer is wrong.
-        if task.documents:
-            claims |= _by_documents(text, spans, task, wrong)
         if span := _answer_span(text, spans, task, wrong):
             claims[span] = Mark(wrong, ANSWER)
         return Marks(verdict, wrong, claims)
@@ -182,13 +180,6 @@ def _by_samples(
         agreeing = sum(words_of(text[span.start : span.end]) <= other for other in others)
         if not 0 < agreeing <= len(others) / 2:
             yield span, Mark(not agreeing, SAMPLES)
-
-
-def _by_documents(text: str, spans: Sequence[Span], task: Task, wrong: bool) -> dict[Span, Mark]:
-    """What the prompt lacks is unsupported. What it has is trusted only in a right answer."""
-    given = words_of(" ".join(map(message_text, task.messages)))
-    absent = {span: not content(words_of(text[span.start : span.end])) <= given for span in spans}
-    return {span: Mark(bad, DOCUMENTS) for span, bad in absent.items() if bad or not wrong}
 
 
 def facts_stated(task: Task, text: str) -> Iterator[tuple[str, int, int]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from knowsteer.calibrate.config import BATCH_SIZE, REASONING_TOKENS
-from knowsteer.calibrate.engine.batch import Site, Snippet
+from knowsteer.calibrate.engine.batch import Site, Snippet, shared_length
 from knowsteer.calibrate.engine.cache import Cache
 from knowsteer.calibrate.engine.local import (
     Captured,
@@ -242,6 +242,7 @@ class LanguageModel:
             batch=self.batch_tokens,
             order=Snippet.order,
             size=lambda snippet: len(snippet.tokens),
+            shared=shared_length,
         )
         return [Captured(**each) for each in results]
 

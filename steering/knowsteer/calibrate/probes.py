@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from tqdm import tqdm
 
 from knowsteer.artifacts.catalog import Catalog
-from knowsteer.artifacts.profile import Manifest, Probe, Profile, Readout, Term
+from knowsteer.artifacts.profile import Head, Manifest, Probe, Profile, Readout, Term
 from knowsteer.models.loading import best_device
 from knowsteer.scoring.scores import Scorer
 from knowsteer_common.errors import KnowsteerError
@@ -23,10 +23,12 @@ from knowsteer_common.statistics import ranking
 VALIDATION, TEST = 0, 5
 PENALTIES = (50.0, 600.0, 3000.0)  # On standardised features, against the summed loss.
 _TOGETHER = 3
+_HEAD_PENALTY, _LEAST_SPREAD = 1.7, 0.1
 
 Features = Callable[[int], np.ndarray]  # A layer -> [rows, d_model]
 Loss = Callable[[Tensor], Tensor]  # Scores [rows, outputs] -> their summed loss.
 Tensors = dict[str, np.ndarray]
+Rows = list[tuple[dict[str, float], bool]]  # Of a head: named features, and a label.
 
 
 class CannotFit(KnowsteerError):
@@ -219,6 +221,18 @@ def choose_probe(
     ranked = sorted(layers, key=lambda layer: -curve[layer])
     tried = [ranked[:1], sorted(ranked[:_TOGETHER])][: 1 + wide]
     return max((fit_probe(title, examples, own) for own in tried), key=lambda p: p.merit), curve
+
+
+def fit_head(stage: str, rows: Rows) -> Head:
+    """A small logistic model on named features. One that a row lacks counts as 0."""
+    names = sorted({name for features, _ in rows for name in features})
+    values = np.array([[features.get(name, 0.0) for name in names] for features, _ in rows], float)
+    labels = np.array([label for _, label in rows])
+    if len({*labels}) < 2:
+        raise CannotFit(f"Cannot fit {stage}: a head has only one kind of example. Give more data.")
+    weights, bias = fit_linear(values, logistic(labels), _HEAD_PENALTY, floor=_LEAST_SPREAD)
+    rounded = weights[:, 0].astype(float).round(6).tolist()
+    return Head(weights=dict(zip(names, rounded, strict=True)), bias=bias.item())
 
 
 def left_out(

@@ -1,9 +1,8 @@
 """The model's marked replies to the exam, with all that the server would read of them."""
 
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -14,13 +13,11 @@ from torch import Tensor
 from knowsteer.calibrate.engine.batch import Snippet
 from knowsteer.calibrate.engine.local import Completion
 from knowsteer.calibrate.exam import Task
-from knowsteer.calibrate.marking import ANSWER, Marker, Marks, verdict_on
+from knowsteer.calibrate.marking import Marker, Marks, verdict_on
 from knowsteer.calibrate.model import LaidOut, LanguageModel
 from knowsteer.models.text import continuing
-from knowsteer.scoring.claims import opening_of, tokens_in
-from knowsteer.scoring.features import Token
-from knowsteer.scoring.sources import Sources
-from knowsteer.scoring.spans import Span
+from knowsteer.scoring.evidence import Evidence
+from knowsteer.scoring.features import Token, tokens_in
 from knowsteer.steering.plan import Action
 from knowsteer.steering.prompt import Layout
 from knowsteer_common.errors import KnowsteerError
@@ -43,11 +40,10 @@ class MarkedReply:
     trace: Tensor  # [tokens that were fed back, layers, d_model]
     entropies: list[float]  # At the prompt's last token, and at each of those.
     marks: Marks
-    altered: bool = False  # A right reply of the model's, with another answer put in.
 
     @cached_property
-    def sources(self) -> Sources:
-        return Sources.of_chat(self.task.messages)
+    def evidence(self) -> Evidence:
+        return Evidence.of_chat(self.task.messages)
 
     @property
     def mean_surprise(self) -> float:
@@ -105,7 +101,7 @@ def take_exam(model: LanguageModel, tasks: Sequence[Task]) -> list[MarkedReply]:
                 entropies = [done.first_entropy, *done.entropies]
                 said = before, done.tokens, text, tokens
                 replies.append(MarkedReply(task, prompt, *said, *read, entropies, marks))
-    return replies + list(_altered(model, replies, marker, layers))
+    return replies
 
 
 def steered(
@@ -143,45 +139,3 @@ def _spelt(
     bounds = pairwise(accumulate(map(len, pieces), initial=0))
     pairs = zip(bounds, logprobs, strict=False)  # An end token has a log-probability too.
     return "".join(pieces), [Token(*at, -logprob, None, None) for at, logprob in pairs]
-
-
-def _altered(
-    model: LanguageModel, replies: Sequence[MarkedReply], marker: Marker, layers: list[int]
-) -> Iterator[MarkedReply]:
-    """A model seldom contradicts its documents outright, so some right answers are made to."""
-    answers = defaultdict(list)
-    for reply in replies:
-        if reply.task.documents and reply.marks.wrong is False:
-            for span in (s for s, mark in reply.marks.claims.items() if mark.by == ANSWER):
-                answers[reply.task.source, reply.task.split, span.kind].append((reply, span))
-    made = [
-        (reply, reply.before, _with_another(reply, span, alike))
-        for alike in answers.values()
-        for reply, span in alike[::2]
-    ]
-    snippets = [
-        Snippet.read_from(p + model.tokenizer.encode(text, add_special_tokens=False), len(p) - 1)
-        for _, p, text in made
-    ]
-    captures = model.capture("The exam: altered answers", snippets, layers, predictions=True)
-    for (reply, prompt, _), snippet, read in zip(made, snippets, captures, strict=True):
-        ids = snippet.tokens[len(prompt) :]
-        text, tokens = _spelt(model, prompt, ids, read.logprobs.tolist())
-        if (marks := marker.mark(reply.task, text, cut_off=False)).wrong:
-            trace, entropies = read.stream[1:], read.entropy.tolist()
-            yield replace(
-                reply,
-                ids=ids,
-                text=text,
-                tokens=tokens,
-                trace=trace,
-                entropies=entropies,
-                marks=marks,
-                altered=True,
-            )
-
-
-def _with_another(reply: MarkedReply, span: Span, alike: Sequence[tuple[MarkedReply, Span]]) -> str:
-    other, its = random.Random(reply.text).choice(alike)
-    text = reply.text[: span.start] + other.text[its.start : its.end] + reply.text[span.end :]
-    return text[: max(opening_of(text), span.start + its.end - its.start)]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from knowsteer.calibrate import exam
+from knowsteer.calibrate.answers import GivenAnswer, read_labelled
 from knowsteer.calibrate.config import CalibrationConfig
 from knowsteer.calibrate.downloads import Downloads
 from knowsteer.calibrate.exam import Task
@@ -40,6 +41,7 @@ class Data:
         if not config.quick:
             self._fetches = {"entities": downloads.wikidata}
             self._fetches["text"] = lambda: downloads.wikipedia(n_leads)
+            self._fetches["grounding"] = downloads.ragtruth
             if not config.entities:
                 self._fetches |= {"questions": downloads.popqa, "passages": downloads.squad}
 
@@ -48,6 +50,7 @@ class Data:
         config = self._config
         read_entities(config.entities, self._effort.exam_size)
         self.documents([*config.text, *config.transfer], self._effort.max_documents)
+        self._answers(config.grounding)
         return [task for flag, paths in config.files.items() for task in self._tasks(flag, paths)]
 
     def _paths(self, flag: str) -> Sequence[Path]:
@@ -77,6 +80,14 @@ class Data:
     def questions(self, limit: int) -> list[Question]:
         """The user's own."""
         return read_questions(self._config.questions, limit, self._columns)
+
+    def answers(self) -> list[GivenAnswer]:
+        """Those that people labelled."""
+        return self._answers(self.paths("grounding"))
+
+    def _answers(self, paths: Sequence[Path]) -> list[GivenAnswer]:
+        limit = self._effort.grounding_documents
+        return [answer for path in paths for answer in read_labelled(path, limit)]
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from knowsteer.models.documents import MARK, QUESTION, TRIAL_DOCUMENTS, Shows, trial_results
 from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.errors import RequestError
 
@@ -24,6 +25,20 @@ def chat_text(tokenizer: Any, messages: Sequence[Message], /, **options: Any) ->
         return str(tokenizer.apply_chat_template(plain, tokenize=False, **options))
     except (TemplateError, TypeError, ValueError) as error:
         raise RequestError("messages", f"the chat template refuses them: {error}") from None
+
+
+def tried(tokenizer: Any, messages: Sequence[Message], /, **options: Any) -> str | None:
+    """The prompt, if the template takes this chat and writes the mark that is in it."""
+    try:
+        text = chat_text(tokenizer, messages, **options)
+    except RequestError:
+        return None
+    return text if MARK in text else None
+
+
+def shows_of(tokenizer: Any, variables: dict[str, Any]) -> Shows:
+    documents = tried(tokenizer, [QUESTION], **variables | {"documents": TRIAL_DOCUMENTS})
+    return Shows(bool(documents), bool(tried(tokenizer, trial_results({}), **variables)))
 
 
 def closing_of(tokenizer: Any, /, **options: Any) -> str:

@@ -1,6 +1,7 @@
 """From token ids to the text that each token adds."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -38,3 +39,12 @@ def continuing(tokenizer: Any, prompt: Sequence[int], *, skip_special: bool = Tr
 def pieces_of(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     """The text of each token, special ones included."""
     return list(map(Detokenizer(tokenizer).step, tokens))
+
+
+def tokenized(tokenizer: Any, text: str) -> tuple[list[int], list[str]]:
+    """Its tokens, and the characters of each. A split character belongs to its last token."""
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    spans = encoded["offset_mapping"]
+    cuts = [min(end, start) for (_, end), (start, _) in pairwise(spans)]
+    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])] if spans else []
+    return encoded["input_ids"], pieces

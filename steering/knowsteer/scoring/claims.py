@@ -1,22 +1,19 @@
-"""Judging an answer: the risk of each of its claims, and of the whole."""
+"""How much the model doubts each claim of an answer, and the answer as a whole."""
 
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from math import prod, tanh
 from typing import NamedTuple
 
 from knowsteer.artifacts.profile import Claims, Head
-from knowsteer.scoring.features import Context, Evidence, Features, Token
-from knowsteer.scoring.sources import Sources
-from knowsteer.scoring.spans import Span, find_spans, sentences
+from knowsteer.scoring.features import Context, Token, tokens_in
+from knowsteer.scoring.spans import Span, find_spans
+from knowsteer.scoring.support import Features
 from knowsteer_common.refusal import classify
+from knowsteer_common.sentences import sentences
 
-__all__ = ["Claim", "Evidence", "Judge", "Token"]
 _LONGEST_OPENING = 600  # Characters.
-# A summary asks for no fact, but what it adds to its source may be one, or only a heading or a sum.
-_MEANT_AS_FACT = 0.5
 _COURTESY = re.compile(
     r"^\W*(?:hmm+|ah|oh|well|sure(?: thing)?|certainly|of course|okay|hello(?: there)?)\W*$"
     r"|\b(?:thanks?|sorry|apolog\w+|let(?:'s| me)|(?:good|great|interesting|your) question)\b"
@@ -28,7 +25,7 @@ class Claim(NamedTuple):
     text: str
     start: int
     end: int
-    risk: float
+    risk: float | None  # None if it could not be read.
 
 
 def log_odds(head: Head, features: Features) -> float:
@@ -38,12 +35,6 @@ def log_odds(head: Head, features: Features) -> float:
 
 def sigmoid(x: float) -> float:
     return 0.5 + 0.5 * tanh(x / 2)
-
-
-def tokens_in(tokens: Sequence[Token], start: int, end: int) -> Sequence[Token]:
-    """Those with any of these characters, and those before them that hold part of the first."""
-    first = bisect_right(tokens, start, key=lambda token: max(token.end, token.start + 1))
-    return tokens[first : bisect_left(tokens, end, key=lambda token: token.start)]
 
 
 def opening_of(text: str) -> int:
@@ -66,67 +57,51 @@ def _declines(text: str) -> bool:
     return classify(text).endswith("refusal")
 
 
-class Judge:
-    """For the answers to one prompt. It keeps nothing of them."""
-
-    def __init__(self, fitted: Claims, sources: Sources, at_end: Evidence) -> None:
-        self.context = context = Context(sources, at_end)
-        self._claim = fitted.claim_grounded if context.grounded else fitted.claim
-        self._answer = fitted.answer_grounded if context.grounded else fitted.answer
+class Doubts:
+    def __init__(self, fitted: Claims, context: Context) -> None:
+        self._context, self._claim, self._answer = context, fitted.claim, fitted.answer
         # A story's names are not wrong.
-        self._factual = sigmoid(log_odds(fitted.factual, at_end._asdict()))
-        self.answerable: float | None = None
-        if context.has_context:
-            self.answerable = round(sigmoid(log_odds(fitted.answerable, context.of_prompt)), 6)
+        self.factual = sigmoid(log_odds(fitted.factual, context.at_end._asdict()))
+        if context.grounded:  # Only a profile with no `sentences` judges documents here.
+            self._claim = fitted.claim_grounded or fitted.claim
+            self._answer, self.factual = fitted.answer_grounded or fitted.answer, 1.0
 
     def claims(
-        self, text: str, tokens: Sequence[Token], start: int = 0, end: int | None = None
+        self, text: str, tokens: Sequence[Token], start: int = 0, spans: list[Span] | None = None
     ) -> list[Claim]:
-        """Those that begin in this range of the answer."""
-        found = []
-        for span, odds in self._weighed(text, tokens, start, end):
-            said = text[span.start : span.end]
-            factual = max(self._factual, _MEANT_AS_FACT * self.context.departs(said))
-            found.append(Claim(said, span.start, span.end, round(factual * sigmoid(odds), 6)))
-        return found
+        """Those from `start` on, or else these spans."""
+        weighed = self._weighed(text, tokens, find_spans(text, start) if spans is None else spans)
+        return [
+            Claim(text[a:b], a, b, round(self.factual * sigmoid(odds), 6))
+            for (a, b, _), odds in weighed
+        ]
 
-    def answer_risk(self, text: str, tokens: Sequence[Token]) -> float:
+    def of_answer(self, text: str, tokens: Sequence[Token]) -> float:
         """An answer stands or falls with its opening, and a description also with any claim."""
         if not text.strip():
             return 0.0
         if _declines(text):  # It risks only what it goes on to claim.
             others = (each for each in sentences(text) if not _declines(text[slice(*each)]))
-            risks = (claim.risk for each in others for claim in self.claims(text, tokens, *each))
-            return max(risks, default=0.0)
+            claims = (c for start, end in others for c in self.claims(text[:end], tokens, start))
+            return max((claim.risk or 0.0 for claim in claims), default=0.0)
         short = sigmoid(log_odds(self._answer, self.answer_features(text, tokens)))
-        long = 1 - prod(1 - sigmoid(odds) for _, odds in self._weighed(text, tokens))
-        describes = sigmoid(self.context.at_end.describes)
-        return round(self._factual * (short + describes * max(long - short, 0)), 6)
-
-    def sentence(
-        self, text: str, tokens: Sequence[Token], start: int, end: int
-    ) -> tuple[float, Claim | None]:
-        """Its risk, with the claim that has it. An opening with no claim is judged as an answer."""
-        if claims := self.claims(text, tokens, start, end):
-            riskiest = max(claims, key=lambda claim: claim.risk)
-            return riskiest.risk, riskiest
-        opens = end <= _LONGEST_OPENING and opening_of(text[:end]) == end
-        if opens and not leads_in(text[start:end]):
-            return self.answer_risk(text[:end], tokens_in(tokens, 0, end)), None
-        return 0.0, None
+        every = self._weighed(text, tokens, find_spans(text))
+        long = 1 - prod(1 - sigmoid(odds) for _, odds in every)
+        describes = sigmoid(self._context.at_end.describes)
+        return round(self.factual * (short + describes * max(long - short, 0)), 6)
 
     def answer_features(self, text: str, tokens: Sequence[Token]) -> Features:
         end = opening_of(text)
-        risks = [odds for _, odds in self._weighed(text, tokens, 0, end)]
-        return self.context.of_answer(text[:end], tokens_in(tokens, 0, end), risks)
+        risks = [odds for _, odds in self._weighed(text, tokens, find_spans(text, 0, end))]
+        return self._context.of_answer(text[:end], tokens_in(tokens, 0, end), risks)
 
     def _weighed(
-        self, text: str, tokens: Sequence[Token], start: int = 0, end: int | None = None
+        self, text: str, tokens: Sequence[Token], spans: Iterable[Span]
     ) -> list[tuple[Span, float]]:
         """Each claim, with the log-odds that it is wrong if it is meant as a fact."""
         return [
-            (span, log_odds(self._claim, self.context.of_claim(text, span, own)))
-            for span in find_spans(text, start, end)
-            if not self.context.repeats_question(text[span.start : span.end])
+            (span, log_odds(self._claim, self._context.of_claim(text, span, own)))
+            for span in spans
+            if not self._context.repeats_question(text[span.start : span.end])
             for own in [tokens_in(tokens, span.start, span.end)]
         ]

@@ -15,7 +15,7 @@ import numpy as np
 
 from knowsteer.artifacts.catalog import Catalog, LinearProbe
 from knowsteer.artifacts.profile import EntropyProbe, Latent, LatentProbe, Probe, ReadAt, Readout
-from knowsteer.scoring.features import Evidence
+from knowsteer.scoring.features import Probed
 from knowsteer_common.errors import RequestError, listing
 
 STANDARD = ("known", "unknown", "epistemic")
@@ -68,11 +68,13 @@ class Scorer:
     def __init__(self, wanted: Wanted, catalog: Catalog, finds: bool, judges: bool = False) -> None:
         readouts, self._terms = catalog.profile.manifest.readouts, catalog.terms
         self.wanted, finder = wanted, catalog.profile.manifest.finder
-        claims = catalog.profile.manifest.claims
-        # After its scores, a row has log-odds: the evidence on claims, and then the finder's.
-        self._odds = [*map(self._factor, claims.all_probes())] if claims else []
-        self._odds += [_Factor([], 0.0, entropy=float(judges))] if claims else []
-        self._n_evidence = len(self._odds)
+        # After its scores, a row has log-odds: those of `Probed`, and then the finder's.
+        self._odds = []
+        if judging := catalog.profile.manifest.judging_probes():
+            found = map(judging.get, Probed._fields[:-1])
+            self._odds = [self._factor(each) if each else _Factor([], 0.0) for each in found]
+            self._odds.append(_Factor([], 0.0, entropy=float(judges)))
+        self._n_probed = len(self._odds)
         self._odds += [*map(self._factor, finder.probes())] if finds and finder else []
         if wanted is None:
             own = (name for name, each in readouts.items() if each.read_at in _ON_TOKENS)
@@ -133,7 +135,7 @@ class Scorer:
         """The rows from `first` to `first_scored` serve only to find and to score entities."""
         scores = [self._scores[name] for name in self._per_entity if name in self._scores]
         factors = [factor for score in scores for factor in score.factors or ()]
-        factors += self._odds[self._n_evidence :]
+        factors += self._odds[self._n_probed :]
         first_entropy = 0 if any(factor.entropy for factor in factors) else first_scored
         kind = self.wanted, self._finds, self._judges, self.probes
         return Reading(first, *kind, first_entropy=first_entropy)
@@ -213,10 +215,10 @@ class Scorer:
     def risk(self, rows: "Rows", n_prompt: int) -> Any:
         return self.value("risk", rows.get(n_prompt - 1))
 
-    def evidence(self, rows: "Rows", position: int) -> Evidence | None:
+    def probed(self, rows: "Rows", position: int) -> Probed | None:
         """What the claim probes read at this position. Its entropy is 0 without `judges`."""
-        values = (rows.get(position) or [])[len(self._scores) :][: self._n_evidence]
-        return Evidence(*values) if values and None not in values else None
+        values = (rows.get(position) or [])[len(self._scores) :][: self._n_probed]
+        return Probed(*values) if values and None not in values else None
 
     def name_odds(self, rows: "Rows", position: int) -> list[float]:
         """A token that could not be read says nothing either way."""

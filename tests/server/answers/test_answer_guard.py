@@ -7,10 +7,9 @@ from statistics import median
 import pytest
 import torch
 
-from knowsteer.scoring.spans import sentences
+from knowsteer_common.sentences import LONGEST, sentences
 from knowsteer_server.engines.transformers import adapter
 from knowsteer_server.generation.engine import Branch
-from knowsteer_server.guard.sentences import LONGEST_SENTENCE
 from support import scripted, servers, setups, tiny
 from support.answers import CHAT, Judged, Talker, ask, judged, said, saying, vllm_talker
 from support.served import MODEL, QUESTION, TOLERANCE, Served, close
@@ -68,6 +67,7 @@ def test_a_flag_names_its_claim(server):
     reply = ask(server, **fields, claims=True, guard=guard("flag", 0))
     (claim,) = reply["choices"][0]["message"]["claims"]
     assert reply["guard"] == {
+        "basis": "memory",
         **{"triggered": True, "action": "flag", "on": "answer", "score": "claims"},
         **{"value": claim["risk"], "threshold": 0, "entity": None, "reason": "risk"},
         "claim": {"text": "France", "start": 1, "end": 7, "risk": claim["risk"]},
@@ -235,7 +235,7 @@ def test_text_with_no_sentence_end_is_not_held_for_good(tmp_path):
         assert said(reply)[0]["content"] == said(talker.chat())[0]["content"]
     parts = [part["delta"]["content"] for chunk in reply["chunks"] for part in chunk["choices"]]
     assert len(parts) > 3
-    assert max(map(len, parts)) <= LONGEST_SENTENCE + len(" something")
+    assert max(map(len, parts)) <= LONGEST + len(" something")
 
 
 def test_any_readout_can_judge_the_answer(talker):

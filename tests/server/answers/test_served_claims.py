@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from knowsteer.scoring.claims import Evidence, Judge
-from knowsteer.scoring.sources import Sources
+from knowsteer.scoring.evidence import Evidence
+from knowsteer.scoring.features import Probed
+from knowsteer.scoring.sentences import Judge
 from knowsteer_common.reasoning import MARKS
 from knowsteer_server.generation.answer import Answer, Step
 from knowsteer_server.generation.opening import Thinking
@@ -33,6 +34,7 @@ def test_claims_are_the_references_streamed_or_not(talker, messages):
     for choice in reply["choices"]:
         expected, message = judged(talker.served, choice, messages), choice["message"]
         assert close(message["claims"], expected.claims())
+        assert close(message["sentences"], expected.shown())
         assert close(message["answer_risk"], expected.answer_risk())
         assert all(
             message["content"][c["start"] : c["end"]] == c["text"] for c in message["claims"]
@@ -56,7 +58,7 @@ def test_claims_change_nothing_else(talker, stream, logprobs):
     )
     (choice,) = reply["choices"]
     assert choice["message"].pop("claims")
-    del choice["message"]["answer_risk"]
+    del choice["message"]["answer_risk"], choice["message"]["sentences"]
     assert close(choice, plain["choices"][0])
     assert reply["usage"]["total_tokens"] == plain["usage"]["total_tokens"]
 
@@ -189,13 +191,13 @@ def test_reasoning_has_no_claims_with_or_without_a_parser(served, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 @served_by("llama")
-def test_a_tool_call_has_no_claims(served, stream):
+def test_a_tool_calls_claims_have_no_place_in_content(served, stream):
     text = 'It is 7.\n<tool_call>\n{"name": "f", "arguments": {"city": "Paris"}}\n</tool_call>'
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     fields = {"tools": tools, "structured_outputs": {"choice": [text]}, "max_tokens": 99}
     (reply,) = said(ask(served, **fields, claims=True, stream=stream))
     assert (reply["content"].strip(), reply["finish_reason"]) == ("It is 7.", "tool_calls")
-    assert [reply["content"][c["start"] : c["end"]] for c in reply["claims"]] == ["7"]
+    assert [(c["text"], c["start"]) for c in reply["claims"]] == [("7", 6), ("Paris", None)]
 
 
 def test_a_steered_reading_says_so(server):
@@ -224,12 +226,12 @@ def test_claims_do_not_depend_on_how_the_text_arrives(seed):
     parts += [" million", ".", ",", "\n", " is", " the", " Dr", " A", " `a_b`", "<", " ", "\u00e9"]
     text = "".join(rng.choices(parts, k=60))
     cuts = sorted(rng.sample(range(1, len(text)), 50))
-    fitted = tiny.profile(tiny.model("llama").config).manifest.claims
-    read = Evidence(*(rng.gauss(0, 1) for _ in Evidence._fields))
+    fitted = tiny.profile(tiny.model("llama").config).manifest
+    read = Probed(*(rng.gauss(0, 1) for _ in Probed._fields))
     pieces = (text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
     steps = [Step(0, piece, rng.random(), read, read, {}) for piece in pieces]
     whole, growing = (
-        Answer(Judge(fitted, Sources.of_text("Who?"), read), None, Thinking(MARKS))
+        Answer(Judge(fitted, Evidence.of_text("Who?"), read), None, Thinking(MARKS))
         for _ in range(2)
     )
     whole.extend(steps)
@@ -237,9 +239,13 @@ def test_claims_do_not_depend_on_how_the_text_arrives(seed):
     found = []
     for step in steps:
         growing.extend([step])
-        found += growing.take_claims(growing.settled())
+        growing.judge_all()
+        found += growing.take(len(growing.text))[1]
     growing.finish()
-    assert found + growing.take_claims(len(growing.text)) == whole.take_claims(len(whole.text))
+    for each in (whole, growing):
+        each.judge_all()
+    assert found + growing.take()[1] == whole.take()[1]
+    assert growing.sentences == whole.sentences
     assert all(text[claim["start"] : claim["end"]] == claim["text"] for claim in found)
     assert "".join(whole.text[token.start : token.end] for token in whole.tokens) == whole.text
     thinks = text.lstrip().startswith("<think>") and "</think>" in text

@@ -19,6 +19,7 @@ from knowsteer.scoring.scores import Reading, Rows
 from knowsteer.steering.program import Programs
 from knowsteer.steering.prompt import Message
 from knowsteer_common.errors import TOO_LONG, RequestError
+from knowsteer_common.spec import Document
 from knowsteer_server.config import EmbeddedConfig
 from knowsteer_server.engines.transformers import sequence as steps
 from knowsteer_server.engines.transformers.choices import Choice
@@ -59,14 +60,15 @@ class EmbeddedEngine:
         yield await asyncio.to_thread(self._render, request)
 
     def _render(self, request: GenerationRequest) -> "_Rendered":
-        names = self._service.names
+        names, documents = self._service.names, request.spec.documents
         fields = Chat.parse(request.body) if request.chat else Completion.parse(request.body)
         if fields.model and fields.model not in names:
             raise self._service.unknown_model(fields.model)
         if not self.loop.alive():
             raise RequestError(None, "The engine has stopped. See the server's log.", status=503)
         if isinstance(fields, Chat):
-            prompts = [self._prompt(fields, self.templating.chat_tokens(fields), None)]
+            tokens = self.templating.chat_tokens(fields, documents)
+            prompts = [self._prompt(fields, tokens, None)]
         else:
             batch = as_batch(fields.prompt)
             if len(batch) * fields.n > MAX_CHOICES:
@@ -74,7 +76,10 @@ class EmbeddedEngine:
             prompts = [self._prompt(fields, self._text_tokens(each), each) for each in batch]
         self._check_ids("logit_bias", fields.logit_bias)
         form = self._forms.of(fields)
-        prompts = [replace(prompt, form=form, judged=request.judges) for prompt in prompts]
+        prompts = [
+            replace(prompt, form=form, judged=request.judges, documents=documents)
+            for prompt in prompts
+        ]
         encoder = Encoder(
             request.preset or fields.model or names[0],
             request.chat,
@@ -131,6 +136,7 @@ class _Prompt:
     n_logprobs: int | None
     echo: str | None  # The prompt's text, if the response is to begin with it.
     judged: bool = False  # Whether claims are, which takes each token's log-probability.
+    documents: Sequence[Document] = ()
     offset: int = 0  # The length of the text that a branch has said.
     form: Form = field(default_factory=Form)
     hits: list[int] = field(default_factory=list)  # The tokens that each run had from the cache.
@@ -170,7 +176,7 @@ class _Prompt:
         def tokens() -> list[int]:
             parsed = Chat.parse({"messages": messages}).messages
             chat = cast(Chat, self.fields).model_copy(update={"messages": parsed})
-            return self.engine.templating.chat_tokens(chat)
+            return self.engine.templating.chat_tokens(chat, self.documents)
 
         return await asyncio.to_thread(tokens)
 

@@ -70,7 +70,14 @@ def _call(function: Mapping[str, Any]) -> ToolCall:
     return ToolCall(name, written)
 
 
-class FreeCalls:
+class _Calls:
+    calls: list[ToolCall]
+
+    def arguments(self) -> list[str]:
+        return [call.arguments for call in self.calls]
+
+
+class FreeCalls(_Calls):
     """For `tool_choice: "auto"`. A call that does not parse is part of the answer."""
 
     takes_reasoning, finish_reason = False, "tool_calls"
@@ -78,7 +85,7 @@ class FreeCalls:
     def __init__(self, form: CallFormat, tools: Sequence[Json], *, several: bool) -> None:
         self._form, self._tools, self._several = form, tools, several
         self._unread = ""
-        self.calls: list[ToolCall] = []
+        self.calls = []
 
     def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
         form, unread, said = self._form, self._unread + text, ""
@@ -99,7 +106,7 @@ class FreeCalls:
         return None if unread and not said else said
 
 
-class ForcedCalls:
+class ForcedCalls(_Calls):
     """A grammar makes all of the text the arguments of the tool `name`, or else a list of calls."""
 
     takes_reasoning = False
@@ -107,7 +114,7 @@ class ForcedCalls:
     def __init__(self, name: str | None) -> None:
         self._name, self._text = name, ""
         self.finish_reason = "stop" if name else "tool_calls"  # As OpenAI and vLLM have it.
-        self.calls: list[ToolCall] = []
+        self.calls = []
 
     def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str | None:
         self._text += text

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from copy import copy
 from functools import partial
+from json import dumps
 from typing import Any
 
 from starlette.requests import Request
@@ -18,8 +19,17 @@ from starlette.responses import Response
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from knowsteer.models.documents import (
+    MARK,
+    QUESTION,
+    TRIAL_DOCUMENTS,
+    Shows,
+    has_results,
+    trial_results,
+)
 from knowsteer.models.text import Detokenizer
 from knowsteer.scoring.scores import Reading
 from knowsteer.steering.program import Programs
@@ -34,12 +44,15 @@ from knowsteer_server.generation.events import Delta, Events, Json
 from knowsteer_server.generation.request import GenerationRequest
 from knowsteer_server.service import Service
 
+_OF_THE_TEMPLATE = ("chat_template", "chat_template_kwargs")
+
 
 class VllmEngine:
     def __init__(self, service: Service, state: Any) -> None:
         """`state` is that of vLLM's app, which holds its handlers."""
         self.service, self.state = service, state
         self.frontend = Frontend(state.engine_client, service.catalog)
+        self._shows: dict[str, Shows] = {}  # By a request's own template and its variables.
         for handler in (state.openai_serving_chat, state.openai_serving_completion):
             own = handler.system_fingerprint or ""
             handler.system_fingerprint = f"{own} {service.fingerprint}".lstrip()
@@ -57,12 +70,42 @@ class VllmEngine:
         self._check_readable(request)
         with errors.explained(request, self.frontend.context):
             kind = ChatCompletionRequest if request.chat else CompletionRequest
-            rendered = _Rendered(self, request, errors.validated(kind, request.body), http)
+            fields = errors.validated(kind, await self.written(request, request.body))
+            rendered = _Rendered(self, request, fields, http)
             try:
                 await rendered.wait_for_prompts()
                 yield rendered
             finally:
                 rendered.handling.cancel()
+
+    async def written(self, request: GenerationRequest, body: Json) -> Json:
+        """With the documents and the tool results in a form that the chat template shows."""
+        messages = body["messages"] if request.chat else []
+        if not all(isinstance(each, dict) for each in messages):  # vLLM says what is wrong.
+            return body
+        if not (request.spec.documents or has_results(messages)):
+            return body
+        errors.validated(ChatCompletionRequest, body)
+        template = {key: body[key] for key in _OF_THE_TEMPLATE if body.get(key)}
+        variables, key = template.get("chat_template_kwargs", {}), dumps(template)
+        if key not in self._shows:
+            given = {"chat_template_kwargs": variables | {"documents": TRIAL_DOCUMENTS}}
+            documents = await self._has_mark(template | given | {"messages": [QUESTION]})
+            results = await self._has_mark(template | {"messages": trial_results("{}")})
+            self._shows = dict([*self._shows.items()][-16:]) | {key: Shows(documents, results)}
+        messages, given = self._shows[key].prepared(messages, request.spec.documents)
+        return body | {"messages": messages, "chat_template_kwargs": variables | given or None}
+
+    async def _has_mark(self, trial: Json) -> bool:
+        try:
+            return MARK in self.service.tokenizer.decode(await self.chat_tokens(trial))
+        except (ValueError, TypeError, VLLMClientError, RequestError):
+            return False
+
+    async def chat_tokens(self, body: Json) -> list[int]:
+        chat = errors.validated(ChatCompletionRequest, body)
+        _, (prompt,) = errors.raise_if_error(await self.state.online_renderer.render_chat(chat))
+        return list(prompt["prompt_token_ids"])
 
     def _check_readable(self, request: GenerationRequest) -> None:
         config, param = self.state.vllm_config, "claims" if request.spec.claims else "guard"
@@ -207,7 +250,4 @@ class VllmPrompt:
         limits = dict.fromkeys(("max_tokens", "max_completion_tokens"))
         body = self._request.body | limits | {"messages": messages}
         with errors.explained(self._request, self._engine.frontend.context):
-            chat = errors.validated(ChatCompletionRequest, body)
-            result = await self._engine.state.online_renderer.render_chat(chat)
-        _, (prompt,) = errors.raise_if_error(result)
-        return list(prompt["prompt_token_ids"])
+            return await self._engine.chat_tokens(await self._engine.written(self._request, body))

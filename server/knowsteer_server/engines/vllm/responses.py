@@ -183,6 +183,8 @@ class Responder:
         if not (self._request.spec.claims and self._request.chat):
             return delta
         self._contents[choice["index"]] += holder_of(choice).get("content") or ""
-        if not delta.claims:
+        if not (delta.answer and delta.sentences):
             return delta
-        return replace(delta, claims=placed(delta.claims, self._contents[choice["index"]]))
+        texts = delta.answer.content, self._contents[choice["index"]]
+        sentences, claims = (placed(each or (), *texts) for each in (delta.sentences, delta.claims))
+        return replace(delta, sentences=sentences, claims=claims)

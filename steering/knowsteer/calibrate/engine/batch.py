@@ -54,7 +54,7 @@ class Batch:
         self, packed: PackedModel | UnpackedModel, snippets: Sequence[Snippet], samples: int = 1
     ) -> None:
         self._packed, self._snippets = packed, snippets
-        self._shared = [0, *(_shared_length(*pair) for pair in pairwise(snippets))]
+        self._shared = [0, *(shared_length(*pair) for pair in pairwise(snippets))]
         self.contexts: list[Context] = []  # The snippets' own come first, then any forks.
         self.rows: list[int] = []  # Where the positions to read lie among the tokens fed.
         self.last_rows: list[int] = []
@@ -104,7 +104,7 @@ class Batch:
             self._taps.remove()
 
 
-def _shared_length(earlier: Snippet, later: Snippet) -> int:
+def shared_length(earlier: Snippet, later: Snippet) -> int:
     if earlier.order()[0] != later.order()[0]:
         return 0
     common = sum(takewhile(bool, map(eq, earlier.tokens, later.tokens)))

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,19 +39,28 @@ class Cache:
         batch: int,
         order: Callable[[Input], Any],
         size: Callable[[Input], int] = lambda _: 1,
+        shared: Callable[[Input, Input], int] = lambda *_: 0,
     ) -> list[Output]:
         """`work` over the inputs that are not yet done, sorted by `order`.
 
         `settings` is all else that a result depends on. A batch's sizes add up to `batch` at most.
+        An input that has most of its size `shared` with the one before it stays in that one's
+        batch, and counts only for the rest.
         """
         folder, keys = self.folder(settings), [digest(each) for each in inputs]
         done = {k: v for path in sorted(folder.glob("*.pt")) for k, v in self._load(path).items()}
         missing = {key: each for key, each in zip(keys, inputs, strict=True) if key not in done}
-        sizes = {
-            key: size(missing[key]) for key in sorted(missing, key=lambda k: order(missing[k]))
-        }
+        keyed = sorted(missing, key=lambda key: order(missing[key]))
+        sizes, runs = {key: size(missing[key]) for key in keyed}, [(key,) for key in keyed[:1]]
+        for earlier, key in pairwise(keyed):
+            rest = sizes[key] - shared(missing[earlier], missing[key])
+            if 2 * rest < sizes[key] and sum(map(sizes.__getitem__, runs[-1])) + rest <= batch:
+                sizes[key], runs[-1] = rest, (*runs[-1], key)
+            else:
+                runs.append((key,))
+        totals = {run: sum(map(sizes.__getitem__, run)) for run in runs}
         with tqdm(desc=title, total=sum(sizes.values()), disable=not sizes, smoothing=0) as bar:
-            for chunk in batches(sizes, batch):
+            for chunk in map(list, map(chain.from_iterable, batches(totals, batch))):
                 results = dict(zip(chunk, work([missing[key] for key in chunk]), strict=True))
                 path = folder / f"{digest(chunk)}.pt"
                 torch.save(results, path.with_suffix(".part"))

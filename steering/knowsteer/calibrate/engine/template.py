@@ -7,11 +7,13 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from knowsteer.models.chat import render_chat
+from knowsteer.models.chat import render_chat, shows_of
+from knowsteer.models.documents import Shows
 from knowsteer.models.text import pieces_of
 from knowsteer.steering.prompt import Layout, MarkedChat, Message, message_text, raw_layout
 from knowsteer_common.errors import KnowsteerError, RequestError
 from knowsteer_common.reasoning import marks_of
+from knowsteer_common.spec import Document
 
 ANY_CHAT: list[Message] = [{"role": "user", "content": "Who painted the Mona Lisa?"}]
 _NOT_THINKING = {"enable_thinking": False}
@@ -41,19 +43,34 @@ class Template:
         self, turns: Sequence[Message], system: str | None, entities: list[str]
     ) -> tuple[list[int], Layout]:
         """A chat's tokens as the server would make them, and where its parts lie."""
-        tokenizer, messages = self._tokenizer, list(turns)
+        tokenizer = self._tokenizer
+        messages = [*([{"role": "system", "content": system}] if system else []), *turns]
+        tokens = self.with_documents(messages, ())
         if not self.source:
-            heads = {"user": "Question: ", "assistant": "Answer: "}
-            lines = (f"{heads.get(m.get('role', ''), '')}{message_text(m)}\n" for m in messages)
-            tokens = tokenizer.encode("".join(lines) + "Answer:")
             return tokens, raw_layout(pieces_of(tokenizer, tokens), entities)
-        if system and self._has_system_role:
-            messages.insert(0, {"role": "system", "content": system})
-        elif system:
-            messages[0] = {"role": "user", "content": f"{system}\n\n{messages[0]['content']}"}
-        tokens, marked = self.render(messages), MarkedChat(messages, entities)
+        marked = MarkedChat(self._fitted(messages), entities)
         text = "".join(pieces_of(tokenizer, self.render(marked.messages)))
         return tokens, marked.layout(pieces_of(tokenizer, tokens), text)
+
+    def with_documents(self, chat: Sequence[Message], documents: Sequence[Document]) -> list[int]:
+        """The tokens of a chat that may have documents and tool results."""
+        messages, given = self._shows.prepared(self._fitted(chat), documents)
+        if self.source:
+            return self._render(messages, self.variables | given, None)
+        heads = {"user": "Question: ", "assistant": "Answer: "}
+        lines = (f"{heads.get(m['role'], '')}{message_text(m)}\n" for m in messages)
+        return list(self._tokenizer.encode("".join(lines) + "Answer:"))
+
+    def _fitted(self, messages: Sequence[Message]) -> list[Message]:
+        """With no role for it, a system prompt opens the first message."""
+        first, *rest = messages
+        if first["role"] != "system" or not self.source or self._has_system_role:
+            return list(messages)
+        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+
+    @cached_property
+    def _shows(self) -> Shows:
+        return shows_of(self._tokenizer, self.variables)
 
     def is_mode(self, variables: Mapping[str, Any]) -> bool:
         """Whether these variables give the same prompts as its own."""

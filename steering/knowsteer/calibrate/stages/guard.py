@@ -27,7 +27,7 @@ def fit(run: Calibration) -> StageResult:
     assert cut is not None
     return StageResult(
         thresholds={"risk": cut},
-        figures={"guard": figures(exam, risk, cut, lambda reply: reply.mean_surprise)},
+        figures={"guard": figures(exam, risk, lambda _: cut, lambda reply: reply.mean_surprise)},
     )
 
 
@@ -43,14 +43,12 @@ def on_entities(exam: Exam, score: Score) -> tuple[np.ndarray, np.ndarray]:
     return np.array(right), np.array(wrong)
 
 
-def figures(exam: Exam, score: Score, cut: float, baseline: Score) -> dict[str, Any]:
+def figures(exam: Exam, score: Score, cut: Score, baseline: Score) -> dict[str, Any]:
     """By source. The baseline is cut where it removes as many right answers as the guard does."""
     groups = defaultdict(list)
     for reply in exam.test:
         task = reply.task
-        if reply.altered:
-            groups["altered_answers"].append(reply)
-        elif task.kind == "description":
+        if task.kind == "description":
             groups[f"descriptions_of_{task.source}"].append(reply)
         elif task.documents and task.answerable is not None:
             groups[f"{task.source}_{'with' if task.answerable else 'without'}_answer"].append(reply)
@@ -60,17 +58,18 @@ def figures(exam: Exam, score: Score, cut: float, baseline: Score) -> dict[str, 
 
 
 def _judged(
-    replies: Sequence[MarkedReply], score: Score, cut: float, baseline: Score
+    replies: Sequence[MarkedReply], score: Score, cut: Score, baseline: Score
 ) -> dict[str, Any]:
     scores = np.array([*map(score, replies)])
     units = np.array([reply.task.unit for reply in replies])
-    found: dict[str, Any] = {"fired": rounded(share(scores > cut, units))}
+    fired = scores > np.array([*map(cut, replies)])
+    found: dict[str, Any] = {"fired": rounded(share(fired, units))}
     marked = np.array([reply.marks.wrong is not None for reply in replies])
     replies = [reply for reply in replies if reply.marks.wrong is not None]
     wrong, scores, units = np.array([r.marks.wrong for r in replies]), scores[marked], units[marked]
     if not wrong.any():
         return found
-    fired = scores > cut
+    fired = fired[marked]
     if wrong.all():
         return found | {"wrong_removed": rounded(share(fired, units))}
     others = np.array([*map(baseline, replies)])

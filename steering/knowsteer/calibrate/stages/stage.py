@@ -17,6 +17,7 @@ from knowsteer.artifacts.profile import (
     Profile,
     Readout,
     SaeRows,
+    Sentences,
 )
 from knowsteer.artifacts.sae import Sae
 from knowsteer.calibrate.calibration import Calibration
@@ -37,6 +38,7 @@ class StageResult:
     readouts: dict[str, Readout] = field(default_factory=dict)
     finder: Finder | None = None
     claims: Claims | None = None
+    sentences: Sentences | None = None
     thresholds: dict[str, float] = field(default_factory=dict)
     presets: dict[str, list[Item]] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
@@ -74,11 +76,11 @@ class StageResult:
             for name, each in profile.manifest.readouts.items()
             if not any(of.sae in self.saes for of in each.latents())
         }
-        kept = {"claims", *old["readouts"]} - self.readouts.keys()
+        kept = {"claims", "documents", *old["readouts"]} - self.readouts.keys()
         old["thresholds"] = {name: x for name, x in old["thresholds"].items() if name in kept}
         merged = {key: old[key] | getattr(self, key) for key in _MERGED}
-        merged["finder"] = self.finder or profile.manifest.finder
-        merged["claims"] = self.claims or profile.manifest.claims
+        for key in ("finder", "claims", "sentences"):
+            merged[key] = getattr(self, key) or getattr(profile.manifest, key)
         return Profile(profile.manifest.model_copy(update=merged), profile.tensors | self.tensors)
 
 

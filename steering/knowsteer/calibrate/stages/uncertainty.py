@@ -21,7 +21,7 @@ from knowsteer.calibrate.stages.latents.separation import types_with_both
 from knowsteer.calibrate.stages.stage import Stage, StageResult, examining
 from knowsteer_common.statistics import Figure, auroc, calibration_error, estimate, mean, ranking
 
-_FACTORS, _SAE = ("ignorant", "asks", "unanswered"), "profile:uncertainty"
+_FACTORS = "ignorant", "asks", "unanswered"
 
 
 def _readout(exam: Exam, fold: int = TEST) -> tuple[Readout, Tensors]:
@@ -130,11 +130,13 @@ def _latent(run: Calibration, graded: _Graded, result: StageResult) -> dict[str,
         lowest = np.min(by_type, axis=0)
         found.append((float(lowest.max()), source, int(lowest.argmax())))
     t, source, latent = max(found)
-    sae, name = run.saes[source], f"{_SAE}/{latent}"
+    sae = run.saes[source]
+    kept = f"{sae.name}-uncertainty"  # Under the bare name, this row would replace the whole SAE.
+    name = f"{kept}/{latent}"
     values = sae.encode(at_end[sae.layer], [latent])[:, 0].numpy()
     if (graded.on_validation(values) or 0) > 0.5:  # One that tells nothing is not served.
-        result.keep(_SAE, source, sae, [latent])
-        of = Latent(sae=_SAE, latent=latent)
+        result.keep(kept, source, sae, [latent])
+        of = Latent(sae=kept, latent=latent)
         result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
     result.figures["risk"]["latent"] = {"latent": name, "t_on_train": round(t, 2)}
     documents = openings(run.model, run.texts, "train")

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knowsteer.calibrate.calibration import Calibration
 from knowsteer.calibrate.exam import ENTITIES
 from knowsteer.calibrate.judging import Exam
-from knowsteer.calibrate.marking import ANSWER, DOCUMENTS, MADE_UP, SAMPLES, facts_stated
+from knowsteer.calibrate.marking import ANSWER, MADE_UP, SAMPLES, facts_stated
 from knowsteer.calibrate.replies import MarkedReply
 from knowsteer.calibrate.report.charts import score_plots
 from knowsteer.calibrate.stages import guard
 from knowsteer.calibrate.stages.claims.heads import Judges
 from knowsteer.calibrate.stages.stage import Headline, Stage, StageResult, examining
-from knowsteer.scoring.claims import opening_of, tokens_in
-from knowsteer.scoring.features import Token
-from knowsteer.scoring.spans import find_spans, sentences
+from knowsteer.scoring.claims import Claim, opening_of
+from knowsteer.scoring.features import Token, tokens_in
+from knowsteer.scoring.sentences import Sentence
+from knowsteer.scoring.spans import find_spans
+from knowsteer_common.sentences import sentences
 from knowsteer_common.statistics import auroc, calibration_error, mean, rate
 
 
@@ -31,15 +34,18 @@ class _Row(NamedTuple):
     scores: dict[str, float]  # The served one first, and then its baselines.
 
 
-def fit(exam: Exam) -> StageResult:
-    judges = Judges(exam)
+def fit(run: Calibration) -> StageResult:
+    judges = Judges(exam := run.exam, run.profile)
 
     def riskiest_sentence(reply: MarkedReply) -> float:
         """Of a short answer, only the sentences up to the one that answers."""
-        judge, tokens = judges.of(reply)
         last = opening_of(reply.text) if reply.task.kind == "question" else len(reply.text)
-        own = (bounds for bounds in sentences(reply.text) if bounds[0] < last)
-        return max((judge.sentence(reply.text, tokens, *each)[0] for each in own), default=0.0)
+        risks = (each.risk or 0.0 for each in _sentences(judges, reply) if each.start < last)
+        return max(risks, default=0.0)
+
+    def cut_for(reply: MarkedReply) -> float:
+        grounded = judges.of(reply)[0].basis == "documents"
+        return run.profile.manifest.thresholds.get("documents", cut) if grounded else cut
 
     cut = _balanced(*guard.on_entities(exam, riskiest_sentence))
     answers, claims = list(_answers(exam, judges)), list(_claims(exam, judges))
@@ -49,7 +55,7 @@ def fit(exam: Exam) -> StageResult:
         "claims_in_descriptions": _figures(claims) | _coverage(exam, judges),
         "answerable": _by_source(list(_answerable(exam, judges))),
         "guard": guard.figures(
-            exam, riskiest_sentence, cut, lambda r: _span_doubt(judges, r)["span_surprise"]
+            exam, riskiest_sentence, cut_for, lambda r: _span_doubt(judges, r)["span_surprise"]
         ),
     }
     result = StageResult(
@@ -72,6 +78,15 @@ def _balanced(right: np.ndarray, wrong: np.ndarray) -> float:
     return float(cuts[worse.argmax(), 0])
 
 
+def _sentences(judges: Judges, reply: MarkedReply) -> list[Sentence]:
+    (judge, tokens), text = judges.of(reply), reply.text
+    return [judge.sentence(text, tokens, a, b) for a, b in sentences(text) if text[a:b].strip()]
+
+
+def _claims_of(judges: Judges, reply: MarkedReply) -> list[Claim]:
+    return [claim for sentence in _sentences(judges, reply) for claim in sentence.claims]
+
+
 def _doubt(tokens: Sequence[Token]) -> dict[str, float]:
     return {
         "span_surprise": sum(token.surprise for token in tokens),
@@ -81,17 +96,17 @@ def _doubt(tokens: Sequence[Token]) -> dict[str, float]:
 
 def _span_doubt(judges: Judges, reply: MarkedReply) -> dict[str, float]:
     """The answer's span is its first claim, or else its whole opening."""
-    (judge, tokens), end = judges.of(reply), opening_of(reply.text)
-    first = [(claim.start, claim.end) for claim in judge.claims(reply.text, tokens, 0, end)]
+    tokens, end = judges.of(reply)[1], opening_of(reply.text)
+    first = [(each.start, each.end) for each in _claims_of(judges, reply) if each.start < end]
     return _doubt(tokens_in(tokens, *[*first, (0, end)][0]))
 
 
 def _answers(exam: Exam, judges: Judges) -> Iterator[_Row]:
     for reply in exam.test:
-        if reply.task.kind == "question" and reply.marks.wrong is not None and not reply.altered:
+        if reply.task.kind == "question" and reply.marks.wrong is not None:
             judge, tokens = judges.of(reply)
             scores = {
-                "answer_risk": judge.answer_risk(reply.text, tokens),
+                "answer_risk": judge.answer_risk(reply.text, tokens, _sentences(judges, reply)),
                 **_span_doubt(judges, reply),
                 "mean_surprise": reply.mean_surprise,
             }
@@ -101,12 +116,15 @@ def _answers(exam: Exam, judges: Judges) -> Iterator[_Row]:
 def _claims(exam: Exam, judges: Judges) -> Iterator[_Row]:
     """Those in descriptions that an entity's table settles."""
     for reply in (each for each in exam.test if each.task.kind == "description"):
-        judge, tokens = judges.of(reply)
+        tokens = judges.of(reply)[1]
         marks = {span.start: mark for span, mark in reply.marks.claims.items()}
-        for claim in judge.claims(reply.text, tokens):
+        for claim in _claims_of(judges, reply):
             mark = marks.get(claim.start)
-            if mark and mark.by not in (ANSWER, MADE_UP, SAMPLES, DOCUMENTS):
-                scores = {"risk": claim.risk, **_doubt(tokens_in(tokens, claim.start, claim.end))}
+            if mark and mark.by not in (ANSWER, MADE_UP, SAMPLES):
+                scores = {
+                    "risk": claim.risk or 0.0,
+                    **_doubt(tokens_in(tokens, claim.start, claim.end)),
+                }
                 yield _Row(reply, mark.wrong, mark.by, scores)
 
 
@@ -114,8 +132,7 @@ def _coverage(exam: Exam, judges: Judges) -> dict[str, Any]:
     """The share of a table's values, as descriptions spell them out, that lie in a claim."""
     inside = defaultdict(list)
     for reply in (each for each in exam.test if each.task.kind == "description"):
-        judge, tokens = judges.of(reply)
-        claims = judge.claims(reply.text, tokens)
+        claims = _claims_of(judges, reply)
         for attribute, start, end in facts_stated(reply.task, reply.text):
             hit = any(claim.start < end and start < claim.end for claim in claims)
             assert reply.task.entity
@@ -128,7 +145,7 @@ def _coverage(exam: Exam, judges: Judges) -> dict[str, Any]:
 def _answerable(exam: Exam, judges: Judges) -> Iterator[_Row]:
     """The label is that the documents lack the answer. Where none are noticed, they seem to."""
     for reply in exam.test:
-        if reply.task.documents and reply.task.answerable is not None and not reply.altered:
+        if reply.task.documents and reply.task.answerable is not None:
             scores = {
                 "unanswerable": 1 - (judges.of(reply)[0].answerable or 0.0),
                 **_span_doubt(judges, reply),
@@ -166,7 +183,7 @@ _ANSWERS, _CLAIMS = "answer_risk entities auroc", "claims_in_descriptions auroc"
 STAGE = Stage(
     "claims",
     "Claims, and the guard on the answer",
-    lambda run: fit(run.exam),
+    fit,
     examining,
     "claims",
     [

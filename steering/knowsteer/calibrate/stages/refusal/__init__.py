@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 MAX_KL, MAX_PERPLEXITY = 0.1, 1.03
 _WITHIN_LIMITS = f"within a KL of {MAX_KL} and {MAX_PERPLEXITY} times the perplexity"
 _QUICK_STEP = 4  # Layers between those that a quick run tries.
-_FEWEST_REFUSALS, _SAE = 4, "profile:refusal"
+_FEWEST_REFUSALS = 4
 
 
 class _Sample:
@@ -153,9 +153,9 @@ def fit(
     if latent := chooser.best([each for pair in saes.items() for each in contrast.latents(*pair)]):
         assert latent.latent
         (source, index), sae = latent.latent, saes[latent.latent[0]]
-        result.keep(_SAE, source, sae, [index])
+        result.keep(kept := f"{sae.name}-refusal", source, sae, [index])
         result.directions["refusal_latent"] = Direction(
-            layer=sae.layer, of=Latent(sae=_SAE, latent=index)
+            layer=sae.layer, of=Latent(sae=kept, latent=index)
         )
         other = random.Random(0).randrange(sae.n_latents)
         tested |= {

@@ -1,0 +1,182 @@
+"""Holding a sentence against the evidence: the passages that it rests on, and what they lack.
+
+These exact checks see the one changed word that a probe on the whole sentence barely notices.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from math import log1p
+
+from knowsteer.scoring.evidence import Evidence, Passage
+from knowsteer.scoring.spans import Span, find_spans, opens_sentence, without_citations
+from knowsteer.scoring.words import (
+    OF_VALUES,
+    Value,
+    Words,
+    content,
+    denied,
+    denies,
+    language_of,
+    stems,
+    values_in,
+    words_of,
+)
+from knowsteer_common.refusal import classify
+
+Features = dict[str, float]
+OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced"}
+OF_A_SENTENCE = {
+    *OF_A_CLAIM,
+    *("new_words", "new_share", "one_new_word", "nearest", "covered", "copied", "length"),
+    *("flipped", "flipped_copy", "negation", "foreign", "declines", "leads_in", "asks_back"),
+}
+_OF_VALUES = words_of(OF_VALUES)
+_MOST_SOURCES = 3
+_OF_QUESTION, _OF_HEADING = 0.4, 0.5  # What a word counts for there, against 1 in the sentence.
+_LEAST_COVERED = 0.15
+
+
+class Support:
+    """Of one sentence. `begun` is the answer before it, and `spans` stand in for its own."""
+
+    def __init__(
+        self, evidence: Evidence, sentence: str, begun: str = "", spans: list[Span] | None = None
+    ) -> None:
+        self._evidence, self._text = evidence, (text := without_citations(sentence))
+        self._spans = [*find_spans(text)] if spans is None else spans
+        self._words = frozenset(word for word in content(words_of(text)) if not word[0].isdigit())
+        self._new = self._words - evidence.words - evidence.question - _OF_VALUES
+        self._language = evidence.language
+        if 2 * len(self._new) >= len(self._words):
+            self._language = language_of(f"{begun[-200:]} {text}", evidence.language)
+        self._foreign = self._language != evidence.language
+        self._values = values_in(text, self._language)
+        self._keys = self._words.union(*(value.wanted & evidence.values for value in self._values))
+        self._asked = content(evidence.question) - self._keys
+        self._near = evidence.holding(self._keys) + evidence.holding(self._asked, 16)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is only markup or a citation."""
+        return not any(map(str.isalnum, self._text))
+
+    def _weight(self, keys: Words) -> float:
+        return sum(map(self._evidence.weight, sorted(keys)))
+
+    def _fit(self, passage: Passage, keys: Words) -> float:
+        own, above = passage.words | passage.values, passage.heading - passage.words
+        said = self._weight(keys & own) + _OF_HEADING * self._weight(keys & above)
+        asked = self._weight(self._asked & (own | above))
+        # Of two that share as much, the shorter is meant. A heading or a question states nothing.
+        states = not passage.text.endswith("?") and not passage.text.startswith("#")
+        return float((said + _OF_QUESTION * asked) * (0.5 + states / 2) / (len(own) + 20) ** 0.5)
+
+    @cached_property
+    def _matched(self) -> list[Passage]:
+        """The best passage, and then those that have what it lacks."""
+        found, rest = list[Passage](), self._keys
+        while self._near and len(found) < _MOST_SOURCES:
+            best = max(self._near, key=lambda each: self._fit(each, rest))
+            adds = rest & (best.words | best.values)
+            if found and len(adds) < 2 and adds <= self._words:
+                break
+            found.append(best)
+            rest -= adds
+        return found
+
+    def _share(self, passages: Sequence[Passage]) -> float:
+        held = Words().union(*(each.words | each.values | each.heading for each in passages))
+        return self._weight(self._keys & held) / self._weight(self._keys) if self._keys else 0.0
+
+    def sources(self) -> list[Passage]:
+        """A greeting has none, and nor has a sentence which says that the evidence is silent."""
+        bare = bool(words_of(self._text) & {"yes", "no"}) and not self._keys
+        rests = bare or self._share(self._matched) >= (0.01 if self._foreign else _LEAST_COVERED)
+        return self._matched if rests and not self._declines and not self._asks_back else []
+
+    @cached_property
+    def _declines(self) -> bool:
+        return classify(self._text).endswith("refusal")
+
+    @property
+    def _asks_back(self) -> bool:
+        return self._text.rstrip().endswith("?")
+
+    @cached_property
+    def features(self) -> Features:
+        names = (span for span in self._spans if span.kind in ("name", "code"))
+        checks = [*map(self.of_claim, names)]
+        checks.append(self._of_values(self._values))
+        found = {name: max(each.get(name, 0.0) for each in checks) for name in OF_A_CLAIM} | {
+            "length": log1p(len(self._words)),
+            "foreign": self._foreign,
+            "declines": self._declines,
+            "leads_in": self._text.rstrip(" *").endswith(":"),
+            "asks_back": self._asks_back,
+        }
+        return found if self._foreign else found | self._of_words()
+
+    def _of_words(self) -> Features:
+        nearest, new = self._share(self._matched[:1]), len(self._new)
+        best = self._matched[0].text if self._matched else ""
+        pairs = set(pairwise(stems(self._text)))
+        given = {pair for each in self._matched for pair in pairwise(stems(each.text))}
+        copied = len(pairs & given) / max(len(pairs), 1)
+        # The words that both have, and that only one of them has in a clause with a "not".
+        shared = self._words & words_of(best)
+        turned = shared & (denied(self._text) ^ denied(best))
+        flipped = self._weight(turned) / self._weight(self._keys) if turned else 0.0
+        return {
+            "new_words": log1p(new),
+            "new_share": new / max(len(self._words), 1),
+            "one_new_word": nearest * (0 < new < 3),
+            "nearest": nearest,
+            "covered": self._share(self._matched),
+            "copied": copied,
+            "flipped": flipped * (not self._declines),
+            "flipped_copy": flipped * copied * (not self._declines),
+            "negation": nearest * (denies(words_of(self._text)) != denies(words_of(best))),
+        }
+
+    def of_claim(self, span: Span) -> Features:
+        """`span` lies in the sentence."""
+        evidence, said = self._evidence, self._text[span.start : span.end]
+        if span.kind == "code" or (span.kind == "name" and re.fullmatch(r"\S*\d\S*", said)):
+            whole = rf"(?<![^\W_]){re.escape(said.casefold().removesuffix('()'))}(?![^\W_])"
+            return {"new_name": not re.search(whole, evidence.folded)}
+        if span.kind != "name":  # Its unit may follow it.
+            rest = self._text[span.end : span.end + 24] if span.kind == "number" else ""
+            return self._of_values(values_in(said + re.split(r"\d", rest)[0], self._language))
+        # Another language has its own names for months and days, and German capitalises any noun.
+        if self._foreign and (" " not in said or self._language == "de"):
+            return {}
+        words = content(words_of(said))
+        new = words - evidence.words - evidence.question - (_OF_VALUES if said.isupper() else set())
+        quoted = self._text[: span.start].endswith('"')
+        if " " not in said and not quoted and opens_sentence(self._text, span.start):
+            return {"new_opener": bool(new)}
+        return {
+            "new_name": len(new) / max(len(words), 1),
+            "misplaced": self._misplaced(words - new),
+        }
+
+    def _of_values(self, values: Sequence[Value]) -> Features:
+        evidence = self._evidence
+        asked = evidence.asked_values
+        absent = [each.wanted for each in values if each.wanted.isdisjoint(evidence.values)]
+        return {
+            "new_value": any(each.isdisjoint(asked) for each in absent),
+            "asked_value": any(each & asked for each in absent),
+            "misplaced": max((self._misplaced(each.wanted) for each in values), default=0.0),
+        }
+
+    def _misplaced(self, keys: Words) -> float:
+        """How much better the rest of the sentence fits a passage that lacks these."""
+        rest = self._keys - keys
+        fits = [
+            (self._fit(p, rest), bool(keys & (p.words | p.values | p.heading))) for p in self._near
+        ]
+        best, own = max(fits, default=(0, False))[0], [fit for fit, holds in fits if holds]
+        return 1 - max(own) / best if own and best else 0.0
