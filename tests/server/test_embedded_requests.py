@@ -149,11 +149,12 @@ LONG = "a" * 4_000_000
     [
         ("tools", [{"function": {"name": LONG}}]),
         ("tools", [{"function": {"name": "f", "parameters": {LONG: 1}}}]),
-        ("chat_template_kwargs", {"documents": [{"text": LONG}]}),
+        ("chat_template_kwargs", {"notes": [{"text": LONG}]}),
+        ("documents", [{"text": LONG}]),
         ("messages", [{"role": "user", "content": "a", "name": LONG}]),
         ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": LONG}}]}]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_all_that_reaches_the_template_counts_towards_its_length(embedded, param, value):
     body = {"messages": QUESTION, "tool_choice": "none", param: value}
@@ -196,7 +197,7 @@ def test_a_tool_history_is_the_templates_own_prompt(embedded):
 def test_a_tool_result_reaches_the_model_whatever_the_template(turn, expected):
     tokenizer = tiny.tokenizer("unserved")
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{{ '|' }}{% endfor %}"
-    tokens = Templating(tokenizer, 320, {}).chat_tokens(Chat.parse({"messages": HISTORY}))
+    tokens = Templating(tokenizer, 320, {}).chat_tokens(Chat.parse({"messages": HISTORY}), [])
     assert tokenizer.decode(tokens).endswith(expected)
 
 
@@ -220,7 +221,7 @@ ABSTAIN = {"on": "answer", "action": "abstain", "max_risk": 0, "message": "No."}
 
 @streamed
 @pytest.mark.parametrize("named", [False, True])
-def test_a_forced_call_follows_its_tools_schema_and_is_not_judged(embedded, stream, named):
+def test_a_forced_call_follows_its_tools_schema_and_is_sent(embedded, stream, named):
     choice = TOOLS[0] if named else "required"
     options = {"tool_choice": choice, "parallel_tool_calls": False}
     names = set()
@@ -261,14 +262,18 @@ def writes(monkeypatch):
 
 
 @streamed
-def test_calls_are_taken_out_of_the_answer_and_its_claims(caller, writes, stream):
+def test_calls_are_taken_out_of_the_answer(caller, writes, stream):
     writes(text := f"The movie was from Paris.\n{CALL}\n{CALL}")
     said = answer(caller, stream, extra_body={"claims": True, "scores": True})
     message = said.message
     assert (message.content, said.finish_reason) == ("The movie was from Paris.", "tool_calls")
     assert [call.function.arguments for call in message.tool_calls] == [CALLED["arguments"]] * 2
     assert len({call.id for call in message.tool_calls}) == 2
-    assert [message.content[c["start"] : c["end"]] for c in message.claims] == ["Paris"]
+    assert [(c["start"], c.get("tool_call")) for c in message.claims] == [
+        (19, None),
+        (None, 0),
+        (None, 1),
+    ]
     assert "".join(entry["token"] for entry in message.token_scores) == text
     assert len(answer(caller, stream, parallel_tool_calls=False).message.tool_calls) == 1
     assert answer(caller, stream, tool_choice="none").message.content == text

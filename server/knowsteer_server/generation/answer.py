@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from knowsteer.scoring.claims import Claim
 from knowsteer.scoring.features import Probed, Token
 from knowsteer.scoring.sentences import Judge, Sentence
-from knowsteer.scoring.spans import find_spans, in_arguments
+from knowsteer.scoring.spans import Span, find_spans, in_arguments
 from knowsteer_common.sentences import sentence_end, trimmed
 from knowsteer_server.generation.opening import Opening, Thinking
 
@@ -177,22 +177,25 @@ class Answer:
         """They have no place in `content`."""
         if not (self._parser and self.finished):
             return []
-        found, written = [], "".join(step.text for step in self.steps)
+        found = []
         for index, arguments in enumerate(self._parser.arguments()):
             spans = list(in_arguments(arguments))
             if self.judge and self.unread is None:
-                # A parser may have rewritten them, so their first value shows where they lie.
-                first = next(iter(spans), None)
-                at = written.rfind(arguments[first.start : first.end]) - first.start if first else 0
-                claims = self.judge.in_arguments(arguments, self._tokens_from(at), spans)
+                claims = self.judge.in_arguments(
+                    arguments, self._tokens_of(arguments, spans), spans
+                )
             else:
                 claims = [Claim(arguments[a:b], a, b, None) for a, b, _ in spans]
             place = {"start": None, "end": None, "tool_call": index}
             found += [{"text": claim.text, **place, "risk": claim.risk} for claim in claims]
         return found
 
-    def _tokens_from(self, origin: int) -> list[Token]:
-        bounds = pairwise(accumulate((len(step.text) for step in self.steps), initial=-origin))
+    def _tokens_of(self, arguments: str, spans: Sequence[Span]) -> list[Token]:
+        """A parser may have rewritten the arguments, so their first value shows where they lie."""
+        start, end, _ = spans[0] if spans else (0, 0, "")
+        if (at := "".join(step.text for step in self.steps).rfind(arguments[start:end])) < 0:
+            return []
+        bounds = pairwise(accumulate((len(step.text) for step in self.steps), initial=start - at))
         pairs = zip(bounds, self.steps, strict=True)
         return [Token(*at, step.surprise, step.before, step.own) for at, step in pairs]
 

@@ -4,6 +4,7 @@ from asyncio import to_thread
 from typing import Any
 
 from pydantic import SkipValidation, ValidationError
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -38,6 +39,22 @@ class Answered(Closed):
     grounded: bool | None = None
 
 
+class _Calls:
+    """Stands in for a parser, since a given answer has its tool calls apart already."""
+
+    takes_reasoning = False
+
+    def __init__(self, message: Message) -> None:
+        self._calls = message.get("tool_calls") or ()
+
+    def content(self, text: str, tokens: list[int], *, finished: bool = False) -> str:
+        return text
+
+    def arguments(self) -> list[str]:
+        given = ((call.get("function") or {}).get("arguments", "") for call in self._calls)
+        return [each if isinstance(each, str) else to_json(each).decode() for each in given]
+
+
 async def judge(service: Service, engine: Engine, http: Request, body: Json) -> Response:
     try:
         given = Answered.model_validate(body)
@@ -50,7 +67,7 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
         await plan.prompt.tokens_of(given.messages)  # It refuses a long answer without tokenizing.
     tokens, pieces = await to_thread(tokenized, service.tokenizer, text)
     start, read = await read_answer(plan, tokens, pieces)
-    answer = Answer(start.judge, None, plan.thinking)
+    answer = Answer(start.judge, _Calls(given.messages[-1]), plan.thinking)
 
     def judged() -> Json:
         answer.judge_all()

@@ -163,6 +163,13 @@ def test_a_value_in_a_forced_call_is_a_claim(server, stream):
     check_tool_call(server, stream, free=False)
 
 
+def test_a_given_tool_call_is_judged_too(server):
+    call, _ = tool_turns("f", '{"order": "A77"}', "")
+    reply = ask(server, "/v1/claims", messages=[*QUESTION, call], guard={})
+    assert [(claim["text"], claim["tool_call"]) for claim in reply["claims"]] == [("A77", 0)]
+    assert (reply["sentences"], reply["guard"]["triggered"]) == ([], True)
+
+
 def check_tool_call(served, stream, *, free):
     order = {"type": "object", "properties": {"order": {"const": "A77"}}, "required": ["order"]}
     function = {"name": "f", "parameters": order | {"additionalProperties": False}}
