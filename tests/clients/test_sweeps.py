@@ -98,6 +98,7 @@ LAYERED = {"layers": [*range(20)], "doses": [*range(1, 21)], "at": "generated"}
         ("unknown --strengths -2", [(-14, [2], "prompt_end")]),
         ("unknown --strengths 2 --layers 1 --at all", [(14, [1], "all")]),
         ("profile:2/7 --alphas 5", [(5, [2], "all")]),
+        ("profile:2/7 --strengths 2", [(12, [2], "all")]),
         ("layered --strengths 2 --layers 4", [(10, [4], "generated")]),
         ("layered --strengths 2", [(2 * i + 3, [i, i + 1], "generated") for i in range(0, 20, 2)]),
     ],

@@ -21,7 +21,7 @@ PROFILE = {
         "known": {"calibrated": True, "read_at": "token"},
         "epistemic": {"calibrated": True, "read_at": "previous"},
     },
-    "saes": {"profile:2": {"layer": 2, "controls": list(range(10, 20))}},
+    "saes": {"profile:2": {"layer": 2, "dose": 6.0, "controls": list(range(10, 20))}},
     "presets": {},
     "edits": [],
 }

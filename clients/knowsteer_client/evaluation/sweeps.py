@@ -62,8 +62,8 @@ class Sweep:
 def _source(text: str, profile: Json) -> _Source:
     directions, saes = profile.get("directions", {}), profile.get("saes", {})
     if (latent := re.fullmatch(r"(.+)/([0-9]{1,9})", text)) and latent[1] in saes:
-        sae = saes[latent[1]]
-        return _Source({"sae": latent[1], "latent": int(latent[2])}, {sae.get("layer"): None})
+        sae, item = saes[latent[1]], {"sae": latent[1], "latent": int(latent[2])}
+        return _Source(item, {sae.get("layer"): sae.get("dose")})
     if not (found := directions.get(text)):
         raise KnowsteerError(
             f"Cannot sweep {text!r}. Directions: {listing(directions)}; or SAE/INDEX, with one of "
