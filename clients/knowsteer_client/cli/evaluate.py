@@ -61,7 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
+def _add_common(
+    parser: argparse.ArgumentParser, *, logs: bool = False, max_tokens: int = REPLY_TOKENS
+) -> None:
     add = parser.add_argument
     parser.set_defaults(run=run)
     files = {"--questions": "JSON Lines, JSON, CSV or TSV"}
@@ -75,7 +77,7 @@ def _add_common(parser: argparse.ArgumentParser, *, logs: bool = False) -> None:
         sources.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
     add("--limit", type=positive, metavar="N", help="use N rows of each file, balanced by label")
     add("--out", type=Path, metavar="DIR", help="store the run here, or resume the one there")
-    add_sending(parser, max_tokens=REPLY_TOKENS)
+    add_sending(parser, max_tokens=max_tokens)
 
 
 def add_sending(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
@@ -126,6 +128,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     add("--score", metavar="NAME", help="measure a readout or SAE/INDEX, read without steering")
     add("--pattern", type=pattern, metavar="REGEX", help="measure the share of replies that match")
     add("--judge-question", metavar="TEXT", help="measure the share that --judge-url says yes to")
+    _add_common(parser, max_tokens=64)  # In a shorter reply, a loop has no room to show.
     _add_conditions(parser)
 
 
@@ -144,11 +147,11 @@ def _add_refusal(parser: argparse.ArgumentParser) -> None:
         metavar="DIRECTION",
         help="run plain and a dose curve of a direction or SAE/INDEX (default: unknown)",
     )
+    _add_common(parser)
     _add_conditions(parser)
 
 
 def _add_conditions(parser: argparse.ArgumentParser) -> None:
-    _add_common(parser)
     parser.add_argument(
         "--condition",
         action="append",

@@ -56,7 +56,7 @@ def tables(rows: list[Metrics], overall: list[Metrics], config: RunConfig) -> li
         if each["condition"] != PLAIN and each["condition"] not in beside
         for row in (
             each,
-            *(r for r in whole if r["condition"] == each["condition"] and r is not each),
+            *(r for r in whole if r["condition"] == each["condition"] and r["n"] != each["n"]),
         )
     ]
     classes = {class_name(name): f"{{}}|{name}" for name in VERDICTS}
