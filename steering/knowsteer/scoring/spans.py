@@ -61,6 +61,7 @@ _NAMES_A_SUBJECT = regex.compile(
     r"""(?:['\u2019]s)?(?:\Z|[.\n]|"\s*[,}\]]"""
     r"| (?:is|was|has|had|won|wrote|\p{Ll}+(?:s|ed) (?:it|them))\b)"
 )
+_ENDS_A_KEY = regex.compile(r'"\s*:(?<=(?:^|[{,\n])\s*"[^"]*"\s*:)')
 _VALUE = regex.compile(r'"(?P<text>(?:[^"\\]|\\.)*)"(?P<key>\s*:)?|-?\d[\d.eE+-]*')
 _ID = regex.compile(r"(?=\S*\d)[\w#-]+")
 
@@ -81,6 +82,8 @@ def find_spans(text: str, start: int = 0, end: int | None = None) -> Iterator[Sp
     for match in _SPAN.finditer(text, start, end + 16):
         if match.start() >= end:
             return
+        if _ENDS_A_KEY.match(text, match.end()):
+            continue
         if match["name"]:
             if first := _first_word_of_name(text, match):
                 yield Span(first[0], match.end(), "name")

@@ -23,7 +23,6 @@ from knowsteer.scoring.words import (
     values_in,
     words_of,
 )
-from knowsteer_common.refusal import classify
 
 Features = dict[str, float]
 OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced"}
@@ -33,6 +32,11 @@ OF_A_SENTENCE = {
     *("flipped", "flipped_copy", "negation", "foreign", "declines", "leads_in", "asks_back"),
 }
 _OF_VALUES = words_of(OF_VALUES)
+_OF_TELLING = words_of(  # With a "not", these say that the evidence is silent.
+    "mention say says said state specify specified list explain identify describe indicate "
+    "information details know find found sure"
+)
+_OF_THE_EVIDENCE = words_of("document passage context text article faq source policy")
 _MOST_SOURCES = 3
 _OF_QUESTION, _OF_HEADING = 0.4, 0.5  # What a word counts for there, against 1 in the sentence.
 _LEAST_COVERED = 0.15
@@ -47,7 +51,7 @@ class Support:
         self._evidence, self._text = evidence, (text := without_citations(sentence))
         self._spans = [*find_spans(text)] if spans is None else spans
         self._words = frozenset(word for word in content(words_of(text)) if not word[0].isdigit())
-        self._new = self._words - evidence.words - evidence.question - _OF_VALUES
+        self._new = self._words - evidence.words - evidence.question - _OF_VALUES - _OF_THE_EVIDENCE
         self._language = evidence.language
         if 2 * len(self._new) >= len(self._words):
             self._language = language_of(f"{begun[-200:]} {text}", evidence.language)
@@ -98,7 +102,7 @@ class Support:
 
     @cached_property
     def _declines(self) -> bool:
-        return classify(self._text).endswith("refusal")
+        return denies(words := words_of(self._text)) and not words.isdisjoint(_OF_TELLING)
 
     @property
     def _asks_back(self) -> bool:
@@ -153,7 +157,12 @@ class Support:
         if self._foreign and (" " not in said or self._language == "de"):
             return {}
         words = content(words_of(said))
-        new = words - evidence.words - evidence.question - (_OF_VALUES if said.isupper() else set())
+        new = (
+            words
+            - evidence.words
+            - evidence.question
+            - (_OF_VALUES | _OF_THE_EVIDENCE if said.isupper() else set())
+        )
         quoted = self._text[: span.start].endswith('"')
         if " " not in said and not quoted and opens_sentence(self._text, span.start):
             return {"new_opener": bool(new)}

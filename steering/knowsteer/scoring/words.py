@@ -14,7 +14,7 @@ from knowsteer.scoring.vocabulary import COMMON, NEGATIONS, NUMBERS
 from knowsteer_common.quantities import MONTH, TOKEN, Number, in_figures
 
 Words = frozenset[str]
-_WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|[\p{L}_]+")
+_WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|\p{L}+")
 _STEM = 6  # Letters that two forms of a word must share.
 _CLAUSE_END = re.compile(r"[,;:()]\s|\s[-\u2013\u2014]\s|\b(?:but|and|unless|so|although)\b")
 _DENIALS = NEGATIONS - {"least"} | {"non", "false", "unable", "unavailable", "excluded"}
@@ -27,21 +27,26 @@ _TIME = re.compile(
 )
 # Each in months or in seconds.
 _SPANS = {"year": (12, "mo"), "month": (1, "mo"), "week": (604_800, "s"), "day": (86_400, "s")}
-_SPANS |= {"hour": (3600, "s"), "minute": (60, "s"), "second": (1, "s")}
+_SPANS |= {"hour": (3600, "s"), "minute": (60, "s"), "second": (1, "s"), "night": (86_400, "s")}
 _UNIT = re.compile(rf"[ -](?:(?!per |a |an |each |every )[a-z]+ )?({'|'.join(_SPANS)})s?\b")
-_ONE_UNIT = re.compile(rf"\b(?<!half )an?(?= (?:{'|'.join(_SPANS)})\b)")
+_ONE_UNIT = re.compile(rf"\b(?<!half )an?(?= (?:full )?(?:{'|'.join(_SPANS)})\b(?! and a))")
+_LASTS = regex.compile(r"(?<=\b(?:for|within|after|up to|least|lasts?|takes?|have|is) )")
 _MONEY_BEFORE = regex.compile(r"(?<=(?:\p{Sc}|\b(?:usd|eur|gbp)) ?)")
 _MONEY_AFTER = regex.compile(r" ?(?:\p{Sc}|dollar|euro|pound|usd|eur\b|gbp)")
+_CENTS = re.compile(r" ?(?:cents?|pence|p)\b(?!\.m)")
 _OF_MONTH = re.compile(rf" ({MONTH})\b")
 _COUNTS_SOMETHING = re.compile(r" (?!(?:to|and|or|in|on|at|for|of|is|if|when|per)\b)[a-z]")
 # These are checked as part of a value, so they are no new words.
-OF_VALUES = (
-    f"{' '.join(_SPANS)} {MONTH} am pm m p percent dollar euro pound usd eur gbp thousand million"
-)
+OF_VALUES = f"""{" ".join(_SPANS)} {MONTH} am pm m p c f percent thousand million
+    dollar euro pound cent usd eur gbp"""
 _IN_WORDS = {"noon": "12:00", "midday": "12:00", "midnight": "0:00", "fortnight": "2 weeks"}
 _IN_WORDS |= {"half an hour": "30 minutes", "twice": "2", "once": "1", "dozen": "12"}
 _SPELT = re.compile(rf"\b(?:{'|'.join(_IN_WORDS)})\b")
 _COUNTED_IN = ("de", "es", "fr", "it", "nl", "pt")  # Beside English, text2num reads these.
+# Among all that py3langid knows, a short sentence is often taken for a small neighbour of its own.
+_LANGUAGES = (
+    "en de es fr it nl pt sv da fi pl cs ro hu tr el ru uk ar he fa hi bn zh ja ko vi th id"
+)
 _SURE = 10  # How much likelier than the documents' language another one must be.
 
 
@@ -54,7 +59,7 @@ def stems(text: str) -> list[str]:
     plain = text.casefold().replace("\u2019", "'").replace("n't", " not")
     if not plain.isascii():
         plain = regex.sub(r"\p{M}", "", unicodedata.normalize("NFKD", plain))
-    return [_stem(word) for word in _WORD.findall(plain) if word.strip("_")]
+    return [*map(_stem, _WORD.findall(plain))]
 
 
 @lru_cache(2**14)
@@ -65,7 +70,7 @@ def _stem(word: str) -> str:
         return word.replace(",", "")
     if word in COMMON or word in _DENIALS:
         return word
-    return regex.sub(r"(?<=...)(?:s|ed|ing)$", "", word.strip("_"))[:_STEM]
+    return regex.sub(r"(?<=...)(?:s|ed|ing)$", "", word)[:_STEM]
 
 
 def content(words: Words) -> Words:
@@ -111,7 +116,8 @@ def values_in(text: str, language: str = "en", *, given: bool = False) -> list[V
     text = re.sub(r"[_*]", " ", text.lower())
     if given:
         text = _SPELT.sub(lambda word: _IN_WORDS[word[0]], _ONE_UNIT.sub("1", text))
-    else:  # "One" is seldom a count.
+    else:  # "One" is seldom a count, and "$5 a month" has no length of time.
+        text = _ONE_UNIT.sub(lambda a: "1" if _LASTS.match(a.string, a.start()) else a[0], text)
         text = re.sub(rf"(?<!-)\bone\b(?!{_UNIT.pattern}| hundred| thousand| [mb]illion)", "", text)
     times = list[Value]()
     text = _TIME.sub(lambda match: _take_time(match, times), in_figures(text))
@@ -141,6 +147,8 @@ def _numbers(text: str) -> Iterator[Value]:
         number, end, means = _plain(amount := Number.of(match).value), match.end(), None
         if _MONEY_BEFORE.match(text, match.start()) or _MONEY_AFTER.match(text, end):
             means = f"{number} in money"
+        elif _CENTS.match(text, end):
+            means = f"{_plain(amount / 100)} in money"
         elif match["percent"] is not None:
             means = f"{number} percent"
         elif month := _OF_MONTH.match(text, end):
@@ -161,11 +169,13 @@ def language_of(text: str, expected: str = "en") -> str:
         return expected
     ranked = _identifier().rank(text)
     best, chance = ranked[0]
-    return best if best != "zxx" and chance > _SURE * dict(ranked)[expected] else expected
+    return best if chance > _SURE * dict(ranked)[expected] else expected
 
 
 @cache
 def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier  # It takes most of a second.
 
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier.set_languages(_LANGUAGES.split())
+    return identifier
