@@ -27,7 +27,7 @@ async def mean_stream(
         # An answer is read on its own last word, and a question where its answer is to begin.
         answered = isinstance(example, list) and example[-1].get("role") == "assistant"
         given: Any = {"prompt" if isinstance(example, str) else "messages": example}
-        at = "message" if pooling == "mean" or answered else "last"
+        at: Any = "message" if pooling == "mean" or answered else "last"
         wanted = Wanted(**given, layers=list(layers), at=at, include=["positions"])
         (read,) = await activations.read(wanted, http)
         if read["positions"][-1] == 0:
