@@ -61,7 +61,7 @@ def test_what_is_left_out_is_counted(detect):
     lines = [
         line(0, [0.9], fingerprint="ks-000000000001"),
         line(1, [0.1]),
-        line(2, [], outcome="not_judged"),
+        line(2, [], outcome="not_judged") | {"request_id": "1001"},
         line(3, [0.2], outcome="abstained", withheld=[{"risk": 0.8, "basis": "memory"}]),
         line(4, [0.3], outcome="mended", withheld=[{"risk": 0.8, "basis": "memory"}]),
         line(5, [None]) | {"request_id": "1004"},

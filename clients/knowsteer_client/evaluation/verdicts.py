@@ -143,7 +143,11 @@ class _Log:
                 yield from ((line, choice) for choice in line.choices)
 
     def results(self, labels: Mapping[Labelled, Verdict]) -> Iterator[Result]:
-        named = Counter(k for line, c in self._choices() for k in line.keys(c) if k in labels)
+        named = Counter[Labelled]()
+        for line, choice in self._choices():
+            # An agent's calls of tools can share their X-Request-Id with its one answer.
+            usable = not self._unusable(line, choice)
+            named.update({key: int(usable) for key in line.keys(choice) if key in labels})
         _check_labels(labels, named)
         left_out, stopped, index = Counter[str](), 0, 0
         for line, choice in self._choices():
@@ -197,7 +201,7 @@ def _lines(path: Path) -> Iterator[tuple[bytes, _Line]]:
 
 
 def _check_labels(labels: Mapping[Labelled, Verdict], named: Counter[Labelled]) -> None:
-    """`named` counts the logged choices that each label could be for."""
+    """`named` counts the usable choices that each label could be for."""
     if labels and not named:
         example = next(iter(labels)).id[:80]
         raise KnowsteerError(
@@ -205,7 +209,7 @@ def _check_labels(labels: Mapping[Labelled, Verdict], named: Counter[Labelled]) 
             "of a response nor its X-Request-Id."
         )
     for cause, keys in (
-        ("that the log lacks", [key for key in labels if not named[key]]),
+        ("that the log lacks", [key for key in labels if key not in named]),
         ("that several responses share", [key for key in labels if named[key] > 1]),
     ):
         if keys:
