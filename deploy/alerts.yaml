@@ -44,7 +44,7 @@ groups:
           / sum(rate(knowsteer_answer_guard_total[30m])) > 0.75
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "Most answers leave without being judged. Send `documents`, or serve with `--grounded true`."}
+        annotations: {summary: "Most answers leave without being judged. Send `documents`, or serve with `--grounded`."}
       - alert: KnowsteerVerdictLogLosesLines
         expr: increase(knowsteer_verdict_log_lost_lines_total[10m]) > 0
         labels: {severity: warning}

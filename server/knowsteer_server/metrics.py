@@ -20,7 +20,9 @@ _TENTHS = [tenth / 10 for tenth in range(1, 11)]
 def outcome_of(verdict: Json, last: Delta) -> str:
     """Of either guard. One that found nothing to judge has let the answer through unchecked."""
     if not verdict["triggered"]:
-        return "not_judged" if verdict["value"] is None else "passed"
+        sentences = last.answer.sentences if last.answer and verdict.get("basis") else []
+        is_exempt = {each.basis for each in sentences} == {"none"}  # As fiction or small talk.
+        return "not_judged" if is_exempt or verdict["value"] is None else "passed"
     if last.abstains:
         return "abstained"
     if verdict["on"] == "prompt":
@@ -52,7 +54,7 @@ class Metrics:
         self.steps = make(Counter, "steps", "Forward passes of the embedded engine.")
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
-        self._answers = make(Counter, "answer_guard", "Answers guarded.", "action", "outcome")
+        self.answers = make(Counter, "answer_guard", "Answers guarded.", "action", "outcome")
         self._unreadable = make(
             Counter, "guard_unreadable", "Guards that fired for want of a reading.", "on"
         )
@@ -69,7 +71,7 @@ class Metrics:
         for labels in product(("flag", "abstain", "steer"), ("true", "false")):
             self._guard.labels(*labels)
         for labels in product(get_args(Action), OUTCOMES):
-            self._answers.labels(*labels)
+            self.answers.labels(*labels)
         for on in ("prompt", "answer"):
             self._unreadable.labels(on)
         for labels in product(get_args(Op), ("sae", "vector", "random")):
@@ -93,7 +95,7 @@ class Metrics:
     def _count_answer(self, delta: Delta) -> None:
         self.count_claims(delta.claims or (), delta.closing.get("answer_risk"))
         if verdict := delta.closing.get("guard"):
-            self._answers.labels(verdict["action"], outcome_of(verdict, delta)).inc()
+            self.answers.labels(verdict["action"], outcome_of(verdict, delta)).inc()
             self._retries.inc(verdict["retries"])
             self._unreadable.labels("answer").inc(verdict["reason"] == "unreadable")
 

@@ -200,6 +200,8 @@ class Service:
         flags += ["--as-published"] if config.as_published else []
         flags += [f"--sae={name}={source}" for name, source in config.sae]
         flags += [f"--directions={config.directions}"] if config.directions else []
+        if config.grounded is not None:
+            flags.append("--grounded" if config.grounded else "--no-grounded")
         if self._template_flag:
             flags.append(f"--default-chat-template-kwargs={json.dumps(self._template_flag)}")
         return flags

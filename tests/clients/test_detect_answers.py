@@ -181,3 +181,17 @@ def test_a_real_servers_guard_stops_the_logged_replies_that_it_is_said_to(evalua
         fired = [client.claims("Who?", text, extra=guard).guard.triggered for text in texts[:10]]
     assert sum(fired) == pytest.approx(10 * run.rows["claims"]["false_alarms"], abs=1)
     assert 0 < sum(fired) <= 3
+
+
+@pytest.mark.parametrize(
+    ("basis", "served", "cut"),
+    [("documents", {}, 0.3), ("memory", {}, 0.6), ("documents", {"max_risk": 0.8}, 0.8)],
+)
+def test_a_reply_is_held_to_the_threshold_of_its_basis(basis, served, cut):
+    profile = CLAIMS_PROFILE | {"guard": {"on": "answer", **served}}
+    profile["thresholds"] = {"claims": 0.6, "documents": 0.3}
+    sentences = [{"start": 0, "end": 1, "risk": risk, "basis": basis} for risk in (0.7, 0.9)]
+    guard = {"triggered": True, "action": "flag", "score": "claims", "value": 0.7, "threshold": 0.3}
+    reply = Reply(text="a", sentences=sentences, guard=guard | {"basis": basis})
+    found = scores.of_reply(reply, profile)
+    assert (found["claims"], found["claims_threshold"]) == (0.9, cut)

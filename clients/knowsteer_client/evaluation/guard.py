@@ -7,7 +7,7 @@ import numpy as np
 
 from knowsteer_client.evaluation import scores, situations
 from knowsteer_client.evaluation.answers import Answers
-from knowsteer_client.evaluation.store import Run, RunConfig
+from knowsteer_client.evaluation.store import Run
 from knowsteer_client.evaluation.summary import Metrics, Summary, columns_of, shown_share
 from knowsteer_common.charts import Table
 from knowsteer_common.guard_metrics import guard_rates, logprob_baseline
@@ -23,15 +23,6 @@ class Guard:
     baseline: str
     rows: str  # What the names of its rows start with.
 
-    def served_threshold(self, config: RunConfig) -> float | None:
-        """That of the server's flags, if they are for this guard, or else the profile's."""
-        profile = config.profile or {}
-        served = profile.get("guard", {})
-        if served.get("on", "prompt") != self.on or served.get("score", self.score) != self.score:
-            served = {}
-        cut: float | None = served.get("max_risk", profile.get("thresholds", {}).get(self.score))
-        return cut
-
 
 GUARDS = (
     Guard("answer", scores.CLAIMS, scores.SPAN_ENTROPY, "guard_answer"),
@@ -43,7 +34,8 @@ def add_to(summary: Summary, answers: Answers, run: Run) -> None:
     for guard in GUARDS:
         if guard.score not in answers.alarms:
             continue
-        key, usual = scores.threshold_of(guard.score), guard.served_threshold(run.config)
+        key = scores.threshold_of(guard.score)
+        usual = scores.served_threshold(run.config.profile, guard.score)
         cuts = np.array([each.scores.get(key, usual) for each in run.results()], float)
         if usual is None and np.isnan(cuts).all():
             continue

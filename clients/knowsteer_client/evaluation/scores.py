@@ -32,6 +32,16 @@ def threshold_of(score: str) -> str:
     return f"{score}_threshold"
 
 
+def served_threshold(profile: Json | None, score: str, basis: str | None = None) -> float | None:
+    """That of the server's flags, if they are for this score's guard, or else the profile's."""
+    served, thresholds = ((profile or {}).get(key, {}) for key in ("guard", "thresholds"))
+    on = "answer" if score == CLAIMS else "prompt"
+    if served.get("on", "prompt") != on or served.get("score", score) != score:
+        served = {}
+    cut: float | None = served.get("max_risk", thresholds.get(basis, thresholds.get(score)))
+    return cut
+
+
 def of_run(config: RunConfig) -> dict[str, bool]:
     """Each score's name, and whether it is meant as a probability."""
     if not config.url:  # They come from a verdict log.
@@ -48,6 +58,9 @@ def of_reply(reply: Reply, profile: Json | None) -> dict[str, float | None]:
     if has_claims(profile):
         judged = reply.guard if reply.guard and reply.guard.score == CLAIMS else None
         scores[ANSWER_RISK], scores[CLAIMS] = reply.answer_risk, judged.value if judged else None
+        if judged and reply.sentences:  # A verdict that has fired gives only the first failure.
+            scores[CLAIMS] = max(each.risk or 0.0 for each in reply.sentences)
+            scores[threshold_of(CLAIMS)] = served_threshold(profile, CLAIMS, judged.basis)
         if reply.knowledge and reply.knowledge.answerable is not None:
             scores[ANSWERABLE] = reply.knowledge.answerable
         scores |= _of_spans(reply)
@@ -93,7 +106,8 @@ def _spans(reply: Reply) -> list[list[int]]:
     if not texts or (shift := "".join(texts).rfind(reply.text)) < 0:
         return []
     edges = [edge - shift for edge in accumulate(map(len, texts), initial=0)]
-    ranges = [(claim.start, claim.end) for claim in reply.claims] or [(0, len(reply.text))]
+    placed = [(claim.start or 0, claim.end) for claim in reply.claims if claim.end]
+    ranges = placed or [(0, len(reply.text))]
     # A token that holds only part of a character has no text, and goes with the next.
     return [
         [i for i in range(len(texts)) if edges[i] < end and max(edges[i + 1], edges[i] + 1) > start]

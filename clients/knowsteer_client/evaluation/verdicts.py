@@ -45,7 +45,7 @@ class _Guard(BaseModel):
 
 class _Sentence(BaseModel):
     risk: float | None
-    basis: str
+    basis: str | None
 
 
 class _Choice(BaseModel):
@@ -170,7 +170,7 @@ class _Log:
     def _unusable(self, line: _Line, choice: _Choice) -> str | None:
         if line.fingerprint != self.newest.fingerprint:
             return "from other weights or another profile than the newest line's"
-        if not (choice.judged() or (choice.guard and choice.outcome != "not_judged")):
+        if not (choice.judged() or (choice.guard and choice.guard.on == "prompt")):
             return "with no sentence to judge"
         return None
 

@@ -105,6 +105,7 @@ class Gateway:
 
     async def _answer(self, path: str, scope: Scope, connection: Connection, raw: bytes) -> None:
         ours = path in GENERATING or scope["method"] == "PUT"
+        evades = bool(self._service.guard) and not ours and path not in _NEVER_GENERATE
         kind = Headers(scope=scope).get("content-type", "json").lower()
         body = scope[BODY] = await decode(raw) if ours or "json" in kind else None
         if isinstance(body, dict):
@@ -113,15 +114,20 @@ class Gateway:
             _check_object(body)
             scope["path"] = scope["path"].rstrip("/")
         else:
-            self._check_engines_own(path, body)
+            self._check_engines_own(body, evades=evades)
             connection.unread = raw
         with self._queued(self._n_choices(body) - 1):
             async with connection.patience(self._config.client_timeout):
                 await self._app(scope, connection.receive, connection.send)
+        if evades and connection.status == 200:
+            self._service.metrics.answers.labels("flag", "not_judged").inc()
 
-    def _check_engines_own(self, path: str, body: Any) -> None:
-        """vLLM's other routes would ignore our fields, and the guard, in silence."""
-        if self._service.guard and path not in _NEVER_GENERATE:
+    def _check_engines_own(self, body: Any, *, evades: bool) -> None:
+        """vLLM's other routes would ignore our fields, and the guard, in silence.
+
+        A guard that only flags must break no caller, so it lets them through, and counts them.
+        """
+        if evades and (self._config.guard != "flag" or self._config.lock_guard):
             raise RequestError(None, f"This server has a guard, so use {_OURS}.")
         for field in FIELDS:
             if isinstance(body, dict) and body.get(field) is not None:

@@ -49,8 +49,9 @@ def extended(made: Json, *, research: bool) -> Json:
         schemas[body["schema"]["$ref"].removeprefix(_SCHEMAS)]["properties"] |= ours
     _add_post(made, KNOWLEDGE, Check)
     _add_post(made, CLAIMS, Answered)
-    query = {"name": "q", "in": "query", "required": True, "schema": {"type": "string"}}
-    made["paths"]["/v1/latents"] = {"get": {"parameters": [query], "responses": _RESPONSES}}
+    kinds = {"q": "string", "latent": "string", "sae": "string", "limit": "integer"}
+    query = [{"name": key, "in": "query", "schema": {"type": kind}} for key, kind in kinds.items()]
+    made["paths"]["/v1/latents"] = {"get": {"parameters": query, "responses": _RESPONSES}}
     made["paths"]["/v1/profile"] = {"get": {"responses": _RESPONSES}}
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     made["paths"]["/v1/models/{model}"] = {"get": {"parameters": [name], "responses": _RESPONSES}}

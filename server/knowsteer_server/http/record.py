@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from statistics import fmean
 
+from knowsteer.scoring.sentences import Sentence
 from knowsteer_server.generation.answer import Answer
 from knowsteer_server.generation.events import Delta, Events, Json, Start
 from knowsteer_server.generation.planning import PromptPlan
@@ -67,6 +68,7 @@ class Record:
         }
         if self._with_text:
             line |= {name: request.body[name] for name in _OF_A_BODY if name in request.body}
+            line["documents"] = request.spec.documents
         return line
 
     def _choice(self, index: int, choice: _Choice) -> Json:
@@ -76,14 +78,36 @@ class Record:
             "index": index,
             "outcome": outcome_of(verdict, last) if verdict else UNFINISHED,
             "finish_reason": last.finish_reason,
-            "guard": verdict and {key: verdict[key] for key in _OF_A_VERDICT if key in verdict},
+            "guard": verdict and _without_text(verdict),
             "steered": bool((start and start.items) or last.closing.get("steered")),
             "risk": start and start.knowledge and start.knowledge["risk"],
             "logprob": last.answer and _mean_logprob(last.answer),
+            **self._sentences(last.answer),
         }
         if self._with_text:
             shown["text"] = "".join(choice.said)
         return shown
+
+    def _sentences(self, answer: Answer | None) -> Json:
+        """A guard on another score reads no risks, unless the caller asks for them."""
+        if not (answer and self._request.judges):
+            return {"sentences": [], "withheld": []}
+        sent = [
+            {"start": max(each.start + answer.offset, 0), "end": each.end + answer.offset}
+            | self._sentence(each, answer.text[each.start : each.end])
+            for each in answer.sentences
+        ]
+        return {"sentences": sent, "withheld": [self._sentence(*each) for each in answer.withheld]}
+
+    def _sentence(self, sentence: Sentence, text: str) -> Json:
+        judged: Json = {"risk": sentence.risk, "basis": sentence.basis}
+        return judged | {"text": text} if self._with_text else judged
+
+
+def _without_text(verdict: Json) -> Json:
+    kept = {key: verdict[key] for key in _OF_A_VERDICT if key in verdict}
+    claim = verdict.get("claim") or {}
+    return kept | {"tool_call": claim["tool_call"]} if "tool_call" in claim else kept
 
 
 def _rank(choice: Json) -> tuple[int, float]:

@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from knowsteer_server.cli import DEFAULT_MODEL
+from support.calls import terse
 from support.served import MODEL
 
 PAGE = (Path(__file__).parents[3] / "docs" / "clients.md").read_text("utf-8")
@@ -43,10 +44,14 @@ def run(talker):
 @pytest.mark.parametrize("code", EXAMPLES, ids=["openai", "agents", "pydantic-ai"])
 def test_each_learns_whether_the_answer_was_stopped(run, code):
     stopped = run(code, {"max_risk": 0, "action": "abstain", "message": "No."})
-    assert (stopped["text"], stopped["stopped"]) == ("No.", True)
+    assert (stopped["text"].strip(), stopped["stopped"]) == ("No.", True)
     passed = run(code, {"max_risk": 1, "action": "abstain"}, extra=ENDS)
     assert passed["text"].strip()
     assert passed["stopped"] is False
+
+
+def flagged(talker):
+    return {"guard": {"action": "flag"}, **terse(talker.served)}
 
 
 def weather(city: Literal["Paris"]) -> str:
@@ -72,7 +77,7 @@ def test_the_agents_sdk_calls_a_tool_in_a_stream(talker, run):
     from agents import ModelSettings, Runner, function_tool
 
     names = run(AGENTS, {"max_risk": 0, "action": "abstain"})
-    settings = ModelSettings(tool_choice="weather", extra_body={"guard": {"action": "flag"}})
+    settings = ModelSettings(tool_choice="weather", extra_body=flagged(talker))
     changes = {"tools": [function_tool(weather)], "tool_use_behavior": "stop_on_first_tool"}
     agent = names["agent"].clone(model_settings=settings, **changes)
 
@@ -88,12 +93,12 @@ def test_the_agents_sdk_calls_a_tool_in_a_stream(talker, run):
     assert talker.served.client.responses.create(**again).usage.output_tokens == 1
 
 
-def test_pydantic_ai_keeps_the_verdict_of_a_streamed_call(run):
+def test_pydantic_ai_keeps_the_verdict_of_a_streamed_call(talker, run):
     class Trip(BaseModel):
         city: Literal["Paris"]
 
     agent = run(PYDANTIC_AI, {"max_risk": 0, "action": "abstain"})["agent"]
-    extra = {"guard": {"action": "flag"}, "parallel_tool_calls": False}
+    extra = flagged(talker) | {"parallel_tool_calls": False}
 
     async def streamed():
         options = {"output_type": Trip, "model_settings": {"extra_body": extra}}

@@ -16,6 +16,7 @@ from knowsteer_server.http.responses import DONE, chunk
 from knowsteer_server.http.responses_api.output import Output
 from knowsteer_server.http.responses_api.request import Responses
 from support.answers import said, saying
+from support.calls import terse
 from support.served import MODEL, QUESTION, close
 from support.setups import served_by
 
@@ -44,7 +45,7 @@ def events_in(text):
 
 def respond(served, **fields):
     """The response, after a check that a stream's events add up to it."""
-    fields["max_output_tokens"] = fields.pop("max_tokens", 60)
+    fields["max_output_tokens"] = fields.pop("max_tokens", 120)
     reply = served.post(PATH, **{"input": QUESTION[0]["content"]} | fields)
     assert reply.status_code == 200, reply.text
     if not fields.get("stream"):
@@ -63,6 +64,7 @@ def respond(served, **fields):
 @pytest.mark.parametrize("guard", [None, {"action": "flag"}, ABSTAIN], ids=str)
 def test_it_says_what_the_chat_says_with_all_of_our_fields(talker, stream, guard):
     ours = {"claims": True, "scores": True, "entities": ["Jaws"], "guard": guard}
+    ours["documents"] = [{"title": "Jaws", "text": "France is the city."}]
     ours["steering"] = [{"direction": "known"}]
     chat = talker.chat(**ours)
     (message,) = said(chat)
@@ -73,7 +75,7 @@ def test_it_says_what_the_chat_says_with_all_of_our_fields(talker, stream, guard
     for name in {"knowledge", "steering", "guard"} & chat.keys():
         assert close(getattr(response, name), chat[name])
     names = message.keys() - {"role", "content", "finish_reason"}
-    assert names >= {"claims", "token_scores"}
+    assert names >= {"claims", "sentences", "token_scores"}
     for name in names:
         assert close(getattr(response, name), message[name])
         assert getattr(response.output[0], name) == getattr(response, name)
@@ -94,10 +96,11 @@ def test_the_stream_helper_gives_the_verdict_and_the_logprobs(talker):
 @streamed
 def test_a_call_and_its_result_make_the_round_trip(server, stream):
     (call,) = respond(
-        server, stream=stream, temperature=0, guard={"action": "flag"}, **FORCED
+        server, stream=stream, guard={"action": "flag"}, claims=True, **FORCED, **terse(server)
     ).output
     assert (call.name, json.loads(call.arguments)) == ("go", {"city": "Paris"})
     assert call.guard["action"] == "flag"
+    assert [(claim["text"], claim["tool_call"]) for claim in call.claims] == [("Paris", 0)]
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "It rains."}
     history = [*QUESTION, call.model_dump(), result]
     options = {"instructions": "Be brief.", "max_tokens": 1, "prompt_scores": True}

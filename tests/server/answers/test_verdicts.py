@@ -3,15 +3,20 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.processes import started
-from support import setups
+from knowsteer.scoring.sentences import Sentence
+from knowsteer_server.generation.events import Delta
+from knowsteer_server.metrics import outcome_of
+from support import servers, setups
 from support.answers import CHAT, Talker, ask, vllm_talker
-from support.served import MODEL, QUESTION, Served
+from support.calls import terse
+from support.served import MODEL, QUESTION, Served, close
 from support.servers import eventually
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"const": {}}}}
@@ -99,10 +104,45 @@ def test_each_route_logs_the_id_that_its_caller_got(shadow, stream):
     assert [each["index"] for each in line_of(shadow, reply["id"])["choices"]] == [0, 1, 2, 3]
 
 
+def test_every_sentence_is_logged_though_the_caller_asks_for_none(shadow):
+    fields = {"max_tokens": 60, "documents": ["France is the city."]}
+    (choice,) = shadow.chat(claims=True, **fields)["choices"]
+    (logged,) = line_of(shadow, shadow.chat(**fields)["id"])["choices"]
+    keys = ("start", "end", "risk", "basis")
+    expected = [{key: each[key] for key in keys} for each in choice["message"]["sentences"]]
+    assert len(expected) > 2
+    assert close(logged["sentences"], expected)
+
+
+def test_with_text_the_log_shows_what_was_withheld(talker_folder, tmp_path):
+    settings = {"verdict_log": tmp_path / "log", "verdict_log_text": True}
+    settings |= {"profile": talker_folder / "profile", "flags": setups.FLAGS}
+    with servers.in_thread(talker_folder, **settings) as url:
+        talker = Talker(Served(url, "transformers", "llama", []), {"documents": ["It is 7."]})
+        (plain,) = talker.chat(claims=True)["choices"]
+        talker.chat(guard={"max_risk": 0, "message": "No."})
+    (line,) = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    (choice,), first = line["choices"], plain["message"]["sentences"][0]
+    assert (line["messages"], line["documents"][0]["text"]) == (QUESTION, "It is 7.")
+    assert (choice["text"].strip(), choice["sentences"]) == ("No.", [])
+    text = plain["message"]["content"][first["start"] : first["end"]]
+    assert close(choice["withheld"], [{"risk": first["risk"], "basis": "documents", "text": text}])
+
+
+@pytest.mark.parametrize(
+    ("bases", "outcome"), [(["none", "none"], "not_judged"), (["none", "memory"], "passed")]
+)
+def test_an_answer_that_is_all_fiction_has_not_been_judged(bases, outcome):
+    answer = SimpleNamespace(sentences=[Sentence(0, 1, 0.1, basis) for basis in bases])
+    verdict = {"triggered": False, "value": 0.1, "basis": bases[-1]}
+    assert outcome_of(verdict, Delta(0, "", answer=answer)) == outcome
+
+
 def test_each_outcome_is_told_apart_in_the_log_and_the_metrics(shadow):
-    forced = {"tools": [TOOL], "tool_choice": TOOL}
+    forced = {"tools": [TOOL], "tool_choice": TOOL, "allowed_token_ids": None, "max_tokens": 120}
+    forced |= terse(shadow.served)
     for outcome, action, fields in [
-        ("passed", "flag", {"guard": {"max_risk": 1}}),
+        ("passed", "flag", {"guard": {"max_risk": 1}, "grounded": True}),
         ("not_judged", "flag", forced),
         ("flagged", "flag", {}),
         ("abstained", "abstain", {"guard": {"action": "abstain"}}),
@@ -113,6 +153,14 @@ def test_each_outcome_is_told_apart_in_the_log_and_the_metrics(shadow):
         assert shadow.served.metric(name) == before + 1
     reply = shadow.chat(guard={"on": "prompt", "action": "abstain", "max_risk": 0})
     assert line_of(shadow, reply["id"])["outcome"] == "abstained"
+
+
+def test_shadow_mode_lets_vllms_other_routes_through_and_counts_them(shadow):
+    name = 'knowsteer_answer_guard_total{action="flag",outcome="not_judged"}'
+    before, exists = shadow.served.metric(name), shadow.served.engine == "vllm"
+    response = shadow.served.post("/v1/messages", messages=QUESTION, max_tokens=2)
+    assert response.status_code == (200 if exists else 404)
+    eventually(lambda: shadow.served.metric(name) == before + exists)
 
 
 def test_a_client_that_leaves_is_logged(shadow):
