@@ -22,10 +22,16 @@ CHAT = "chat/completions"
 
 Messages = str | Sequence[Mapping[str, Any]]  # A text stands for one user message.
 Entities = Sequence[str | Mapping[str, int]]  # Or "auto".
+Documents = str | Sequence[str | Mapping[str, str]]  # A text stands for one document.
 T = TypeVar("T")
 
 
-class Options(TypedDict, total=False):
+class Evidence(TypedDict, total=False):
+    documents: Documents
+    grounded: bool  # Whether a sentence is held to the evidence, or to the model's memory.
+
+
+class Options(Evidence, total=False):
     steering: Sequence[Mapping[str, Any]]
     entities: Entities
     guard: Mapping[str, Any]
@@ -54,6 +60,8 @@ def turns(messages: Messages) -> list[Mapping[str, Any]]:
 
 def body_of(messages: Messages, options: Options) -> Json:
     body: Json = {"messages": turns(messages), **options}
+    if isinstance(body.get("documents"), str):
+        body["documents"] = [body["documents"]]
     body |= body.pop("extra", {})
     if body.get("n", 1) != 1:
         raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
@@ -82,16 +90,22 @@ def chat(messages: Messages, **options: Unpack[Options]) -> Call[Reply]:
     )
 
 
-def knowledge(messages: Messages, entities: Entities = "auto") -> Call[Knowledge]:
+def knowledge(
+    messages: Messages, entities: Entities = "auto", **evidence: Unpack[Evidence]
+) -> Call[Knowledge]:
     """The risk of a wrong answer, and each name's scores, with nothing generated."""
-    body = body_of(messages, {"entities": entities})
+    body = body_of(messages, {"entities": entities, **evidence})
     return Call("POST", "knowledge", parse_knowledge, body, names_model=True)
 
 
 def claims(
-    messages: Messages, answer: str | None = None, *, extra: Mapping[str, Any] | None = None
+    messages: Messages,
+    answer: str | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    **evidence: Unpack[Evidence],
 ) -> Call[AnswerCheck]:
     """The risks in an answer that exists already: `answer`, or else the last message."""
     last = [] if answer is None else [{"role": "assistant", "content": answer}]
-    body = body_of([*turns(messages), *last], {"extra": extra or {}})
+    body = body_of([*turns(messages), *last], {"extra": extra or {}, **evidence})
     return Call("POST", "claims", parse_check, body, names_model=True)

@@ -16,6 +16,7 @@ Json = dict[str, Any]
 PLACE = ("index", "token", "offset")  # What a token has beside its scores.
 _OF_CLAIMS = ("claims", "sentences", "answer_risk", "steered")
 _GUARD, _CLAIMS = "the guard's report, so it was not guarded", "the claims that were asked for"
+_SENTENCES = "sentences, so it may not have read the documents"
 
 
 class ServerError(KnowsteerError):
@@ -116,7 +117,7 @@ class Sentence(BaseModel):
     start: int
     end: int
     risk: float | None
-    basis: str
+    basis: str | None
     sources: list[Source] = []
 
 
@@ -280,6 +281,7 @@ def _check_opening(reply: Reply, request: Json) -> None:
 def _owed(request: Json) -> set[str]:
     """What a stream can bring as late as its last chunk."""
     owed = {_GUARD: request.get("guard") is not None, _CLAIMS: request.get("claims")}
+    owed[_SENTENCES] = request.get("claims") and request.get("documents")
     return {what for what, asked in owed.items() if asked}
 
 
@@ -288,7 +290,7 @@ def _given(reply: Reply) -> set[str]:
     # A guard on the prompt may have left no answer to score.
     if "answer_risk" in reply.model_fields_set or (reply.guard and reply.guard.triggered):
         given.add(_CLAIMS)
-    return given
+    return given | ({_SENTENCES} if "sentences" in reply.model_fields_set else set())
 
 
 def _missing(*what: str) -> MissingReceiptError:

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
-from knowsteer_client.replies import GuardReport, Knowledge, Reply, TokenScores
+from knowsteer_client.replies import GuardReport, Knowledge, Reply, Sentence, TokenScores
 from knowsteer_common.errors import KnowsteerError
 
 _SHADES = (229, 222, 215, 208)  # Of one hue and ever darker, for scores from a fifth upwards.
+_BASES = {"documents": "by the documents", "memory": "by memory", "none": "not taken as fact"}
 _STEERED = ", as moved by the steering"
 
 
@@ -34,8 +35,13 @@ def write(text: str, stream: TextIO) -> None:
             raise KnowsteerError(f"Cannot write the output: {error.strerror}.") from None
 
 
-def shown(chunks: Iterable[Reply], score: str | None) -> Iterator[str]:
-    """The pieces to print as a stream arrives. Tokens are shaded by `score`, if one is given."""
+def shown(
+    chunks: Iterable[Reply], score: str | None, documents: Sequence[str] = ()
+) -> Iterator[str]:
+    """The pieces to print as a stream arrives, given the names of the request's documents.
+
+    Tokens are shaded by `score`, if one is given.
+    """
     seen, shaded = [], False
     for chunk in chunks:
         seen.append(chunk)
@@ -52,7 +58,7 @@ def shown(chunks: Iterable[Reply], score: str | None) -> Iterator[str]:
     if shaded:
         steps = "".join(_shaded(f" {step / 5:.1f} ", step / 5) for step in range(5))
         yield f"shading  {printable(str(score))}: {steps}\n"
-    yield from (printable(line) + "\n" for line in _findings(seen))
+    yield from (printable(line) + "\n" for line in _findings(seen, documents))
 
 
 def _value(token: TokenScores, score: str) -> float:
@@ -69,7 +75,7 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def _findings(chunks: list[Reply]) -> Iterator[str]:
+def _findings(chunks: list[Reply], documents: Sequence[str]) -> Iterator[str]:
     for chunk in chunks[:1]:
         yield from _of_prompt(chunk.knowledge) if chunk.knowledge else ()
         for item in chunk.steering:
@@ -77,6 +83,9 @@ def _findings(chunks: list[Reply]) -> Iterator[str]:
             layers = ", ".join(map(str, item.layers))
             done = "steered" if item.applied else "skipped"
             yield f"{done}  {item.op} {item.direction or 'a vector'}{size}, at layer {layers}"
+    text = "".join(chunk.text for chunk in chunks)
+    for sentence in (each for chunk in chunks for each in chunk.sentences):
+        yield from _of_sentence(sentence, text, documents)
     for chunk in chunks:
         yield from (f"claim    {claim.text}: risk {_number(claim.risk)}" for claim in chunk.claims)
         if chunk.answer_risk is not None:
@@ -84,6 +93,19 @@ def _findings(chunks: list[Reply]) -> Iterator[str]:
             yield f"answer   risk {_number(chunk.answer_risk)}{_STEERED if steered else ''}"
     if reports := [chunk.guard for chunk in chunks if chunk.guard]:
         yield _of_guard(reports[-1])
+
+
+def _of_sentence(sentence: Sentence, text: str, documents: Sequence[str]) -> Iterator[str]:
+    basis = _BASES.get(sentence.basis or "", "not read")
+    own = " ".join(text[sentence.start : sentence.end].split())
+    yield f'sentence risk {_number(sentence.risk)}, {basis}: "{own}"'
+    for source in sentence.sources[:1]:
+        place = (
+            f"message {source.message}" if source.document is None else documents[source.document]
+        )
+        yield f'  source {place}: "{" ".join(source.text.split())}"'
+    if sentence.basis == "documents" and not sentence.sources:
+        yield "  source none"
 
 
 def _of_prompt(knowledge: Knowledge) -> Iterator[str]:

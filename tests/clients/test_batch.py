@@ -107,7 +107,14 @@ def test_a_failed_prompt_keeps_its_row_and_only_it_is_sent_again(batch):
 )
 def test_a_context_goes_as_documents(batch, cells, documents):
     source = {"document": 0, "start": 0, "end": 2, "text": "=B"}
-    sentence = {"start": 3, "end": 6, "risk": 0.25, "basis": "documents", "sources": [source]}
+    sentence = {
+        "index": 0,
+        "start": 3,
+        "end": 6,
+        "risk": 0.25,
+        "basis": "documents",
+        "sources": [source],
+    }
     found = {"claims": [], "sentences": [sentence], "answer_risk": 0.25}
     row = json.dumps({"prompt": "Why?", "system": "Be brief.", **cells})
     with mock(lambda request: scored(request, **found), CLAIMS_PROFILE) as server:

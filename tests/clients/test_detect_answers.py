@@ -108,12 +108,28 @@ def test_a_judge_grades_a_log_by_its_documents_and_a_persons_label_stands(evalua
     assert [case_of(r)["documents"] for r in judge.requests] == ["Text."] * 2
 
 
+def test_a_context_is_sent_as_documents_unless_it_belongs_in_the_message(evaluate, tmp_path):
+    row = {"question": "0?", "context": "Text.", "answers": ["Paris"], "reply": said(0)}
+    chat = row | {"question": [{"role": "user", "content": "Text. 0?"}]}
+
+    def sent(*flags, rows=None):
+        with mock(answer, CLAIMS_PROFILE) as server:
+            assert not evaluate("detect", server.url, *flags, rows=rows, out=None).code
+        return [(r["messages"][0]["content"], r.get("documents")) for r in server.requests]
+
+    apart = ("0?", [{"text": "Text."}])
+    assert sent("--samples=1", rows=[row]) == [apart] * 2
+    assert sent(log_of(tmp_path, [row])) == [apart]
+    assert sent(log_of(tmp_path, [chat])) == [("Text. 0?", None)]
+    assert sent("--context-in-message", rows=[row]) == [("Text.\n\n0?", None)]
+
+
 def test_an_answer_is_wrong_where_the_passage_has_none(evaluate, tmp_path):
     rows = [{"passage": f"{i} is in Paris.", "question": "Where?", "answers": []} for i in range(4)]
     rows[0]["answers"] = ["Paris"]
 
     def reply(request):
-        i = int(request["messages"][0]["content"][0])
+        i = int(request["documents"][0]["text"][0])
         text = "The passage does not say." if i == 3 else "In Paris."
         return judged(request, text, [0.1, 0.9, 0.5, 0][i], answerable=0.2 if i else 0.8)
 

@@ -69,7 +69,7 @@ def judged(request, text, risk, *, entropy=0.5, surprise=0.5, answerable=None):
         for index, (token, nats, logprob) in enumerate(pieces)
     ]
     claim = {"index": 0, "text": pieces[1][0], "start": start, "end": len(text) - 1, "risk": risk}
-    found = {"claims": [claim], "answer_risk": risk, "token_scores": tokens}
+    found = {"claims": [claim], "sentences": [], "answer_risk": risk, "token_scores": tokens}
     guard = {"triggered": False, "action": "flag", "score": "claims", "value": risk, "threshold": 1}
     top = {"knowledge": {"risk": 0.5, "answerable": answerable}, "guard": guard}
     if request["messages"][-1]["role"] == "assistant":

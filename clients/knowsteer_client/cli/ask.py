@@ -38,7 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("prompt", "answer"),
         help="judge the prompt, or each sentence of the answer (default: the answer)",
     )
-    add("--document", type=Path, metavar="FILE", help="a text to put before the question")
+    add(
+        "--document",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a text that the answer must rest on; repeatable",
+    )
     add("--entity", action="append", metavar="NAME", help="repeatable (default: find the names)")
     add("--score", default="unknown", help="the one that shades tokens (default: %(default)s)")
     add("--system", metavar="TEXT", help="a system prompt")
@@ -55,29 +62,30 @@ def _ask(args: argparse.Namespace) -> None:
     for flag, value in (("--max-risk", args.max_risk), ("--guard-on", args.guard_on)):
         if value is not None and not args.guard:
             raise KnowsteerError(f"{flag} needs --guard.")
-    messages = _messages(args)
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    messages = [*system, {"role": "user", "content": args.question}]
+    documents = [*map(_document, args.document)]
     try:
         with Client(args.url, model=args.model, api_key=args.api_key) as client:
             options = _options(args, client.profile())
+            if documents:
+                options["documents"] = documents
             if args.json:
                 return write(client.chat(messages, **options).model_dump_json() + "\n", sys.stdout)
             coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-            for piece in shown(
-                client.stream(messages, **options), args.score if coloured else None
-            ):
+            chunks, names = client.stream(messages, **options), [*map(str, args.document)]
+            for piece in shown(chunks, args.score if coloured else None, names):
                 write(piece, sys.stdout)
     except ServerError as error:
         hint = " Is `knowsteer serve` running?" if error.status is None else ""
         raise KnowsteerError(printable(str(error)) + hint) from None
 
 
-def _messages(args: argparse.Namespace) -> list[Json]:
-    text = args.question
-    if args.document:
-        with tables.opened(args.document) as file:
-            text = f"{file.read().strip()}\n\n{text}".replace("\r\n", "\n")
-    system = [{"role": "system", "content": args.system}] if args.system else []
-    return [*system, {"role": "user", "content": text}]
+def _document(path: Path) -> str:
+    with tables.opened(path) as file:
+        if not (text := file.read().strip().replace("\r\n", "\n")):
+            raise KnowsteerError(f"{path} is empty.")
+    return text
 
 
 def _options(args: argparse.Namespace, profile: Json) -> Options:

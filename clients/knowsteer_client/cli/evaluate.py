@@ -113,6 +113,11 @@ def _add_detect(parser: argparse.ArgumentParser) -> None:
         "after documents with and without its answer",
     )
     parser.add_argument(
+        "--context-in-message",
+        action="store_true",
+        help="put each context before its question, and do not send it as `documents`",
+    )
+    parser.add_argument(
         "--samples",
         type=positive,
         nargs="?",

@@ -113,7 +113,7 @@ async def _chat(client: AsyncClient, messages: list[Json], fields: Json) -> Repl
 
 async def _sample(sender: Sender, client: AsyncClient, job: Job, seed: int) -> Reply:
     messages, usual = job.request(sender.run.config)
-    fields = _only(usual, "max_tokens") | {"temperature": 1, "seed": seed}
+    fields = _only(usual, "max_tokens", "documents") | {"temperature": 1, "seed": seed}
     if (sender.run.config.profile or {}).get("guard"):  # It must not replace a sample.
         fields |= _only(usual, "guard")
     sample = await sender.request(job, partial(_chat, client, messages), fields)
@@ -123,7 +123,7 @@ async def _sample(sender: Sender, client: AsyncClient, job: Job, seed: int) -> R
 
 async def _read(client: AsyncClient, row: Logged, messages: list[Json], fields: Json) -> Reply:
     """A logged reply, with the scores that it would have had from this server."""
-    extra = _only(fields, "entities", "scores", "logprobs")
+    extra = _only(fields, "entities", "scores", "logprobs", "documents")
     if fields.get("guard", {}).get("on") == "answer":  # The only one that this route takes.
         extra["guard"] = fields["guard"]
     check = await client.claims(messages, row.reply, extra=extra)

@@ -165,6 +165,10 @@ def _config(args: Namespace, questions: Snapshot) -> RunConfig:
         traffic=traffic,
         logged=logged,
         samples=getattr(args, "samples", None) or 0,
+        documents=args.evaluation == "detect"
+        and scores.has_claims(profile)
+        and not args.context_in_message
+        and any(question.context for question in questions),
         behaviour=_behaviour(args, profile) if args.evaluation == "sweep" else Behaviour(),
     )
 

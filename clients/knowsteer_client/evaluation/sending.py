@@ -54,9 +54,14 @@ class Job:
             # With no entity, the direction that this is a control for moves to the prompt's end.
             fields = {"steering": [item | {"at": "prompt_end"} for item in fields["steering"]]}
         fields = {"temperature": 0, "max_tokens": config.max_tokens, **fields}
-        if isinstance(self.question, Prompt) and self.question.documents:
-            fields["documents"] = self.question.documents
-        return [*config.preamble, *self.question.prompt()], fields
+        question, prompt = self.question, self.question.prompt()
+        if isinstance(question, Prompt) and question.documents:
+            fields["documents"] = question.documents
+        elif config.documents and question.context:
+            bare = question.model_copy(update={"context": None}).prompt()
+            if bare != prompt:  # A log's own messages stay as they were, with the context in them.
+                prompt, fields["documents"] = bare, [{"text": question.context}]
+        return [*config.preamble, *prompt], fields
 
 
 class Sender:

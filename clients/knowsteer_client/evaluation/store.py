@@ -78,6 +78,7 @@ class RunConfig(BaseModel):
     traffic: Workload | None = None
     logged: bool = False  # Whether the replies come from a log, and not from the server.
     samples: int = 0  # Further replies to each question, for the agreement baseline.
+    documents: bool = False  # Whether contexts go as `documents`, and not before their questions.
     behaviour: Behaviour = Behaviour()
     false_alarms: float = 0.1
     max_perplexity: float | None = None
