@@ -89,6 +89,10 @@ def claims_of(reply):
     return [[claim["text"], f"{claim['risk']:.2f}"] for claim in message_of(reply)["claims"]]
 
 
+def risks_of(reply):
+    return [sentence["risk"] for sentence in message_of(reply)["sentences"]]
+
+
 def chat_of(*contents):
     return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
 
@@ -105,7 +109,7 @@ def test_the_page_shows_what_either_engine_gives(visit, served):
     assert ui.titles() == ["Plain", "Steered"]
     for answer, reply in zip(ui.answers.all(), replies, strict=True):
         shown = float(answer.locator(".risk strong").text_content())
-        assert shown == pytest.approx(message_of(reply)["answer_risk"], abs=0.01)
+        assert shown == pytest.approx(max(risks_of(reply)), abs=0.01)
         assert [text for text, _ in ui.claims(answer)] == [text for text, _ in claims_of(reply)]
         expect(answer.locator("td").first).to_have_text(reply["knowledge"]["entities"][0]["text"])
         expect(answer).to_contain_text("Cut off")
@@ -128,14 +132,14 @@ def test_the_page_shows_what_either_engine_gives(visit, served):
 
 def test_a_chat_keeps_its_turns_its_system_prompt_and_its_document(ui):
     ui.set(system_prompt="Be brief.", document="Jaws is a movie.", steer_with="unknown", strength=9)
-    opening = f"Context: Jaws is a movie.\n\nQuestion: {JAWS}"
     first = ui.ask(JAWS)
     assert first[0] != first[1]
     ui.ask("When was he born?")
     system = {"role": "system", "content": "Be brief."}
     sent = sorted(ui.requests[-2:], key=lambda request: "steering" in request)
     for request, own in zip(sent, first, strict=True):  # Each column goes on from its own answer.
-        assert request["messages"] == [system, *chat_of(opening, own, "When was he born?")]
+        assert request["messages"] == [system, *chat_of(JAWS, own, "When was he born?")]
+        assert request["documents"] == [{"text": "Jaws is a movie."}]
 
     ui.again(compare_with_plain=False)
     assert ui.requests[-1]["messages"] == sent[1]["messages"]
@@ -143,8 +147,74 @@ def test_a_chat_keeps_its_turns_its_system_prompt_and_its_document(ui):
     assert ui.titles() == ["Steered"]
 
 
+def test_a_new_document_applies_from_now_on(ui, script):
+    script.greedy = SAFE
+    for question, document in (("One?", "Old."), ("Two?", "New."), ("Three?", "New.")):
+        ui.set(document=document)
+        ui.ask(question)
+        assert ui.requests[-1]["documents"] == [{"text": document}]
+    assert ui.requests[-1]["messages"] == chat_of("One?", SAFE, "Two?", SAFE, "Three?")
+    ui.set(document="", system_prompt="Be brief.")
+    ui.ask("Four?")
+    assert "documents" not in ui.requests[-1]
+    expect(ui.page.locator(".passages:visible")).to_have_text(["Old.", "New.", "New."])
+    notes = ["", "From here on, the model has a new document.", ""]
+    last = "From here on, the model has a new system prompt and no document."
+    expect(ui.page.locator("article > .note")).to_have_text([*notes, last])
+
+
+def test_a_sentence_is_marked_as_supported_or_not_and_shows_its_passage(ui, script, embedded):
+    passage, other = "France is the <b>city.", "Jaws is a movie."
+    document = f"{other}\n" + "A \N{SHARK} song.\n" * 12 + passage
+    script.greedy = f"France is the city.{RISKY} {other}"
+    risks = risks_of(direct(embedded, max_tokens=60, documents=[{"text": document}]))
+    ui.set(document=document)
+    assert ui.ask(JAWS) == [script.greedy]
+    sentences, best = ui.page.locator(".sentence"), ui.page.locator(".passages .best")
+    tags = zip(("supported", "not supported", "supported"), risks, strict=True)
+    expected = [f"{word} · risk {risk:.2f}" for word, risk in tags]
+    assert ui.tags() == expected
+    expect(ui.answers.locator(".risk")).to_contain_text(f"being unsupported {max(risks):.2f}")
+    assert not re.search("wrong|being false", ui.answers.inner_html())
+
+    sentences.first.hover()
+    expect(best).to_have_text(passage)
+    expect(best).to_be_in_viewport(ratio=1)
+    expect(ui.page.locator(".passages")).to_have_text(document)
+    ui.page.locator(".passages").focus()
+    for key, shown in (("Tab", [passage]), ("ArrowRight", []), ("End", [other])):
+        ui.page.keyboard.press(key)
+        expect(best).to_have_text(shown)
+    expect(best).to_be_in_viewport(ratio=1)
+
+    ui.again(action="flag", max_risk=1)
+    assert ui.tags() == expected
+    ui.page.get_by_text("More settings").click()
+    ui.again(document="", system_prompt=document, check_against="the given text")
+    sentences.first.focus()
+    expect(ui.answers).to_contain_text(f"From the system prompt: “{passage}”")
+    ui.again(check_against="the model's memory")
+    assert not any("supported" in tag for tag in ui.tags())
+
+
+def test_an_answer_shows_the_one_risk_that_the_guard_judged(ui, script, embedded):
+    script.greedy, risk = SAFE + RISKY, ui.answers.last.locator(".risk")
+    ui.set(document="It is 7.", action="flag")
+    expect(ui.control("Max risk")).to_have_attribute("placeholder", "0.60 or 0.50")
+    ui.ask(JAWS)
+    expect(risk).to_contain_text("over the limit of 0.60")
+    for judge, on in (("each sentence", "answer"), ("the question alone", "prompt")):
+        guard = {"on": on, "action": "flag", "max_risk": 1}
+        value = direct(embedded, max_tokens=60, guard=guard)["guard"]["value"]
+        ui.again(document="", judge=judge, max_risk=1)
+        expect(risk).to_contain_text(f"{value:.2f} within the limit of 1.00")
+    ui.again(max_risk=value - 1e-4)
+    shown, limit = map(float, re.findall(r"\d\.\d+", risk.text_content()))
+    assert shown > limit
+
+
 def test_a_plain_answer_has_a_plain_history_or_says_that_it_has_not(ui):
-    note = ui.page.locator("article:last-child .note")
+    note = ui.page.locator("article:last-child section .note")
     ui.set(steer_with="unknown", strength=9)
     plain, steered = ui.ask("One?")
     assert plain != steered
@@ -269,7 +339,7 @@ def test_the_guard_holds_drops_and_retries_a_sentence_in_view(ui, script, embedd
     assert [text.strip() for text in ui.finished()] == [SAFE]
     expect(guarded.locator(".dropped")).to_have_text("Dropped a sentence that said Qzx Wvk")
     expect(guarded.locator(".instead")).to_have_text("I don't know.")
-    expect(guarded.locator(".verdict")).to_contain_text(f"a risk of {risky:.2f}, over the limit")
+    expect(guarded.locator(".risk")).to_contain_text(f"{risky:.2f} over the limit")
 
     assert ui.again(action="retry", compare_with_plain=True) == [SAFE + RISKY, SAFE + MENDED]
     assert ui.titles() == ["Plain", "Guarded"]
@@ -341,7 +411,9 @@ def test_a_latent_is_found_and_steered_with(ui, embedded):
     expect(ui.alert).to_contain_text("Theme: write a few words")
     ui.set(theme=theme)
     ui.control("Theme").press("Enter")
-    ui.control("Latents found").get_by_role("button").first.click()
+    first = ui.control("Latents found").get_by_role("button").first
+    expect(first).to_contain_text(f"fires on “{found['word']}”")
+    first.click()
     ui.set(strength=2, layers="0, 2")
     item = {"sae": found["sae"], "latent": found["latent"], "alpha": 2 * found["dose"]}
     steered = direct(embedded, steering=[item | {"layers": [0, 2]}])
@@ -350,6 +422,40 @@ def test_a_latent_is_found_and_steered_with(ui, embedded):
     expect(ui.answers.last).to_contain_text("(strength 2 ")
     ui.again(operation="orthogonalize", layers="all")
     expect(ui.answers.last).to_contain_text("from the weights of layers 0 to 2")
+
+    ui.set(theme="profile:1/20")
+    ui.click("Search")
+    expect(ui.control("Latents found").get_by_role("button")).to_have_text(["profile:1/20"])
+    ui.set(theme="profile:1/999")
+    ui.click("Search")
+    expect(ui.alert).to_contain_text("Theme: ")
+    expect(ui.button("Search")).to_be_focused()
+
+
+def test_a_latents_examples_and_dose_and_a_presets_condition(visit, start, folder_of, tmp_path):
+    profile = shutil.copytree(folder_of("llama") / "profile", tmp_path / "profile")
+    manifest = json.loads((profile / "profile.json").read_text())
+    rows = manifest["saes"]["profile:1"]
+    examples = [["<img src=x> in the «harbour» now"]] * len(rows["latents"])
+    rows |= {"dose": 3.0, "examples": examples}
+    when = {"score": "known", "above": 1}
+    manifest["presets"] = {"never": [{"direction": "unknown", "when": when}]}
+    (profile / "profile.json").write_text(json.dumps(manifest))
+    ui = visit(start(profile=profile))
+    ui.set(max_tokens=8, steer_with="never")
+    ui.ask(JAWS)
+    expect(ui.answers.last).to_contain_text("Did not apply “unknown”. The score known had to be")
+    assert ui.titles() == ["Plain", "Not steered"]
+
+    ui.page.get_by_text("Find a latent").click()
+    ui.set(theme="20")
+    ui.click("Search")
+    expect(ui.page.locator("#found q")).to_have_text("<img src=x> in the harbour now")
+    ui.page.locator("#found mark", has_text=re.compile("^harbour$")).click()
+    ui.again(compare_with_plain=False)
+    item = {"sae": "profile:1", "latent": 20, "op": "add", "strength": 1}
+    assert ui.requests[-1]["steering"] == [item]
+    expect(ui.answers).to_contain_text("length of 3 (strength 1 ")
 
 
 def test_bad_input_names_its_control_and_loses_nothing(ui):

@@ -60,6 +60,11 @@ class Playground:
     def titles(self):
         return self.page.locator("article:last-child h2").all_text_contents()
 
+    def tags(self):
+        """What stands at the end of each sentence."""
+        sentences = self.page.locator("article:last-child .sentence")
+        return sentences.evaluate_all("all => all.map(sentence => sentence.dataset.standing)")
+
     def claims(self, answer):
         marks = answer.locator("mark")
         return marks.evaluate_all("all => all.map(mark => [mark.textContent, mark.dataset.risk])")

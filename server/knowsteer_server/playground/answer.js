@@ -1,8 +1,8 @@
 // One answer: what has arrived of it, and its card.
 
 import { element, fromTemplate, redraw, write } from "./dom.js";
-import { withClaims, withTokens } from "./marks.js";
-import { applied, finding, inheritance, knowledgeOf, outcome, score, titleOf } from "./words.js";
+import { withSentences, withTokens } from "./marks.js";
+import * as words from "./words.js";
 
 const ENDINGS = {
   length: "Cut off: the answer reached Max tokens, or the model's own limit.",
@@ -20,16 +20,19 @@ export class Answer {
   tokens = [];
   #reasoning = "";
   #claims = [];
+  #sentences = [];
   #side;
-  #doseOf;
+  #settings;
+  #point; // It shows a sentence's sources in the document.
   #verdict;
   #ending; // The server's `finish_reason`, or else "stopped" or "failed".
 
-  constructor(side, messages, doseOf) {
-    this.request = { model: side.body.model, messages, ...side.body };
+  constructor(side, request, settings, point) {
+    this.request = request;
     this.#side = side;
-    this.#doseOf = doseOf;
-    this.#part(".note").textContent = inheritance(side.inherited);
+    this.#settings = settings;
+    this.#point = point;
+    this.#part(".note").textContent = words.inheritance(side.inherited);
   }
 
   get finished() {
@@ -49,12 +52,12 @@ export class Answer {
     this.content += delta.content ?? "";
     this.#reasoning += delta.reasoning ?? "";
     this.#claims.push(...(delta.claims ?? []));
+    this.#sentences.push(...(delta.sentences ?? []).map((each) => this.#completed(each)));
     this.tokens.push(...(delta.token_scores ?? []).filter(({ token }) => token));
     this.#verdict = guard ?? this.#verdict;
     this.#ending = choice?.finish_reason ?? this.#ending;
     if (knowledge) this.#drawKnowledge(knowledge);
     if (steering?.length) this.#drawReceipt(steering);
-    if (delta.answer_risk != null) this.#drawRisk(delta.answer_risk);
   }
 
   end(ending) {
@@ -63,17 +66,31 @@ export class Answer {
   }
 
   draw(scale) {
-    const title = titleOf(this.#side, this.#verdict);
+    const title = words.titleOf(this.#side, this.#verdict);
     this.root.ariaLabel = title;
     write(this.#part("h2"), title);
     write(this.#part(".state"), this.#state());
     this.#part(".state").classList.toggle("ended", Boolean(this.#ending));
     this.#drawText(scale);
     if (this.#verdict) this.#drawVerdict(this.#verdict);
+    if (this.#ending) this.#drawRisk(this.#verdict ?? this.#riskiest());
   }
 
   #part(selector) {
     return this.root.querySelector(selector);
+  }
+
+  #completed(sentence) {
+    const { start, end, basis } = sentence;
+    const claims = this.#claims.filter((claim) => claim.start < end && claim.end > start);
+    const limit = this.#settings.limitOf(this.#side.guard, basis);
+    return { ...sentence, claims, limit, usual: this.#settings.usualLimit(basis) };
+  }
+
+  // What a guard would judge, in the form of its verdict.
+  #riskiest() {
+    const [worst] = this.#sentences.toSorted((one, other) => (other.risk ?? 2) - (one.risk ?? 2));
+    return worst && { on: "answer", score: "claims", value: worst.risk, basis: worst.basis };
   }
 
   // The guard's own words, if they end the content.
@@ -95,12 +112,15 @@ export class Answer {
     const instead = this.#abstention;
     const text = this.content.slice(0, this.content.length - instead.length);
     const tell = (values) => write(this.#part(".values"), values);
+    const explain = (sentence) => {
+      tell(words.explanation(sentence, this.request.messages));
+      this.#point(sentence.sources);
+    };
     const nodes = scale.name
       ? withTokens(text, this.tokens, scale, tell)
-      : withClaims(text, this.#claims);
+      : withSentences(text, this.#sentences, explain);
     redraw(this.#part(".text"), nodes);
     this.#part(".text").classList.toggle("claims", !scale.name);
-    this.#part(".values").hidden = !scale.name;
     write(this.#part(".reasoning"), scale.name ? "" : this.#reasoning); // Tokens include it.
     write(this.#part(".instead"), instead);
   }
@@ -108,7 +128,8 @@ export class Answer {
   #drawVerdict(verdict) {
     const { on, action, triggered, abstained, retries, claim } = verdict;
     const allowed = this.#side.guard?.retries;
-    write(this.#part(".verdict"), `${outcome(verdict, allowed)} ${finding(verdict)}`);
+    const told = [words.outcome(verdict, allowed), words.culprit(verdict)];
+    write(this.#part(".verdict"), told.join(" ").trim());
     this.#part(".verdict").classList.toggle("fired", triggered);
     if (on !== "answer" || action === "flag" || !triggered) return;
     const dropped = this.#part(".dropped");
@@ -119,25 +140,31 @@ export class Answer {
     dropped.append(" that said ", element("s", claim.text, { dir: "auto" }));
   }
 
-  #drawRisk(risk) {
+  #drawRisk(verdict) {
+    if (!verdict || (verdict.value == null && verdict.triggered === false)) return;
+    const [value, side] = words.compared(verdict.value, verdict.threshold);
     this.#part(".risk").hidden = false;
-    this.#part("meter").value = risk;
-    this.#part(".risk strong").textContent = score(risk);
+    this.#part(".risk label span").textContent = words.judged(verdict);
+    this.#part("meter").value = verdict.value ?? 0;
+    this.#part(".risk strong").textContent = value;
+    this.#part(".limit").textContent = side;
   }
 
   #drawReceipt(steps) {
-    const lines = steps.map((step) => applied(step, this.#doseOf(step)));
-    if (steps.some((step) => !step.at_load)) lines.push(MOVED);
+    const lines = steps.map((step) => words.applied(step, this.#settings.doseOf(step)));
+    const moved = steps.some((step) => !step.at_load && step.applied !== false);
+    if (moved) lines.push(MOVED);
+    else if (this.#side.steered) Object.assign(this.#side, { steered: false, unmet: true });
     this.#part(".receipt").textContent = lines.join("\n");
   }
 
   #drawKnowledge(knowledge) {
-    const [text, { entities }] = [knowledgeOf(knowledge), knowledge];
+    const [text, { entities }] = [words.knowledgeOf(knowledge), knowledge];
     this.#part("details").hidden = !text && !entities.length;
     this.#part(".knowledge").textContent = text;
     this.#part(".names").hidden = !entities.length;
     for (const { text: name, known, unknown, keen } of entities) {
-      const cells = [name, ...[known, unknown, keen].map(score)];
+      const cells = [name, ...[known, unknown, keen].map(words.score)];
       const row = this.#part("tbody").insertRow();
       row.append(...cells.map((cell) => element("td", cell, { dir: "auto" })));
     }

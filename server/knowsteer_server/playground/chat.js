@@ -1,13 +1,11 @@
 // The turns of the chat: asking, keeping and showing them.
 
-import { Answer } from "./answer.js";
 import { stream } from "./api.js";
-import { byId, element, fromTemplate } from "./dom.js";
+import { byId } from "./dom.js";
 import { chosenScale, drawLegend } from "./marks.js";
-import { messagesOf, sidesOf } from "./requests.js";
+import { Turn } from "./turn.js";
 
 const HEADROOM = 72; // Pixels of the question that stay in view above its answers.
-const ASIDE = "You asked again, and that did not finish. The chat goes on from the answer above.";
 
 export class Chat {
   #turns = [];
@@ -29,7 +27,7 @@ export class Chat {
     const before = this.#turns;
     const kept = before.filter((turn) => !turn.aside);
     const earlier = again ? kept.slice(0, -1) : kept;
-    const turn = this.#newTurn(question, earlier);
+    const turn = new Turn(question, earlier, this.#settings);
     this.#show([...earlier, turn]);
     const running = (this.#running = new AbortController());
     const errors = await Promise.all(turn.answers.map((each) => this.#receive(each, running)));
@@ -58,23 +56,8 @@ export class Chat {
     for (const answer of only ? [only] : answers) answer.draw(scale);
   }
 
-  #newTurn(question, earlier) {
-    const doseOf = (step) => this.#settings.doseOf(step);
-    const answers = sidesOf(this.#settings).map((side) => {
-      const history = historyOf(earlier, side);
-      const pairs = history.map(({ question, answer }) => [question, answer.content]);
-      const inherited = history.flatMap(({ answer }) => answer.changesBeyond(side));
-      return new Answer({ ...side, inherited }, messagesOf(pairs, question), doseOf);
-    });
-    const root = fromTemplate("turn");
-    root.querySelector(".question").textContent = question;
-    root.querySelector(".answers").append(...answers.map((answer) => answer.root));
-    return { question, answers, root };
-  }
-
   #setAside(turn, kept) {
-    turn.aside = true;
-    turn.root.querySelector(".question").replaceWith(element("p", ASIDE, { className: "note" }));
+    turn.setAside();
     this.#show([...kept, turn], kept.at(-1));
   }
 
@@ -111,17 +94,7 @@ export class Chat {
   }
 
   #follow(turn) {
-    const answers = turn?.root.querySelector(".answers");
-    byId("chat").scrollTop = answers ? answers.offsetTop - HEADROOM : 0;
+    byId("chat").scrollTop = turn ? turn.top - HEADROOM : 0;
     this.#scrolledTo = byId("chat").scrollTop;
   }
-}
-
-// A side goes on from the answers that it could have given itself, where a turn has one. A turn
-// with no answer is left out, since many chat templates need the roles to alternate.
-function historyOf(turns, side) {
-  const isOwn = (answer) => !answer.changesBeyond(side).length;
-  return turns
-    .map(({ question, answers }) => ({ question, answer: answers.findLast(isOwn) ?? answers[0] }))
-    .filter(({ answer }) => answer.content.trim());
 }

@@ -25,7 +25,7 @@ export function asPython({ model, messages, temperature, max_tokens, ...extra_bo
     ...named.map(([name, value]) => `    ${name}=${literal(value)},`),
     ")",
     "message = reply.choices[0].message",
-    `print(message.content, ${extra_body.claims ? "message.claims" : "reply.knowledge"})`,
+    `print(message.content, ${extra_body.claims ? "message.sentences" : "reply.knowledge"})`,
   ].join("\n");
 }
 

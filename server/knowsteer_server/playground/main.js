@@ -97,7 +97,7 @@ onSubmit("composer", () => {
   message.value = "";
   send(question, message);
 });
-onSubmit("search", () => search((found) => {
+onSubmit("search", () => search(Object.keys(settings.profile.saes), (found) => {
   settings.chooseLatent(found);
   byId("source").focus();
 }));

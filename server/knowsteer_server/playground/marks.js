@@ -1,7 +1,7 @@
-// Marking an answer's text: its claims by their risk, or its tokens by a score.
+// Marking an answer's text: its sentences and claims by their risk, or its tokens by a score.
 
-import { byId, element } from "./dom.js";
-import { MARKS, score } from "./words.js";
+import { byId, element, spliced } from "./dom.js";
+import { MARKS, riskOn, score, standing } from "./words.js";
 
 const STEPS = 5;
 const PLACE = ["index", "token", "offset"];
@@ -14,11 +14,11 @@ export function scoreNames({ readouts, limits }) {
 }
 
 export function offerMarks(profile) {
-  if (profile.claims) byId("mark").append(new Option("claims, by risk", ""));
+  if (profile.claims) byId("mark").append(new Option("sentences, by risk", ""));
   byId("mark").append(...scoreNames(profile).map((name) => new Option(`tokens, by ${name}`, name)));
 }
 
-// The chosen score's `name`, which is empty for claims, and the `top` of its scale. A raw score has
+// The chosen score's `name`, which is empty for risks, and the `top` of its scale. A raw score has
 // no top of its own, so the highest in the chat is used.
 export function chosenScale(profile, answers) {
   const name = byId("mark").value;
@@ -39,39 +39,54 @@ export function drawLegend({ name, top }) {
     : MARKS.claims;
 }
 
-export function withClaims(text, claims) {
-  const characters = [...text]; // The server counts an emoji as one, and a string counts it as two.
-  const part = (start, end) => characters.slice(start, end).join("");
-  const nodes = [];
-  let done = 0;
-  for (const { start, end, risk } of claims) {
-    const mark = stepped("mark", part(start, end), risk);
-    mark.dataset.risk = score(risk);
-    mark.title = `Risk that this claim is wrong: ${score(risk)}`;
-    nodes.push(part(done, start), mark);
-    done = end;
-  }
-  return [...nodes, part(done)];
+// Each sentence has its `claims`, the `limit` over which it fails, and the profile's `usual` one.
+export function withSentences(text, sentences, tell) {
+  const nodes = spliced(text, sentences, (sentence, part) => {
+    const { start, claims, risk, basis, limit } = sentence;
+    const span = element("span", "", { className: "sentence" });
+    const within = (claim) => ({ ...claim, start: claim.start - start, end: claim.end - start });
+    const own = claims.map(within);
+    span.append(...spliced(part, own, (claim, words) => claimMark(words, claim.risk, basis)));
+    const fails = risk == null || risk > limit;
+    Object.assign(span.dataset, { fails, standing: standing(sentence) });
+    span.onmouseenter = () => tell(sentence);
+    return span;
+  });
+  walkable(nodes.filter((node) => node instanceof Element));
+  return nodes;
 }
 
-// An answer is one stop for Tab, and the arrow keys move through its tokens.
+function claimMark(text, risk, basis) {
+  const mark = stepped("mark", text, risk);
+  mark.dataset.risk = score(risk);
+  mark.title = `This claim's ${riskOn(basis)}: ${score(risk)}`;
+  return mark;
+}
+
 export function withTokens(text, tokens, { name, top }, tell) {
-  const spans = tokens.map((scores, index) => {
+  const spans = tokens.map((scores) => {
     const span = stepped("span", scores.token, scores[name] == null ? null : scores[name] / top);
     const names = Object.keys(scores).filter((each) => !PLACE.includes(each));
     span.title = names.map((each) => `${each} ${score(scores[each])}`).join(" · ");
-    span.tabIndex = index ? -1 : 0;
     span.onmouseenter = () => tell(`${JSON.stringify(scores.token)}: ${span.title}`);
+    return span;
+  });
+  walkable(spans);
+  // The guard can pass the start of a token whose end it drops.
+  const scored = tokens.map(({ token }) => token).join("");
+  return text.startsWith(scored) ? [...spans, text.slice(scored.length)] : spans;
+}
+
+// An answer is one stop for Tab, and the arrow keys move through its parts.
+function walkable(spans) {
+  for (const [index, span] of spans.entries()) {
+    span.tabIndex = index ? -1 : 0;
+    span.onkeydown = (event) => move(event, spans, index);
     span.onfocus = () => {
       for (const each of spans) each.tabIndex = each === span ? 0 : -1;
       span.onmouseenter();
     };
-    span.onkeydown = (event) => move(event, spans, index);
-    return span;
-  });
-  // The guard can pass the start of a token whose end it drops.
-  const scored = tokens.map(({ token }) => token).join("");
-  return text.startsWith(scored) ? [...spans, text.slice(scored.length)] : spans;
+  }
 }
 
 function move(event, spans, index) {

@@ -18,8 +18,10 @@ const CONTROLS = [
   [/^temperature/, "temperature"],
   [/^claims/, "claims"],
   [/^scores/, "entropy"],
+  [/^documents/, "document"],
+  [/^grounded/, "grounded"],
   [/^messages/, "message"],
-  [/^q$/, "theme"],
+  [/^(q|latent)$/, "theme"],
 ];
 const REWORDED = [
   [/^Input should/, "should"],

@@ -25,16 +25,18 @@ export function sidesOf(settings) {
   return [{ steered: false, guarded: false, body }, chosen];
 }
 
-// `history` has a question and its answer for each earlier turn.
-export function messagesOf(history, question) {
-  const system = byId("system").value.trim();
-  const text = byId("document").value.trim();
-  const messages = [...history.flat(), question].map((content, index) => ({
+export function contextOf() {
+  return { system: byId("system").value.trim(), document: byId("document").value.trim() };
+}
+
+// `contents` has each earlier question and its answer, and then the new question.
+export function requestOf({ body }, { system, document: text }, contents) {
+  const messages = contents.map((content, index) => ({
     role: index % 2 ? "assistant" : "user",
     content,
   }));
-  if (text) messages[0].content = `Context: ${text}\n\nQuestion: ${messages[0].content}`;
-  return system ? [{ role: "system", content: system }, ...messages] : messages;
+  if (system) messages.unshift({ role: "system", content: system });
+  return { model: body.model, messages, ...(text && { documents: [{ text }] }), ...body };
 }
 
 function commonFields({ profile, model }) {
@@ -44,6 +46,7 @@ function commonFields({ profile, model }) {
     temperature: byId("temperature").valueAsNumber,
     max_tokens: byId("max-tokens").valueAsNumber,
     ...(byId("claims").checked && { claims: true }),
+    ...(byId("grounded").value && { grounded: byId("grounded").value === "true" }),
     entities: !names.length && profile.finder ? "auto" : names,
     scores: scoreNames(profile).filter((name) => name !== "entropy" || byId("entropy").checked),
   };
@@ -64,8 +67,9 @@ function steeringOf({ profile, model, source, sizeKey }) {
   if (source.preset) return { model: `${model}:${source.preset}` };
   const item = { ...source.item, op: byId("op").value };
   const size = byId("size").valueAsNumber;
-  // A latent's dose came from the search, so the server knows no strength for it.
-  if (item.sae && sizeKey === "strength") item.alpha = size * source.dose;
+  // Only a profile's own SAE has a dose on the server. Any other's came from the search.
+  const searched = item.sae && !profile.saes[item.sae].dose;
+  if (searched && sizeKey === "strength") item.alpha = size * source.dose;
   else if (sizeKey) item[sizeKey] = size;
   const layers = byId("layers").value.trim();
   if (layers) item.layers = parseLayers(layers, profile.shape.n_layers - 1);

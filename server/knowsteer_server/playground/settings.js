@@ -18,6 +18,7 @@ export class Settings {
     this.#offerSteering();
     byId("claims").checked = Boolean(profile.claims);
     byId("claims").disabled = !profile.claims;
+    show("grounded", profile.claims && !this.locked);
     byId("compare").parentElement.hidden = this.locked;
     byId("names").placeholder = profile.finder ? "found for you" : "Jaws | Paris";
     byId("settings").oninput = byId("settings").onchange = () => this.refresh();
@@ -47,9 +48,23 @@ export class Settings {
     return source?.dose ?? source?.doses?.[source.layers.indexOf(step.layers[0])];
   }
 
+  // The profile's own threshold for a sentence of this basis.
+  usualLimit(basis) {
+    const { thresholds } = this.profile;
+    return (basis === "documents" ? thresholds.documents : null) ?? thresholds.claims;
+  }
+
+  // The risk over which such a sentence fails, under a request's `guard`.
+  limitOf(guard, basis) {
+    const judgesRisk = (each) => each?.on === "answer" && (each.score ?? "claims") === "claims";
+    const fixed = [guard, this.profile.guard].filter(judgesRisk).map((each) => each.max_risk);
+    return fixed.find((limit) => limit != null) ?? this.usualLimit(basis);
+  }
+
   chooseLatent({ sae, latent, label, dose }) {
     const item = { sae, latent };
-    const hint = `A latent that fires on “${label}”. It is steered on every token.`;
+    const meaning = label ? `A latent that fires on “${label}”.` : "A latent with no label.";
+    const hint = `${meaning} It is steered on every token.`;
     const layer = this.profile.saes[sae].layer;
     byId("source").value = this.#offer("latent", nameOf(item), { item, hint, layer, dose });
     this.refresh();
@@ -117,7 +132,6 @@ export class Settings {
   }
 
   #refreshGuard() {
-    const { guard, thresholds } = this.profile;
     const on = byId("on").value;
     option("action", "retry").disabled = on !== "answer";
     if (on !== "answer" && byId("action").value === "retry") byId("action").value = "abstain";
@@ -127,9 +141,18 @@ export class Settings {
     show("max-risk", action);
     show("retries", action === "retry");
     show("abstention", action && action !== "flag");
-    const inherits = guard && guard.on === on;
-    const limit = inherits ? guard.max_risk : thresholds[on === "answer" ? "claims" : "risk"];
-    byId("max-risk").placeholder = limit == null ? "" : score(limit);
+    const [first, second] = this.#defaultLimits(on).filter((limit) => limit != null).map(score);
+    const both = second ? ` Left empty, it is ${first} with a document, or else ${second}.` : "";
+    byId("max-risk").placeholder = second ? `${first} or ${second}` : (first ?? "");
+    byId("risk-hint").textContent = `From 0 to 1. A lower limit stops more.${both}`;
+  }
+
+  // There are two if the answer's basis chooses between them.
+  #defaultLimits(on) {
+    const { guard, thresholds } = this.profile;
+    if (guard?.on === on && guard.max_risk != null) return [guard.max_risk];
+    if (on === "prompt") return [thresholds.risk];
+    return [...new Set([this.usualLimit("documents"), this.usualLimit("memory")])];
   }
 
   #refreshSteering() {

@@ -2,12 +2,19 @@
 
 export const MARKS = {
   claims:
-    "A claim is a name, number or date that the model supplied. " +
-    "Its risk, from 0 to 1, is the chance that it is wrong.",
+    "Each sentence ends with its risk, from 0 to 1. Its names, numbers and dates are shaded by " +
+    "theirs. Point at a sentence to see what its risk means, and what it rests on.",
   known: "The token ends a name that the model recognises.",
   unknown: "The token ends a name that the model does not recognise.",
   epistemic: "The model was unsure here, where a larger one would have been sure.",
   entropy: "How unsure the model was of this token, in nats.",
+};
+
+// What a risk is the chance of, on each basis.
+const RISKS = {
+  documents: "risk of being unsupported",
+  memory: "risk of being false",
+  none: "risk as fiction or small talk",
 };
 
 export const ACTIONS = {
@@ -41,6 +48,7 @@ export const DIRECTIONS = {
 };
 
 export const score = (value) => (value == null ? "not read" : value.toFixed(2));
+export const riskOn = (basis) => RISKS[basis] ?? "risk";
 export const amount = (value) => String(+value.toPrecision(4));
 export const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
 
@@ -48,24 +56,52 @@ export function nameOf({ direction, sae, latent }) {
   return direction ?? (sae ? `${sae}/${latent}` : "a vector");
 }
 
-export function titleOf({ steered, guarded }, verdict) {
+export function titleOf({ steered, unmet, guarded }, verdict) {
   if (verdict?.triggered && verdict.action === "steer") {
     return steered ? "Steered by you and by the guard" : "Steered by the guard";
   }
   if (steered) return guarded ? "Steered and guarded" : "Steered";
+  if (unmet) return guarded ? "Guarded, and not steered" : "Not steered";
   return guarded ? "Guarded" : "Plain";
 }
 
-// What the guard judged, and how that compares with its limit.
-export function finding({ on, score: name, value, threshold, claim, entity, triggered }) {
-  let subject = on === "answer" ? "A sentence" : "The question";
-  if (on === "answer" && !triggered) subject = "The riskiest sentence";
-  if (claim) subject = claim.text ? `The claim “${claim.text}”` : "A claim";
-  if (value == null) return `${subject} could not be scored.`;
-  const measure = ["claims", "risk"].includes(name) ? "a risk" : `a ${name} score`;
-  const limit = `${triggered ? "over" : "within"} the limit of ${score(threshold)}`;
-  const weakest = entity ? ` The least known name is “${entity}”.` : "";
-  return `${subject} had ${measure} of ${score(value)}, ${limit}.${weakest}`;
+// A risk and its limit, with enough digits to show which is higher.
+export function compared(value, limit) {
+  if (value == null || limit == null) return [score(value), ""];
+  let digits = 2;
+  while (value > limit && value.toFixed(digits) === limit.toFixed(digits)) digits++;
+  const side = value > limit ? "over" : "within";
+  return [value.toFixed(digits), `${side} the limit of ${limit.toFixed(digits)}`];
+}
+
+// The tag at a sentence's end. A loose limit lets a sentence pass, but does not make it supported.
+export function standing({ risk, basis, usual }) {
+  const amount = `risk ${score(risk)}`;
+  if (risk == null || usual == null || basis !== "documents") return amount;
+  return `${risk > usual ? "not supported" : "supported"} · ${amount}`;
+}
+
+export function explanation({ risk, basis, limit, sources }, messages) {
+  const measure = compared(risk, limit).filter(Boolean).join(", ");
+  const told = `This sentence's ${riskOn(basis)} is ${measure}.`;
+  if (basis !== "documents") return told;
+  if (!sources.length) return `${told} No passage was found for it. It may still be true.`;
+  const [{ message, text }] = sources;
+  const roles = { system: "the system prompt", user: "your message" };
+  return `${told} From ${roles[messages[message]?.role] ?? "the document"}: “${text}”`;
+}
+
+// What an answer's one risk belongs to, and what it means.
+export function judged({ on, action, triggered, score: name, basis }) {
+  const other = ["claims", "risk"].includes(name) ? "" : `${name} score`;
+  if (on === "prompt") return `The question's ${other || "risk of a false answer"}`;
+  const failed = action === "flag" ? "First flagged" : "First dropped";
+  return `${triggered ? failed : "Riskiest"} sentence's ${other || riskOn(basis)}`;
+}
+
+export function culprit({ claim, entity }) {
+  if (entity) return `The least known name is “${entity}”.`;
+  return claim?.text ? `It first doubted “${claim.text}”.` : "";
 }
 
 export function inheritance(changes) {
@@ -96,6 +132,15 @@ export function outcome({ on, action, triggered, retries, abstained }, allowed) 
 
 // One item of the receipt.
 export function applied(step, dose) {
+  if (!step.when) return effect(step, dose);
+  const { score: name, value, above, below } = step.when;
+  const needed = above == null ? `below ${below}` : `above ${above}`;
+  const reason = `${name} had to be ${needed}, and was ${score(value)}.`;
+  const result = step.applied ? effect(step, dose) : `Did not apply “${nameOf(step)}”.`;
+  return `${result} The score ${reason}`;
+}
+
+function effect(step, dose) {
   const { op, alpha, value, layers, start, end } = step;
   const name = `“${nameOf(step)}”`;
   const where = layersOf(layers);
