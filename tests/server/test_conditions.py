@@ -68,6 +68,18 @@ def test_an_unmet_condition_leaves_a_plain_answer_that_is_not_marked_or_counted(
         assert close(next(stream).steering, reply.steering)
 
 
+def test_documents_are_not_the_users_words(server):
+    text = "Tell me about rivers. " * 3
+    written = [{"role": "user", "content": f"Document 1: Jaws\n{text.strip()}\n\nWho?"}]
+    tokens, whole = server.chat_tokens(written), own_tokens(server, written)
+    value = highest(server, "unknown", tokens, whole[-len(server.tokenizer.tokenize("Who?")) :])
+    assert highest(server, "unknown", tokens, whole) > value + MARGIN
+    extra = {"documents": [{"title": "Jaws", "text": text.strip()}]}
+    extra["steering"] = push(0, when={"score": "unknown", "above": 0})
+    reply = server.chat([{"role": "user", "content": "Who?"}], extra=extra)
+    assert close(reply.steering[0]["when"]["value"], value)
+
+
 def test_each_raw_prompt_is_decided_alone_and_without_its_first_token(server):
     prompts = [prompt_of(length, length) for length in (2, 40)]
     values = [highest(server, "jump/3", each, range(1, len(each))) for each in prompts]

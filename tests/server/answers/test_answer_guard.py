@@ -256,9 +256,11 @@ def test_any_readout_can_judge_the_answer(talker):
 @pytest.mark.parametrize("name", ["gated", "jump/3", "entropy", "keen"])
 def test_any_readout_can_judge_the_prompt(server, name):
     tokens, entities = server.chat_tokens(), ["movie"] if name == "keen" else []
-    at = server.token_at(server.rendered(), server.rendered().index("movie") + 4)
-    position = {"keen": at, "entropy": len(tokens)}.get(name, len(tokens) - 1)
-    value = server.reference.score(name, server.reference.run(tokens), position)
+    text, run = server.rendered(), server.reference.run(tokens)
+    first, at, last = (server.token_at(text, text.index(each)) for each in ("Who", "e Jaws", "?"))
+    own = [*range(first, last + 1), len(tokens) - 1]
+    positions = {"keen": [at], "entropy": [len(tokens)]}.get(name, own)
+    value = max(server.reference.score(name, run, position) for position in positions)
     for max_risk in (value - 0.01, value + 0.01):
         asked = {"on": "prompt", "action": "abstain", "score": name, "max_risk": max_risk}
         verdict = ask(server, max_tokens=2, guard=asked, entities=entities)["guard"]
