@@ -85,7 +85,8 @@ def test_every_bundled_pair_is_whole_and_a_test_document_is_in_every_place():
         assert "|" not in each.text
         assert each.is_marked(0, len(each.text)) == bool(each.unsupported), each.text
     places = Counter(each.place for each in answers if split_of(each.unit) == "test")
-    assert places == dict.fromkeys(PLACES, places["documents"])
+    assert places.keys() == {*PLACES}
+    assert places["documents"] == places["system"] == places["user"] > places["tool"] > 100
     assert {each.unit for each in made_pairs(5)} < {each.unit for each in made_pairs(9)}
 
 

@@ -9,7 +9,6 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -26,6 +25,7 @@ from knowsteer_common.splits import split_of
 PAIRS = "made_pairs"
 PLACES = ("documents", "system", "user", "tool")
 _CHOICE = re.compile(r"\{([^{}|]*)\|([^{}|]*)\}")
+_OF_A_TOOL = 4  # Of a document's cases, so many are asked where it is a tool's result.
 _CUT_DOWN = 5  # Of a document's cases, so many are asked of one paragraph too.
 
 
@@ -127,17 +127,17 @@ def made_pairs(limit: int) -> Iterator[GivenAnswer]:
     for name in _drawn(list(every), limit):
         rng = random.Random(name)
         whole = Document(title=every[name]["title"], text=every[name]["text"].strip())
-        replies = [reply for case in every[name]["cases"] for reply in _pair(name, whole, *case)]
-        if split_of(name) == "test":
-            yield from (_placed(reply, place) for place in PLACES for reply in replies)
-            continue
-        place = rng.choice(PLACES)
-        if rng.random() < 0.4:  # As a retriever gives them.
-            parts = [Document(text=part) for part in whole.text.split("\n\n")]
-            yield from (_placed(replace(reply, documents=parts), place) for reply in replies)
-        else:
+        cases = [[*_pair(name, whole, *case)] for case in every[name]["cases"]]
+        is_test, places = split_of(name) == "test", [rng.choice(PLACES)]
+        documents = [whole]
+        if not is_test and rng.random() < 0.4:  # As a retriever gives them.
+            documents = [Document(text=part) for part in whole.text.split("\n\n")]
+        for place in PLACES if is_test else places:
+            # A tool's result follows the question, so no two questions can share its prefill.
+            asked = random.Random(name).sample(cases, _OF_A_TOOL) if place == "tool" else cases
+            replies = (replace(reply, documents=documents) for case in asked for reply in case)
             yield from (_placed(reply, place) for reply in replies)
-        yield from _on_paragraphs(replies, rng)
+        yield from () if is_test else _on_paragraphs(cases, rng)
 
 
 def _pair(
@@ -159,10 +159,9 @@ def _pair(
         yield replace(reply, text=before + wrong + after, unsupported=[span], twin=None, passage="")
 
 
-def _on_paragraphs(replies: Sequence[GivenAnswer], rng: random.Random) -> Iterator[GivenAnswer]:
+def _on_paragraphs(cases: list[list[GivenAnswer]], rng: random.Random) -> Iterator[GivenAnswer]:
     """Some short pairs again, on a paragraph. The wrong reply may have been said a turn ago."""
-    paragraphs = replies[0].documents[0].text.split("\n\n")
-    cases = [list(own) for _, own in groupby(replies, lambda each: each.messages)]
+    paragraphs = cases[0][0].documents[0].text.split("\n\n")
     short = [case for case in cases if not re.search(r"[.!?]\s|\n", case[0].text.strip())]
     for right, *others in rng.sample(short, min(len(short), _CUT_DOWN)):
         text = rng.choice([each for each in paragraphs if right.passage in each] or paragraphs)
