@@ -5,7 +5,7 @@ These exact checks see the one changed word that a probe on the whole sentence b
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import log1p
 
@@ -15,31 +15,39 @@ from knowsteer.scoring.words import (
     OF_VALUES,
     Value,
     Words,
+    clauses,
     content,
-    denied,
     denies,
     language_of,
+    polarities,
     stems,
     values_in,
     words_of,
 )
 
 Features = dict[str, float]
-OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced"}
+OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced", "rival", "held"}
 OF_A_SENTENCE = {
     *OF_A_CLAIM,
     *("new_words", "new_share", "one_new_word", "nearest", "covered", "copied", "length"),
-    *("flipped", "flipped_copy", "negation", "foreign", "declines", "leads_in", "asks_back"),
+    *("flipped", "flipped_copy", "negation", "denied", "foreign", "declines", "leads_in", "asks_back"),
 }
 _OF_VALUES = words_of(OF_VALUES)
 _OF_TELLING = words_of(  # With a "not", these say that the evidence is silent.
     "mention say says said state specify specified list explain identify describe indicate "
-    "information details know find found sure"
+    "information details silent know find found sure"
 )
 _OF_THE_EVIDENCE = words_of("document passage context text article faq source policy")
 _MOST_SOURCES = 3
 _OF_QUESTION, _OF_HEADING = 0.4, 0.5  # What a word counts for there, against 1 in the sentence.
 _LEAST_COVERED = 0.15
+
+
+@lru_cache(1024)
+def _valued(text: str, language: str) -> list[tuple[Words, list[Value]]]:
+    """The words and the values of each clause that has any."""
+    found = ((each, values_in(each, language, given=True)) for each in clauses(text))
+    return [(words_of(clause), values) for clause, values in found if values]
 
 
 class Support:
@@ -113,7 +121,9 @@ class Support:
         names = (span for span in self._spans if span.kind in ("name", "code"))
         checks = [*map(self.of_claim, names)]
         checks.append(self._of_values(self._values))
-        found = {name: max(each.get(name, 0.0) for each in checks) for name in OF_A_CLAIM} | {
+        found = {name: max(each.get(name, 0.0) for each in checks) for name in OF_A_CLAIM}
+        found |= {
+            "held": found["held"] and not (found["new_value"] or found["new_name"]),
             "length": log1p(len(self._words)),
             "foreign": self._foreign,
             "declines": self._declines,
@@ -129,8 +139,11 @@ class Support:
         given = {pair for each in self._matched for pair in pairwise(stems(each.text))}
         copied = len(pairs & given) / max(len(pairs), 1)
         # The words that both have, and that only one of them has in a clause with a "not".
-        shared = self._words & words_of(best)
-        turned = shared & (denied(self._text) ^ denied(best))
+        (said, denied), (given_yes, given_no) = polarities(self._text), polarities(best)
+        turned = said & given_no | denied & given_yes
+        around = [polarities(each.text) for each in self._near]
+        only_denied = said & Words().union(*(no for _, no in around))
+        only_denied -= Words().union(*(yes for yes, _ in around))
         flipped = self._weight(turned) / self._weight(self._keys) if turned else 0.0
         return {
             "new_words": log1p(new),
@@ -139,6 +152,7 @@ class Support:
             "nearest": nearest,
             "covered": self._share(self._matched),
             "copied": copied,
+            "denied": log1p(len(only_denied)) * (not self._declines),
             "flipped": flipped * (not self._declines),
             "flipped_copy": flipped * copied * (not self._declines),
             "negation": nearest * (denies(words_of(self._text)) != denies(words_of(best))),
@@ -157,29 +171,41 @@ class Support:
         if self._foreign and (" " not in said or self._language == "de"):
             return {}
         words = content(words_of(said))
-        new = (
-            words
-            - evidence.words
-            - evidence.question
-            - (_OF_VALUES | _OF_THE_EVIDENCE if said.isupper() else set())
-        )
+        new = words - evidence.words - evidence.question
+        new -= _OF_VALUES | _OF_THE_EVIDENCE if said.isupper() else set()
         quoted = self._text[: span.start].endswith('"')
         if " " not in said and not quoted and opens_sentence(self._text, span.start):
             return {"new_opener": bool(new)}
         return {
             "new_name": len(new) / max(len(words), 1),
             "misplaced": self._misplaced(words - new),
+            "held": bool(self._matched) and words <= self._matched[0].words,
         }
 
     def _of_values(self, values: Sequence[Value]) -> Features:
         evidence = self._evidence
-        asked = evidence.asked_values
+        asked, held = evidence.asked_values, Words().union(*(p.values for p in self._matched))
         absent = [each.wanted for each in values if each.wanted.isdisjoint(evidence.values)]
         return {
             "new_value": any(each.isdisjoint(asked) for each in absent),
             "asked_value": any(each & asked for each in absent),
             "misplaced": max((self._misplaced(each.wanted) for each in values), default=0.0),
+            "rival": max(map(self._rival, values), default=0.0),
+            "held": bool(values) and all(each.wanted & held for each in values),
         }
+
+    def _rival(self, value: Value) -> float:
+        """How much better the sentence fits a clause that has another value of this kind."""
+        own = Words().union(*(each.wanted for each in self._values))
+        keys, best = self._keys - own, {True: 0.0, False: 0.0}
+        for passage in (each for each in self._near if each.values):
+            for words, values in _valued(passage.text, self._evidence.language):
+                alike = [each.offered for each in values if each.kind == value.kind or each.bare]
+                holds = any(each & value.wanted for each in alike)
+                if holds or (alike and not any(each & own for each in alike)):
+                    fit = self._fit(passage, keys) + self._fit(passage._replace(words=words), keys)
+                    best[holds] = max(best[holds], fit)
+        return max(1 - best[True] / best[False], 0.0) if best[True] and best[False] else 0.0
 
     def _misplaced(self, keys: Words) -> float:
         """How much better the rest of the sentence fits a passage that lacks these."""

@@ -16,11 +16,14 @@ from knowsteer_common.quantities import MONTH, TOKEN, Number, in_figures
 Words = frozenset[str]
 _WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|\p{L}+")
 _STEM = 6  # Letters that two forms of a word must share.
-_CLAUSE_END = re.compile(r"[,;:()]\s|\s[-\u2013\u2014]\s|\b(?:but|and|unless|so|although)\b")
-_DENIALS = NEGATIONS - {"least"} | {"non", "false", "unable", "unavailable", "excluded"}
+_HUMP = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")  # As in the keys of JSON.
+_CLAUSE_END = re.compile(r"[,;(){}|](?!\d)|\s[-\u2013\u2014]\s|\b(?:but|and|unless|so|although)\b")
+_DENIALS = NEGATIONS - {"least"} | {"non", "false", "null", "silent", "unable", "unavailable", "excluded"}
 
 _MAY_COUNT = re.compile(
-    rf"\d|\b(?:one|a|an|half|noon|midnight|twice|{'|'.join(NUMBERS)})\b", re.IGNORECASE
+    rf"\d|\b(?:one|noon|midday|midnight|twice|once|dozen|fortnight|{'|'.join(NUMBERS)})\b"
+    r"|\ban? (?:full|year|month|week|day|night|hour|minute|hundred|thousand|million)",
+    re.IGNORECASE,
 )
 _TIME = re.compile(
     r"(?<![\d:.,])(\d\d?)(?::(\d\d?)(?::\d\d)?|\.(\d\d)(?= ?[ap]\.?m\b))?(?: ?([ap])\.?m\b)?"
@@ -56,7 +59,7 @@ def words_of(text: str) -> Words:
 
 def stems(text: str) -> list[str]:
     """Without letter case, accents, endings or a number's commas, and with "two" as "2"."""
-    plain = text.casefold().replace("\u2019", "'").replace("n't", " not")
+    plain = _HUMP.sub(" ", text).casefold().replace("\u2019", "'").replace("n't", " not")
     if not plain.isascii():
         plain = regex.sub(r"\p{M}", "", unicodedata.normalize("NFKD", plain))
     return [*map(_stem, _WORD.findall(plain))]
@@ -70,17 +73,23 @@ def _stem(word: str) -> str:
         return word.replace(",", "")
     if word in COMMON or word in _DENIALS:
         return word
-    return regex.sub(r"(?<=...)(?:s|ed|ing)$", "", word)[:_STEM]
+    return regex.sub(r"(?<=...)(?:ie[sd]|e[sd]?|(?<!s)s|ing|y)$", "", word)[:_STEM]
 
 
 def content(words: Words) -> Words:
     return words - COMMON
 
 
-def denied(text: str) -> Words:
-    """The words of each clause that has a "not"."""
-    clauses = map(words_of, _CLAUSE_END.split(text))
-    return content(Words().union(*(each for each in clauses if each & _DENIALS))) - _DENIALS
+def clauses(text: str) -> list[str]:
+    return _CLAUSE_END.split(text)
+
+
+@lru_cache(1024)
+def polarities(text: str) -> tuple[Words, Words]:
+    """The words that lie only in clauses with no "not", and those that lie only in the others."""
+    found = [*map(words_of, clauses(text))]
+    said, denied = (Words().union(*(w for w in found if denies(w) is x)) for x in (False, True))
+    return content(said - denied), content(denied - said) - _DENIALS
 
 
 def denies(words: Words) -> bool:
@@ -93,6 +102,11 @@ class Value(NamedTuple):
     number: str
     means: Words = frozenset()
     bare: bool = False  # Nothing beside it says what it counts, as in a table or in JSON.
+
+    @property
+    def kind(self) -> str:
+        """Two values of one kind can be mistaken for each other."""
+        return min((each.lstrip("-.:0123456789 ")[:2] for each in self.means), default="")
 
     @property
     def offered(self) -> Words:
