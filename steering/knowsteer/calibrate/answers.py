@@ -120,14 +120,20 @@ def _place_of(unit: str) -> str:
     return "documents" if split_of(unit) == "test" else drawn
 
 
-def made_pairs(limit: int) -> Iterator[GivenAnswer]:
-    """On so many documents. One of the test split is put in every place, and any other in one."""
+def bundled_cases(limit: int) -> Iterator[list[list[GivenAnswer]]]:
+    """For each of so many documents, its cases: a supported reply, and perhaps its changed twin."""
     paths = sorted(Path(__file__).with_name("bundled").glob("pairs/*.toml"))
     every = {d["name"]: d for p in paths for d in tomllib.loads(p.read_text("utf-8"))["document"]}
     for name in _drawn(list(every), limit):
-        rng = random.Random(name)
         whole = Document(title=every[name]["title"], text=every[name]["text"].strip())
-        cases = [[*_pair(name, whole, *case)] for case in every[name]["cases"]]
+        yield [[*_pair(name, whole, *case)] for case in every[name]["cases"]]
+
+
+def made_pairs(limit: int) -> Iterator[GivenAnswer]:
+    """On so many documents. One of the test split is put in every place, and any other in one."""
+    for cases in bundled_cases(limit):
+        name, (whole,) = cases[0][0].unit, cases[0][0].documents
+        rng = random.Random(name)
         is_test, places = split_of(name) == "test", [rng.choice(PLACES)]
         documents = [whole]
         if not is_test and rng.random() < 0.4:  # As a retriever gives them.

@@ -30,7 +30,16 @@ OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced",
 OF_A_SENTENCE = {
     *OF_A_CLAIM,
     *("new_words", "new_share", "one_new_word", "nearest", "covered", "copied", "length"),
-    *("flipped", "flipped_copy", "negation", "denied", "foreign", "declines", "leads_in", "asks_back"),
+    *(
+        "flipped",
+        "flipped_copy",
+        "negation",
+        "denied",
+        "foreign",
+        "declines",
+        "leads_in",
+        "asks_back",
+    ),
 }
 _OF_VALUES = words_of(OF_VALUES)
 _OF_TELLING = words_of(  # With a "not", these say that the evidence is silent.

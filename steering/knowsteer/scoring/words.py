@@ -18,7 +18,15 @@ _WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|\p{L}+")
 _STEM = 6  # Letters that two forms of a word must share.
 _HUMP = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")  # As in the keys of JSON.
 _CLAUSE_END = re.compile(r"[,;(){}|](?!\d)|\s[-\u2013\u2014]\s|\b(?:but|and|unless|so|although)\b")
-_DENIALS = NEGATIONS - {"least"} | {"non", "false", "null", "silent", "unable", "unavailable", "excluded"}
+_DENIALS = NEGATIONS - {"least"} | {
+    "non",
+    "false",
+    "null",
+    "silent",
+    "unable",
+    "unavailable",
+    "excluded",
+}
 
 _MAY_COUNT = re.compile(
     rf"\d|\b(?:one|noon|midday|midnight|twice|once|dozen|fortnight|{'|'.join(NUMBERS)})\b"

@@ -11,23 +11,16 @@ from knowsteer.artifacts.profile import SentenceProbes, Sentences
 from knowsteer.calibrate.answers import PAIRS, made_pairs
 from knowsteer.calibrate.calibration import Calibration
 from knowsteer.calibrate.config import Effort
-from knowsteer.calibrate.engine.batch import Snippet as Snippet
-from knowsteer.calibrate.exam import Task as Task
 from knowsteer.calibrate.probes import TEST, CannotFit, Folded
 from knowsteer.calibrate.replies import claim_layers
-from knowsteer.calibrate.replies import prompt_of as prompt_of
 from knowsteer.calibrate.stages.guard import FALSE_ALARMS
 from knowsteer.calibrate.stages.sentences import fitting
 from knowsteer.calibrate.stages.sentences.bases import PROMPTS, Bases
 from knowsteer.calibrate.stages.sentences.figures import Judged, figures
 from knowsteer.calibrate.stages.sentences.reading import ReadAnswer, read_answers
 from knowsteer.calibrate.stages.stage import Headline, Pass, Stage, StageResult
-from knowsteer.scoring.evidence import Evidence as Evidence
 from knowsteer.scoring.features import Context
 from knowsteer.scoring.sentences import AgainstDocuments, is_grounded
-from knowsteer_common.errors import KnowsteerError as KnowsteerError
-from knowsteer_common.statistics import rounded as rounded
-from knowsteer_common.statistics import share as share
 from knowsteer_common.statistics import threshold
 
 
@@ -38,12 +31,7 @@ def fit(run: Calibration) -> StageResult:
     answers += read_answers(model, "Reading labelled answers", run.data.answers(), layers)
     seen = [answer for answer in answers if answer.fold != TEST]
     bases = Bases(run, seen, layers)
-    probes = {"documents": bases.probe}
-    for name, teacher in {
-        "unsupported": fitting.on_sentences,
-        "changed": fitting.on_tokens,
-    }.items():
-        probes[name] = fitting.probe_of(name, [x for each in seen for x in teacher(each)], layers)
+    probes = {"documents": bases.probe, **fitting.probes(seen, layers)}
     factors = {name: probe.factor(f"sentences.{name}") for name, probe in probes.items()}
     sentence, claim = fitting.heads(seen, probes)
     served = SentenceProbes(**{name: probe for name, (probe, _) in factors.items()})
@@ -54,14 +42,12 @@ def fit(run: Calibration) -> StageResult:
     if (cut := threshold(risks, FALSE_ALARMS)) is None:
         raise CannotFit("Cannot fit sentences: too few replies. Raise --grounding-documents.")
     test = [_judged(each, fitted, probes, cut) for each in answers if each.fold == TEST]
-    found = {"answers_fitted_on": len(seen), "taken_for_documents": bases.figures()} | figures(
-        test, cut
-    )
+    found = {"answers_fitted_on": len(seen), "taken_for_documents": bases.figures()}
     return StageResult(
         sentences=fitted,
         tensors={key: tensor for _, own in factors.values() for key, tensor in own.items()},
         thresholds={"documents": cut},
-        figures={"sentences": found},
+        figures={"sentences": found | figures(test, cut)},
     )
 
 
@@ -77,7 +63,7 @@ def _judged(
 
 def _passes(effort: Effort) -> list[Pass]:
     size = effort.grounding_documents
-    pairs, labelled = Pass("pairs", min(size, 84), 1700), Pass("labelled", size, 1200)
+    pairs, labelled = Pass("pairs", min(size, 84), 3000), Pass("labelled", size, 1700)
     return [pairs, Pass("bases", PROMPTS * size, 60), *[labelled] * effort.thorough]
 
 

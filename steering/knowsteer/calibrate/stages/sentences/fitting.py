@@ -29,7 +29,15 @@ def probe_of(name: str, lessons: Sequence[Lesson], layers: Sequence[int]) -> Fol
     return fit_probe(f"the probe {name}", examples, layers)
 
 
-def on_sentences(answer: ReadAnswer) -> Iterator[Lesson]:
+def probes(answers: Sequence[ReadAnswer], layers: Sequence[int]) -> dict[str, Folded]:
+    teachers = {"unsupported": _on_sentences, "changed": _on_tokens}
+    return {
+        name: probe_of(name, [lesson for each in answers for lesson in teacher(each)], layers)
+        for name, teacher in teachers.items()
+    }
+
+
+def _on_sentences(answer: ReadAnswer) -> Iterator[Lesson]:
     """A linear probe's mean over a sentence's tokens is its reading of their mean."""
     for bounds in answer.sentences:
         rows = answer.rows(*bounds)
@@ -37,7 +45,7 @@ def on_sentences(answer: ReadAnswer) -> Iterator[Lesson]:
         yield mean, answer.given.is_marked(*bounds), answer.fold
 
 
-def on_tokens(answer: ReadAnswer) -> Iterator[Lesson]:
+def _on_tokens(answer: ReadAnswer) -> Iterator[Lesson]:
     """A changed word shows at its last token or just after, and its twin shows what is usual."""
     given, rng = answer.given, random.Random(answer.given.text)
     spans = [(span, True) for span in given.unsupported]
@@ -54,11 +62,11 @@ def on_tokens(answer: ReadAnswer) -> Iterator[Lesson]:
         )
 
 
-def heads(answers: Sequence[ReadAnswer], probes: Mapping[str, Folded]) -> tuple[Head, Head]:
+def heads(answers: Sequence[ReadAnswer], fitted: Mapping[str, Folded]) -> tuple[Head, Head]:
     """That of a sentence, and that of a claim in it."""
     sentences, judged = Rows(), []
     for answer in answers:
-        text, tokens = answer.given.text, answer.probed(probes)[1]
+        text, tokens = answer.given.text, answer.probed(fitted)[1]
         for start, end in answer.sentences:
             support = Support(answer.evidence, text[start:end], text[:start])
             if not support.is_empty:
