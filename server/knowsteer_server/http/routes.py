@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from opentelemetry.trace import get_current_span
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -43,7 +44,7 @@ class _Routes:
         async with self.engine.render(request, http) as rendered:
             plans = await plan_request(service, request, rendered.prompts)
             streams = [service.metrics.counted(self._run(plan)) for plan in plans]
-            if request.guard:
+            if request.guard and (service.verdict_log or get_current_span().is_recording()):
                 record = http.scope[RECORD] = Record(service, request)
                 streams = [*map(record.watched, plans, streams)]
             return await rendered.respond(streams)

@@ -151,6 +151,7 @@ REFUSED = [
     ({"n": 2}, "n", "one answer"),
     ({"input": None}, "input", "required"),
     ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "must be a message"),
+    ({"input": [{"type": "reasoning", "status": "incomplete"}]}, "input", "continued"),
     ({"input": [IMAGE]}, "input[0].content[0].type", "input_text"),
     ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
     ({"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.type", "function"),

@@ -13,7 +13,8 @@ from knowsteer_server.generation.events import Delta
 from knowsteer_server.generation.transcript import n_shown
 from knowsteer_server.http.encoding import Logprob, Spelling
 
-_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # In byte-level BPE.
+# Byte-level BPE writes each byte as a letter.
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
 
 class Choice:

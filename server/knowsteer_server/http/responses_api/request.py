@@ -70,7 +70,7 @@ class Reasoning(_Strict):
     content: Parts | None = None
     summary: Parts = []
     encrypted_content: Literal[""] | None = None
-    status: Literal["completed", "incomplete"] | None = None
+    status: str | None = None
 
 
 def _kind(item: Any) -> str:
@@ -164,6 +164,8 @@ class Responses(BaseModel):
             form = {"type": "json_schema", "json_schema": schema}
         if "message.output_text.logprobs" in self.include:
             chat |= {"logprobs": True, "top_logprobs": self.top_logprobs}
+        if isinstance(last, Reasoning) and last.status in _UNFINISHED:
+            raise RequestError("input", "its unfinished reasoning cannot be continued.")
         if isinstance(last, InputMessage) and last.role == "assistant":
             chat.setdefault("continue_final_message", last.status in _UNFINISHED)
         translated = {
