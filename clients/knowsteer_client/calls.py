@@ -60,9 +60,9 @@ def turns(messages: Messages) -> list[Mapping[str, Any]]:
 
 def body_of(messages: Messages, options: Options) -> Json:
     body: Json = {"messages": turns(messages), **options}
+    body |= body.pop("extra", {})
     if isinstance(body.get("documents"), str):
         body["documents"] = [body["documents"]]
-    body |= body.pop("extra", {})
     if body.get("n", 1) != 1:
         raise KnowsteerError("This client reads one choice. For n above 1, use `openai`.")
     return body
@@ -94,7 +94,7 @@ def knowledge(
     messages: Messages, entities: Entities = "auto", **evidence: Unpack[Evidence]
 ) -> Call[Knowledge]:
     """The risk of a wrong answer, and each name's scores, with nothing generated."""
-    body = body_of(messages, {"entities": entities, **evidence})
+    body = body_of(messages, {"entities": entities, "extra": evidence})
     return Call("POST", "knowledge", parse_knowledge, body, names_model=True)
 
 
@@ -107,5 +107,5 @@ def claims(
 ) -> Call[AnswerCheck]:
     """The risks in an answer that exists already: `answer`, or else the last message."""
     last = [] if answer is None else [{"role": "assistant", "content": answer}]
-    body = body_of([*turns(messages), *last], {"extra": extra or {}, **evidence})
+    body = body_of([*turns(messages), *last], {"extra": {**evidence, **(extra or {})}})
     return Call("POST", "claims", parse_check, body, names_model=True)

@@ -49,7 +49,7 @@ class _Scores(BaseModel, Mapping[str, Any]):
         return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
-        return name in iter(self)
+        return name in [*self]
 
     def __getitem__(self, name: str) -> Any:
         """Any readout by its name, such as "profile:21/207"."""

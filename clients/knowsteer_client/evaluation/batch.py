@@ -72,10 +72,10 @@ def write(run: Run) -> str:
                     }
                 )
 
-    tables = {"tokens": (sheets.token_rows, ("part", "index", "token", "offset"))}
+    tables = {"tokens": (sheets.token_rows, ["part", "index", "token", "offset"])}
     if run.config.conditions[PLAIN].variants[0].get("claims"):
-        tables["claims"] = _claim_rows, ("index", "text", "start", "end", "risk")
-        tables["sentences"] = _sentence_rows, ("index", "text", "start", "end", "risk", "basis")
+        tables["claims"] = _claim_rows, ["index", "text", "start", "end", "risk"]
+        tables["sentences"] = _sentence_rows, ["index", "text", "start", "end", "risk", "basis"]
     sheets.write(run.folder / "replies.csv", replies, [*_OWN, *scored])
     for name, (rows_of, first) in tables.items():
         sheets.write(
