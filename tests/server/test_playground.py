@@ -178,6 +178,8 @@ def test_a_sentence_is_marked_as_supported_or_not_and_shows_its_passage(ui, scri
     assert not re.search("wrong|being false", ui.answers.inner_html())
 
     sentences.first.hover()
+    ui.control("Message").hover()
+    expect(ui.page.locator(".told")).to_have_text("France is the city.")
     expect(best).to_have_text(passage)
     expect(best).to_be_in_viewport(ratio=1)
     expect(ui.page.locator(".passages")).to_have_text(document)
@@ -187,7 +189,10 @@ def test_a_sentence_is_marked_as_supported_or_not_and_shows_its_passage(ui, scri
         expect(best).to_have_text(shown)
     expect(best).to_be_in_viewport(ratio=1)
 
-    ui.again(action="flag", max_risk=1)
+    ui.set(mark="tokens, by entropy")
+    expect(ui.answers.locator(".values")).to_be_empty()
+
+    ui.again(mark="sentences, by risk", action="flag", max_risk=1)
     assert ui.tags() == expected
     ui.page.get_by_text("More settings").click()
     ui.again(document="", system_prompt=document, check_against="the given text")

@@ -24,6 +24,7 @@ export class Answer {
   #side;
   #settings;
   #point; // It shows a sentence's sources in the document.
+  #told;
   #verdict;
   #ending; // The server's `finish_reason`, or else "stopped" or "failed".
 
@@ -113,12 +114,17 @@ export class Answer {
     const text = this.content.slice(0, this.content.length - instead.length);
     const tell = (values) => write(this.#part(".values"), values);
     const explain = (sentence) => {
+      this.#told = sentence;
       tell(words.explanation(sentence, this.request.messages));
       this.#point(sentence.sources);
     };
+    if (this.#part(".text").classList.contains("claims") === Boolean(scale.name)) {
+      this.#told = null; // The marks have changed their kind.
+      tell("");
+    }
     const nodes = scale.name
       ? withTokens(text, this.tokens, scale, tell)
-      : withSentences(text, this.#sentences, explain);
+      : withSentences(text, this.#sentences, this.#told, explain);
     redraw(this.#part(".text"), nodes);
     this.#part(".text").classList.toggle("claims", !scale.name);
     write(this.#part(".reasoning"), scale.name ? "" : this.#reasoning); // Tokens include it.

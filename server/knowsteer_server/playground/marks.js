@@ -40,7 +40,8 @@ export function drawLegend({ name, top }) {
 }
 
 // Each sentence has its `claims`, the `limit` over which it fails, and the profile's `usual` one.
-export function withSentences(text, sentences, tell) {
+// `told` is the sentence that was last explained.
+export function withSentences(text, sentences, told, tell) {
   const nodes = spliced(text, sentences, (sentence, part) => {
     const { start, claims, risk, basis, limit } = sentence;
     const span = element("span", "", { className: "sentence" });
@@ -48,8 +49,13 @@ export function withSentences(text, sentences, tell) {
     const own = claims.map(within);
     span.append(...spliced(part, own, (claim, words) => claimMark(words, claim.risk, basis)));
     const fails = risk == null || risk > limit;
-    Object.assign(span.dataset, { fails, standing: standing(sentence) });
-    span.onmouseenter = () => tell(sentence);
+    Object.assign(span.dataset, { basis, fails, standing: standing(sentence) });
+    span.classList.toggle("told", sentence === told);
+    span.onmouseenter = () => {
+      span.parentElement.querySelector(".told")?.classList.remove("told");
+      span.classList.add("told");
+      tell(sentence);
+    };
     return span;
   });
   walkable(nodes.filter((node) => node instanceof Element));

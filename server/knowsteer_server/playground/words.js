@@ -81,11 +81,13 @@ export function standing({ risk, basis, usual }) {
   return `${risk > usual ? "not supported" : "supported"} · ${amount}`;
 }
 
-export function explanation({ risk, basis, limit, sources }, messages) {
+export function explanation({ risk, basis, limit, usual, sources }, messages) {
   const measure = compared(risk, limit).filter(Boolean).join(", ");
   const told = `This sentence's ${riskOn(basis)} is ${measure}.`;
   if (basis !== "documents") return told;
-  if (!sources.length) return `${told} No passage was found for it. It may still be true.`;
+  if (!sources.length) {
+    return `${told} ${risk > usual ? "It could still be true." : "No one passage matches it."}`;
+  }
   const [{ message, text }] = sources;
   const roles = { system: "the system prompt", user: "your message" };
   return `${told} From ${roles[messages[message]?.role] ?? "the document"}: “${text}”`;
@@ -99,9 +101,9 @@ export function judged({ on, action, triggered, score: name, basis }) {
   return `${triggered ? failed : "Riskiest"} sentence's ${other || riskOn(basis)}`;
 }
 
-export function culprit({ claim, entity }) {
+export function culprit({ action, claim, entity }) {
   if (entity) return `The least known name is “${entity}”.`;
-  return claim?.text ? `It first doubted “${claim.text}”.` : "";
+  return action === "flag" && claim?.text ? `The claim most in doubt is “${claim.text}”.` : "";
 }
 
 export function inheritance(changes) {
