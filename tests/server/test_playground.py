@@ -189,6 +189,7 @@ def test_a_sentence_is_marked_as_supported_or_not_and_shows_its_passage(ui, scri
         expect(best).to_have_text(shown)
     expect(best).to_be_in_viewport(ratio=1)
 
+    ui.control("Mark").focus()
     ui.set(mark="tokens, by entropy")
     expect(ui.answers.locator(".values")).to_be_empty()
 
@@ -196,6 +197,7 @@ def test_a_sentence_is_marked_as_supported_or_not_and_shows_its_passage(ui, scri
     assert ui.tags() == expected
     ui.page.get_by_text("More settings").click()
     ui.again(document="", system_prompt=document, check_against="the given text")
+    ui.control("Message").hover()
     sentences.first.focus()
     expect(ui.answers).to_contain_text(f"From the system prompt: “{passage}”")
     ui.again(check_against="the model's memory")
