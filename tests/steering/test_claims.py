@@ -18,6 +18,7 @@ from knowsteer.models.shape import ModelShape
 from knowsteer.scoring.evidence import Evidence
 from knowsteer.scoring.features import Probed, Token, tokens_in
 from knowsteer.scoring.sentences import Judge
+from knowsteer.scoring.spans import in_arguments
 from knowsteer.scoring.words import words_of
 from knowsteer_common.refusal import classify
 from knowsteer_common.sentences import sentences
@@ -185,6 +186,28 @@ def test_under_documents_a_sentence_has_its_tokens_mean_and_its_claims_no_more()
     assert [claim.risk for claim in asked.claims(text, read)] == [chance(-4), chance(3)]
     assert [len(each.sources) for each in judged] == [1, 0, 0, 0]
     assert asked.answer_risk(text, read) == chance(3)
+
+
+@pytest.mark.parametrize(
+    ("asked", "value", "is_claim"),
+    [
+        ("Cancel order 123-456", '"123-456"', False),
+        ("Cancel order 123-456", '"456-123"', True),
+        ("Cancel order A-48213", '"I-48213"', True),
+        ("Add 1,500 to it", "1500", False),
+        ("Add 500 to it", "-500", True),
+        ("Add one to it", "[42]", True),
+        ("Book March 9, 2031", '"2031-03-09"', False),
+        ("Mail anna.berg@a.example and bo.lee@b.example", '"anna.lee@b.example"', True),
+    ],
+)
+def test_a_call_must_have_the_users_very_value(asked, value, is_claim):
+    text = f'{{"x": {value}}}'
+    weights = dict.fromkeys(("new_value", "new_name"), 9)
+    fitted = SENTENCES.model_copy(update=dict.fromkeys(("sentence", "claim"), head(-6, **weights)))
+    own = judge(asked, FITTED.model_copy(update={"sentences": fitted})).own
+    claims = own.in_arguments(text, tokens(text), list(in_arguments(text)))
+    assert [claim.risk for claim in claims] == [chance(3)] * is_claim
 
 
 def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():

@@ -47,6 +47,9 @@ def faults(*given):
         ("It costs $0.28 per minute.", "It costs 28 cents a minute."),
         ("The annual fee is $79.", '{"annual_fee": 79}'),
         ("A thesis may have 60,000 words.", "Una tesis puede tener hasta 60.000 palabras."),
+        ('{"price": "\\u20ac12", "note": "Returns:\\n30 days"}', "It is €12, with 30 days."),
+        ("item,price,stock\nkettle,12,250", "There are 250."),
+        ("The sizes are [120,135,150].", "It comes in 135."),
         ("The fee is 15 percent.", "The fee is 15%."),
         ("[2] It has a warranty of three years.", "It has a warranty of three years [Source 7]."),
         ("It has a warranty of three years.", "According to Document 7, it lasts three years.[9]"),
@@ -74,6 +77,12 @@ def test_a_value_is_supported_however_it_is_written(given, said):
         (KETTLE, '{"price": "10.00"}', "new_value"),
         (KETTLE, "1-866-777-7777", "new_value"),
         (KETTLE, "Der Wasserkocher hat fünf Jahre Garantie.", "new_value"),
+        ("There is no fee in the first 30 days.", "$30", "new_value"),
+        ("The sizes are 38 and 40.", '{"sizes": [44, 46]}', "new_value"),
+        ("The sizes are 38 and 40.", "[44, 46]", "new_value"),
+        ("Its director is Peter Lund.", "The director is Jürgen Müller.", "new_name"),
+        ("Its director is Peter Lund.", "Hans Zimmermann", "new_name"),
+        ("Its director is Christina Lund.", "It is Christopher Lund.", "new_name"),
         (KETTLE, "It is made in York.", "new_name"),
         (KETTLE, "Write to sales@kettle.example.", "new_name"),
         ("Its director is Peter Lund.", "Kowalski directs it.", "new_opener"),
@@ -100,7 +109,25 @@ def test_a_date_or_a_sum_matches_only_itself(seed):
             assert (faults(given, same), faults(given, changed)) == (set(), {"new_value"}), given
 
 
+@pytest.mark.parametrize("opening", ["The policy says that", "Please note that", "Yes,"])
+def test_a_lead_in_neither_hides_a_negation_nor_makes_one(opening):
+    said = (f"{opening} monthly plans are {x}refundable." for x in ("not ", ""))
+    same, turned = (support(KETTLE, each) for each in said)
+    assert same.features["flipped"] == 0 < turned.features["flipped"]
+    assert [each.text for each in same.sources()] == ["Monthly plans are not refundable."]
+
+
+def test_evidence_needs_no_spaces_and_may_be_a_dialogue():
+    chinese = Evidence.of_text("保修期为3年。价格是12元。\n保修期多久\uff1f")
+    assert [each.text for each in chinese.passages] == ["保修期为3年。", "价格是12元。"]
+    call = Evidence.of_text("Sum this up.\nAgent: Hello, I can help.\nCustomer: I paid $40 twice.")
+    assert "40" in call.values
+
+
 def test_a_question_does_not_say_that_its_value_is_so():
+    two = "Does it last five years? Does it cost $99?"
+    assert faults(KETTLE, "It lasts five years.", two) == {"asked_value"}
+    assert faults(KETTLE, "Zwei Jahre.", "Wie lange gilt die Garantie?") == set()
     assert faults(KETTLE, "Yes, it lasts five years.", "Does it last five years?") == {
         "asked_value"
     }

@@ -60,6 +60,7 @@ class Answer:
         self.finished = False
         self.sentences: list[Sentence] = []  # Those that have been judged.
         self.withheld: list[tuple[Sentence, str]] = []  # Those taken back, with their text.
+        self.in_calls: list[Json] = []  # The claims of its tool calls, which have no offsets.
         self._unplaced: list[Step] = []  # Those since the last that added to the text.
         self._judged = 0  # The offset at which the next sentence begins.
         self._n_taken = self._n_claims = 0
@@ -160,7 +161,7 @@ class Answer:
         sentences = [s for s in self.sentences[self._n_taken :] if end is None or s.end <= end]
         claims = [claim for each in sentences for claim in each.claims]
         shown = [self.shown(claim) for claim in claims if claim.end + self.offset > 0]
-        shown += self.claims_in_calls() if end is None else []
+        shown += self.in_calls if end is None else []
         found = [each.shown(self.offset) for each in sentences]
         taken = _numbered(found, self._n_taken), _numbered(shown, self._n_claims)
         self._n_taken, self._n_claims = self._n_taken + len(found), self._n_claims + len(shown)
@@ -173,12 +174,10 @@ class Answer:
             return {"text": claim.text, "start": None, "end": None, "risk": claim.risk}
         return {"text": claim.text[start - end :], "start": start, "end": end, "risk": claim.risk}
 
-    def claims_in_calls(self) -> list[Json]:
-        """They have no place in `content`."""
-        if not (self._parser and self.finished):
-            return []
+    def judge_calls(self) -> None:
+        """Fill `in_calls`, once the answer has finished."""
         found = []
-        for index, arguments in enumerate(self._parser.arguments()):
+        for index, arguments in enumerate(self.arguments()):
             spans = list(in_arguments(arguments))
             if self.judge and self.unread is None:
                 claims = self.judge.in_arguments(
@@ -188,12 +187,17 @@ class Answer:
                 claims = [Claim(arguments[a:b], a, b, None) for a, b, _ in spans]
             place = {"start": None, "end": None, "tool_call": index}
             found += [{"text": claim.text, **place, "risk": claim.risk} for claim in claims]
-        return found
+        self.in_calls = found
+
+    def arguments(self) -> list[str]:
+        return self._parser.arguments() if self._parser else []
 
     def _tokens_of(self, arguments: str, spans: Sequence[Span]) -> list[Token]:
-        """A parser may have rewritten the arguments, so their first value shows where they lie."""
-        start, end, _ = spans[0] if spans else (0, 0, "")
-        if (at := "".join(step.text for step in self.steps).rfind(arguments[start:end])) < 0:
+        """A parser may have rewritten the arguments, and then their longest value places them."""
+        written = "".join(step.text for step in self.steps)
+        start, end, _ = max(spans, key=lambda span: span.end - span.start, default=(0, 0, ""))
+        start, end = (0, len(arguments)) if arguments in written else (start, end)
+        if (at := written.rfind(arguments[start:end])) < 0:
             return []
         bounds = pairwise(accumulate((len(step.text) for step in self.steps), initial=start - at))
         pairs = zip(bounds, self.steps, strict=True)

@@ -7,8 +7,6 @@ and only an answer that repeats something pays it.
 from asyncio import Lock
 from collections.abc import Awaitable, Callable, Sequence
 
-import regex
-
 from knowsteer.scoring.claims import Claim
 from knowsteer.scoring.evidence import Evidence
 from knowsteer.scoring.spans import find_spans
@@ -16,7 +14,7 @@ from knowsteer.scoring.words import Words, content, words_of
 from knowsteer.steering.prompt import Message, message_text
 
 MOST_TURNS = 8  # That are read again for one request.
-_LAST_WORDS = regex.compile(r"(?r)\S+\s+\S*\Z")
+_LONGEST_WORD = 40  # Characters. A word can have begun so far before the new text.
 ReadTurn = Callable[[int], Awaitable[Sequence[Claim]]]
 
 
@@ -36,8 +34,7 @@ class EarlierClaims:
         """Read the turns that the answer's `text` has repeated something of, from `since` on."""
         if not self._first_in:
             return
-        tail = _LAST_WORDS.search(text, 0, since)
-        words = words_of(text[tail.start() if tail else 0 :]) & self._first_in.keys()
+        words = words_of(text[max(since - _LONGEST_WORD, 0) :]) & self._first_in.keys()
         async with self._reading:
             for number in sorted({self._first_in[word] for word in words} - self._read):
                 if len(self._read) < MOST_TURNS:

@@ -99,14 +99,10 @@ class GenerationRequest:
 
 
 def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequest:
-    catalog = service.catalog
+    catalog, body = service.catalog, documents_on_top(body)
     model, preset = service.split_preset(body.get("model"))
     ours = {name: body[name] for name in FIELDS if body.get(name) is not None}
     openai = {k: v for k, v in body.items() if k not in FIELDS}
-    if isinstance(variables := body.get("chat_template_kwargs"), dict) and "documents" in variables:
-        # Transformers' own way to give them, which most templates would drop.
-        openai["chat_template_kwargs"] = variables = dict(variables)
-        ours.setdefault("documents", variables.pop("documents"))
     spec = parse_spec(ours)
     if body.get("continue_final_message") and body.get("add_generation_prompt") is None:
         # Its default is true, and a template cannot both continue a turn and open one.
@@ -134,6 +130,17 @@ def parse_request(service: Service, body: Json, *, chat: bool) -> GenerationRequ
     )
     _refuse_conflicts(service, request)
     return request
+
+
+def documents_on_top(body: Json) -> Json:
+    """They may be given as a variable of the template, as in Transformers. Most would drop them."""
+    variables = body.get("chat_template_kwargs")
+    if not (isinstance(variables, dict) and variables.get("documents")):
+        return body
+    if body.get("documents"):
+        raise RequestError("documents", "are in chat_template_kwargs too. Give them once.")
+    others = {name: value for name, value in variables.items() if name != "documents"}
+    return body | {"documents": variables["documents"], "chat_template_kwargs": others}
 
 
 def with_some_score(catalog: Catalog, spec: Spec) -> Spec:

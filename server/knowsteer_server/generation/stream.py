@@ -168,6 +168,8 @@ async def _follow(plan: PromptPlan, answer: Answer, delta: Delta) -> None:
     answer.extend(delta.steps)
     if delta.finish_reason:
         answer.finish()
+        if request.judges and answer.arguments():
+            await to_thread(answer.judge_calls)
     await recall(plan, answer, length)
     if request.holds:  # The guard judges them, and gives out those that pass.
         return

@@ -109,7 +109,7 @@ class _HeldChoice:
         review, answer = self._review, self._answer
         if answer.finished and review.fired and not any(step.text.strip() for step in answer.steps):
             return False  # Saying nothing at all mends no answer.
-        one = one and not self._request.held_whole
+        one = one and not (self._request.held_whole or (answer.finished and answer.in_calls))
         while passes := review.judge_next(answer):
             if one and self._cut(trailing=False) > self._n_sent:
                 break

@@ -53,7 +53,7 @@ class Review:
 
     def judge_calls(self, answer: Answer) -> bool:
         """Whether the arguments of a finished choice's tool calls pass."""
-        claims = answer.claims_in_calls() if self._score == CLAIMS else []
+        claims = answer.in_calls if self._score == CLAIMS else []
         riskiest = max(claims, key=lambda claim: claim["risk"] or 0.0, default=None)
         return not riskiest or self._weigh(Finding(riskiest["risk"], None, riskiest), answer)
 

@@ -17,7 +17,7 @@ from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json
 from knowsteer_server.generation.guard_settings import check_claims, with_defaults
 from knowsteer_server.generation.planning import plan_prompt
-from knowsteer_server.generation.request import GenerationRequest, with_some_score
+from knowsteer_server.generation.request import GenerationRequest, documents_on_top, with_some_score
 from knowsteer_server.generation.stream import read_answer, recall
 from knowsteer_server.guard.sentences import Review
 from knowsteer_server.http.responses import json_response
@@ -57,7 +57,7 @@ class _Calls:
 
 async def judge(service: Service, engine: Engine, http: Request, body: Json) -> Response:
     try:
-        given = Answered.model_validate(body)
+        given = Answered.model_validate(documents_on_top(body))
     except ValidationError as error:
         raise RequestError(*first_problem(error)) from None
     request = _request_for(service, given)
@@ -71,6 +71,8 @@ async def judge(service: Service, engine: Engine, http: Request, body: Json) -> 
 
     def judged() -> Json:
         answer.judge_all()
+        if request.spec.claims:
+            answer.judge_calls()
         sentences, claims = answer.take()
         found = {"sentences": sentences, "claims": claims, "answer_risk": answer.risk()}
         if not request.guard:

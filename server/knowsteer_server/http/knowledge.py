@@ -6,7 +6,7 @@ from starlette.responses import Response
 from knowsteer_common.spec import Documents, Scores, parse_spec
 from knowsteer_server.generation.engine import Engine
 from knowsteer_server.generation.events import Json, Start
-from knowsteer_server.generation.request import GenerationRequest, with_some_score
+from knowsteer_server.generation.request import GenerationRequest, documents_on_top, with_some_score
 from knowsteer_server.generation.stream import read_prompts
 from knowsteer_server.http.batch import Batch, Prompts, parsed
 from knowsteer_server.http.responses import json_response
@@ -21,7 +21,7 @@ class Check(Prompts):
 
 
 async def check(service: Service, engine: Engine, http: Request, body: Json) -> Response:
-    request, catalog = parsed(Check, body), service.catalog
+    request, catalog = parsed(Check, documents_on_top(body)), service.catalog
     batch = Batch(request)
     model = {"model": service.split_preset(request.model)[0]} if request.model else {}
     # An empty list still reads `risk` and the entities, but would leave `prompt_scores` bare.

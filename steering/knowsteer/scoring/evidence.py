@@ -14,12 +14,21 @@ from typing import Any, Literal, NamedTuple
 import regex
 
 from knowsteer.models.documents import has_results
-from knowsteer.scoring.words import Words, content, language_of, values_in, words_of
+from knowsteer.scoring.words import (
+    Words,
+    content,
+    language_of,
+    stems,
+    unescaped,
+    values_in,
+    words_of,
+)
 from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.sentences import sentences, trimmed
 from knowsteer_common.spec import Document
 
-_LABEL = regex.compile(r"\W*(?:question|query|q|user|customer)\W*:", regex.IGNORECASE)
+_LABEL = regex.compile(r"\W*(?:question|query|q)\W*:", regex.IGNORECASE)
+_ASKS = regex.compile(r'[?\uff1f]["\s]{0,4}$')
 _HEADING = regex.compile(r"#|[^.!]{1,60}$|.*[?:]\W*$")
 _SEARCHED = 20_000  # Characters at each end of a message in which the question is sought.
 _SAMPLED = 2000  # Characters that show the evidence's language.
@@ -44,7 +53,7 @@ class Passage(NamedTuple):
 @dataclass(frozen=True)
 class Evidence:
     asked: str  # The question.
-    asked_before: str  # The user's earlier messages that only ask.
+    asked_before: str  # The user's other questions.
     passages: Sequence[Passage]
     labels: str  # The documents' titles and other keys.
     has_turns: bool  # Whether there are earlier turns or the results of tools.
@@ -74,12 +83,15 @@ class Evidence:
         ]
         questions = []
         for number, (role, text) in enumerate(zip(roles, texts, strict=True)):
-            if role == "user" and number != last and _only_asks(text):
-                questions.append(text)
-            elif role != "assistant":
-                first, stop = question if number == last else (0, 0)
-                own = _passages("message", number, text, language)
-                passages += [each for each in own if not first <= each.start < stop]
+            first, stop = question if number == last else (0, 0)
+            for each in () if role == "assistant" else _passages("message", number, text, language):
+                if first <= each.start < stop:
+                    continue
+                # "Is it five years?" does not say that it is.
+                if role == "user" and _ASKS.search(each.text):
+                    questions.append(each.text)
+                else:
+                    passages.append(each)
         if grounded is None and (documents or has_results(messages)):
             grounded = True
         return Evidence(
@@ -121,7 +133,7 @@ class Evidence:
     def folded(self) -> str:
         """All of it, in which to seek an address or a code."""
         texts = self.asked, self.asked_before, self.labels, *(each.text for each in self.passages)
-        return "\n".join(texts).casefold()
+        return unescaped("\n".join(texts)).casefold()
 
     @cached_property
     def _holders(self) -> dict[str, list[int]]:
@@ -149,17 +161,12 @@ def _passages(
     heading = Words()
     for bounds in sentences(text):
         start, end = trimmed(text, *bounds)
-        if content(words := words_of(said := text[start:end])):
-            values = values_in(said, language, given=True)
+        if content(words := words_of(read := unescaped(said := text[start:end]))):
+            values = values_in(read, language, given=True)
             offered = Words().union(*(value.offered for value in values))
             yield Passage(kind, number, start, end, said, words, heading, offered)
             if _HEADING.match(said) and not said.startswith(("-", "* ", "|", '"')):
                 heading = content(words)
-
-
-def _only_asks(message: str) -> bool:
-    """As in "Is it five years?", which does not say that it is."""
-    return message.rstrip().endswith("?") and _question_in(message) == (0, len(message))
 
 
 def _question_in(message: str) -> tuple[int, int]:
@@ -172,12 +179,12 @@ def _question_in(message: str) -> tuple[int, int]:
         (start, end)
         for start, end in sentences(message)
         if (start < _SEARCHED or end > len(message) - _SEARCHED)
-        and len(message[start:end].split()) > 1
+        and len(stems(message[start:end])) > 1
     ]
     if not bounds:
         return 0, len(message)
     labelled = [each for each in bounds if _LABEL.match(message, *each)]
-    marked = [each for each in reversed(bounds) if message[slice(*each)].rstrip(' "').endswith("?")]
+    marked = [each for each in reversed(bounds) if _ASKS.search(message[slice(*each)])]
     if labelled:
         return labelled[-1]
     if marked:

@@ -9,7 +9,7 @@ from knowsteer.scoring.evidence import Evidence, Passage
 from knowsteer.scoring.features import Context, Probed, Token, of_evidence, of_tokens, tokens_in
 from knowsteer.scoring.spans import Span, find_spans
 from knowsteer.scoring.support import Features, Support
-from knowsteer.scoring.words import Words, words_of
+from knowsteer.scoring.words import Words, holds_whole, words_of
 from knowsteer_common.sentences import trimmed
 
 Basis = Literal["documents", "memory", "none"]
@@ -69,10 +69,13 @@ class AgainstDocuments(NamedTuple):
         odds, claims = log_odds(self.fitted.sentence, sentence_features(support, own)), []
         risk = round(sigmoid(odds), 6)
         for span in find_spans(text, start) if spans is None else spans:
-            if not self.context.repeats_question(said := text[span.start : span.end]):
-                read = claim_features(support, span.moved(-start), tokens_in(own, *span[:2]), odds)
-                chance = round(sigmoid(log_odds(self.fitted.claim, read)), 6)
-                claims.append(Claim(said, span.start, span.end, min(chance, risk)))
+            said = text[span.start : span.end]
+            read = claim_features(support, span.moved(-start), tokens_in(own, *span[:2]), odds)
+            # A call must have the user's very value, where prose need only have the same words.
+            if read.get("asked_value") if spans else self.context.repeats_question(said):
+                continue
+            chance = round(sigmoid(log_odds(self.fitted.claim, read)), 6)
+            claims.append(Claim(said, span.start, span.end, min(chance, risk)))
         judged = Sentence(start, len(text), risk, "documents", (), claims)
         return _with_sources(judged, support, self.threshold)
 
@@ -156,5 +159,7 @@ class Judge:
         if not manifest.sentences:
             assert manifest.claims
             return Doubts(manifest.claims, context).claims(text, tokens, spans=spans)
+        asked = context.evidence.asked.casefold()
+        new = [span for span in spans if not holds_whole(asked, text[span.start : span.end])]
         judge = AgainstDocuments(manifest.sentences, context, None)
-        return list(judge.sentence(text, tokens, 0, spans).claims)
+        return list(judge.sentence(text, tokens, 0, new).claims) if new else []

@@ -42,17 +42,17 @@ _JOINT = rf"(?:['\u2019]s)? (?:(?:{_one_of(PARTICLES)}|&) ){{0,2}}"
 # Something that a reader would type: an address, or a name from a program.
 _CODE = (
     r"https?://[^\s<>\"')\]`]*[\w/]|[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+|(?<=`)[^`\s]{2,80}(?=`)"
-    r"|_*[A-Za-z]\w+(?:\.[a-z_]\w+)+|[a-z]\w*_\w+"
+    r"|_{0,2}[A-Za-z]\w+(?:\.[a-z_]\w+)+|[a-z]\w*_\w+"
 )
 _NAME = rf"(?P<word>{_CAPITALISED})(?:{_JOINT}(?!{_DATE})(?P<word>{_CAPITALISED})){{0,11}}"
-_CITED = r"(?i:sources?|documents?|docs?|passages?|excerpts?|references?)"
+_CITED = r"(?i:sources?|documents?|docs?|passages?|excerpts?)"
 _CITATION = (
     rf"(?i:according to (?:the )?)?{_CITED}(?::| ?#?\d\d?(?:(?:,|,? and) \d\d?)*\b)"
     r"|\[\^?\d\d?(?:, ?\d\d?)*\]"
 )
 _CITATIONS = regex.compile(rf"(?<![\p{{L}}\d])(?:{_CITATION})|\[\d\d?\]|^[\s#*]{{0,8}}\d\d?[.)] ")
 _SPAN = regex.compile(
-    r"\[\d\d?\]|(?<![\p{Ll}\p{Lu}\p{M}\d]_*|_(?=_))"
+    r"\[\d\d?\]|(?<![\p{Ll}\p{Lu}\p{M}\d]_{0,4}|_(?=_))"
     rf"(?:{_CITATION}|(?P<code>{_CODE})|(?P<date>{_DATE})|(?P<number>{_NUMBER}|{_NUMBER_WORD})|(?P<name>{_NAME}))"
 )
 _OPENS = regex.compile(r"(?<=(?:^|[\n.!?:])[\s\"\u201c*_#>(\u2022\p{So}\p{Sk}\ufe0f\u200d-]{0,8})")
@@ -62,13 +62,19 @@ _NAMES_A_SUBJECT = regex.compile(
     r"| (?:is|was|has|had|won|wrote|\p{Ll}+(?:s|ed) (?:it|them))\b)"
 )
 _ENDS_A_KEY = regex.compile(r'"\s*:(?<=(?:^|[{,\n])\s*"[^"]*"\s*:)')
+_AFTER_A_KEY = regex.compile(r'(?<=":\s{0,4})\[')
+_AMOUNT_OR_DATE = regex.compile(r"-?\d+|\d{4}-\d\d-\d\d")
 _VALUE = regex.compile(r'"(?P<text>(?:[^"\\]|\\.)*)"(?P<key>\s*:)?|-?\d[\d.eE+-]*')
 _ID = regex.compile(r"(?=\S*\d)[\w#-]+")
 
 
 def without_citations(sentence: str) -> str:
     """With spaces for "[2]", "Source 2" and the number of a list's item, so offsets still hold."""
-    return _CITATIONS.sub(lambda match: " " * len(match[0]), sentence)
+
+    def blank(match: "regex.Match[str]") -> str:
+        return match[0] if _AFTER_A_KEY.match(sentence, match.start()) else " " * len(match[0])
+
+    return _CITATIONS.sub(blank, sentence)
 
 
 def opens_sentence(text: str, at: int) -> bool:
@@ -98,10 +104,12 @@ def in_arguments(arguments: str) -> Iterator[Span]:
         start, end = match.span("text") if match["text"] is not None else match.span()
         if match["key"]:
             continue
-        inside = [span.moved(start) for span in find_spans(arguments[start:end])]
-        if [span[:2] for span in inside] != [(start, end)] and _ID.fullmatch(arguments, start, end):
-            inside = [Span(start, end, "code")]
-        yield from inside
+        if match["text"] is None or _AMOUNT_OR_DATE.fullmatch(arguments, start, end):
+            yield Span(start, end, "number")
+        elif _ID.fullmatch(arguments, start, end):
+            yield Span(start, end, "code")
+        else:
+            yield from (span.moved(start) for span in find_spans(arguments[start:end]))
 
 
 def _first_word_of_name(text: str, match: "regex.Match[str]") -> tuple[int, int] | None:

@@ -17,10 +17,13 @@ from knowsteer.scoring.words import (
     Words,
     clauses,
     content,
+    declines,
     denies,
+    holds_whole,
     language_of,
     polarities,
     stems,
+    unescaped,
     values_in,
     words_of,
 )
@@ -42,10 +45,6 @@ OF_A_SENTENCE = {
     ),
 }
 _OF_VALUES = words_of(OF_VALUES)
-_OF_TELLING = words_of(  # With a "not", these say that the evidence is silent.
-    "mention say says said state specify specified list explain identify describe indicate "
-    "information details silent know find found sure"
-)
 _OF_THE_EVIDENCE = words_of("document passage context text article faq source policy")
 _MOST_SOURCES = 3
 _OF_QUESTION, _OF_HEADING = 0.4, 0.5  # What a word counts for there, against 1 in the sentence.
@@ -55,7 +54,7 @@ _LEAST_COVERED = 0.15
 @lru_cache(1024)
 def _valued(text: str, language: str) -> list[tuple[Words, list[Value]]]:
     """The words and the values of each clause that has any."""
-    found = ((each, values_in(each, language, given=True)) for each in clauses(text))
+    found = ((each, values_in(each, language, given=True)) for each in clauses(unescaped(text)))
     return [(words_of(clause), values) for clause, values in found if values]
 
 
@@ -65,16 +64,22 @@ class Support:
     def __init__(
         self, evidence: Evidence, sentence: str, begun: str = "", spans: list[Span] | None = None
     ) -> None:
-        self._evidence, self._text = evidence, (text := without_citations(sentence))
+        # An answer that is only "[44]" cites nothing, and nor do a call's arguments.
+        cites = spans is None and (begun.strip() or re.search(r"[^\W\d]", sentence))
+        text = without_citations(sentence) if cites else sentence
+        self._evidence, self._text = evidence, text
         self._spans = [*find_spans(text)] if spans is None else spans
         self._words = frozenset(word for word in content(words_of(text)) if not word[0].isdigit())
         self._new = self._words - evidence.words - evidence.question - _OF_VALUES - _OF_THE_EVIDENCE
         self._language = evidence.language
         if 2 * len(self._new) >= len(self._words):
-            self._language = language_of(f"{begun[-200:]} {text}", evidence.language)
+            self._language = language_of(
+                f"{begun[-200:]} {text}", evidence.language, evidence.asked
+            )
         self._foreign = self._language != evidence.language
         self._values = values_in(text, self._language)
-        self._keys = self._words.union(*(value.wanted & evidence.values for value in self._values))
+        self._wanted = Words().union(*(value.wanted for value in self._values))
+        self._keys = self._words | self._wanted & evidence.values
         self._asked = content(evidence.question) - self._keys
         self._near = evidence.holding(self._keys) + evidence.holding(self._asked, 16)
 
@@ -119,7 +124,7 @@ class Support:
 
     @cached_property
     def _declines(self) -> bool:
-        return denies(words := words_of(self._text)) and not words.isdisjoint(_OF_TELLING)
+        return declines(self._text)
 
     @property
     def _asks_back(self) -> bool:
@@ -149,7 +154,7 @@ class Support:
         copied = len(pairs & given) / max(len(pairs), 1)
         # The words that both have, and that only one of them has in a clause with a "not".
         (said, denied), (given_yes, given_no) = polarities(self._text), polarities(best)
-        turned = said & given_no | denied & given_yes
+        turned = (said & given_no | denied & given_yes) & self._keys
         around = [polarities(each.text) for each in self._near]
         only_denied = said & Words().union(*(no for _, no in around))
         only_denied -= Words().union(*(yes for yes, _ in around))
@@ -171,8 +176,7 @@ class Support:
         """`span` lies in the sentence."""
         evidence, said = self._evidence, self._text[span.start : span.end]
         if span.kind == "code" or (span.kind == "name" and re.fullmatch(r"\S*\d\S*", said)):
-            whole = rf"(?<![^\W_]){re.escape(said.casefold().removesuffix('()'))}(?![^\W_])"
-            return {"new_name": not re.search(whole, evidence.folded)}
+            return {"new_name": not holds_whole(evidence.folded, said.removesuffix("()"))}
         if span.kind != "name":  # Its unit may follow it.
             rest = self._text[span.end : span.end + 24] if span.kind == "number" else ""
             return self._of_values(values_in(said + re.split(r"\d", rest)[0], self._language))
@@ -181,6 +185,9 @@ class Support:
             return {}
         words = content(words_of(said))
         new = words - evidence.words - evidence.question
+        # "Christina" and "Christopher" have one stem.
+        long = (word.casefold() for word in re.findall(r"[A-Za-z]{8,}", said))
+        new |= words_of(" ".join(word for word in long if word[:-2] not in evidence.folded))
         new -= _OF_VALUES | _OF_THE_EVIDENCE if said.isupper() else set()
         quoted = self._text[: span.start].endswith('"')
         if " " not in said and not quoted and opens_sentence(self._text, span.start):
@@ -205,22 +212,30 @@ class Support:
 
     def _rival(self, value: Value) -> float:
         """How much better the sentence fits a clause that has another value of this kind."""
-        own = Words().union(*(each.wanted for each in self._values))
-        keys, best = self._keys - own, {True: 0.0, False: 0.0}
-        for passage in (each for each in self._near if each.values):
-            for words, values in _valued(passage.text, self._evidence.language):
-                alike = [each.offered for each in values if each.kind == value.kind or each.bare]
-                holds = any(each & value.wanted for each in alike)
-                if holds or (alike and not any(each & own for each in alike)):
-                    fit = self._fit(passage, keys) + self._fit(passage._replace(words=words), keys)
-                    best[holds] = max(best[holds], fit)
+        best = {True: 0.0, False: 0.0}
+        for fit, values in self._clauses:
+            alike = [each.offered for each in values if each.kind == value.kind or each.bare]
+            holds = any(each & value.wanted for each in alike)
+            if holds or (alike and not any(each & self._wanted for each in alike)):
+                best[holds] = max(best[holds], fit)
         return max(1 - best[True] / best[False], 0.0) if best[True] and best[False] else 0.0
+
+    @cached_property
+    def _clauses(self) -> list[tuple[float, list[Value]]]:
+        """Those that have values, with how well the sentence's other words fit each."""
+        keys = self._keys - self._wanted
+        return [
+            (self._fit(passage, keys) + self._fit(passage._replace(words=words), keys), values)
+            for passage in self._near
+            if passage.values
+            for words, values in _valued(passage.text, self._evidence.language)
+        ]
 
     def _misplaced(self, keys: Words) -> float:
         """How much better the rest of the sentence fits a passage that lacks these."""
+        holders = [p for p in self._near if keys & p.words or keys & p.values or keys & p.heading]
+        if not holders:
+            return 0.0
         rest = self._keys - keys
-        fits = [
-            (self._fit(p, rest), bool(keys & (p.words | p.values | p.heading))) for p in self._near
-        ]
-        best, own = max(fits, default=(0, False))[0], [fit for fit, holds in fits if holds]
-        return 1 - max(own) / best if own and best else 0.0
+        own, best = (max(self._fit(p, rest) for p in each) for each in (holders, self._near))
+        return 1 - own / best if best else 0.0

@@ -16,6 +16,7 @@ from knowsteer_common.quantities import MONTH, TOKEN, Number, in_figures
 Words = frozenset[str]
 _WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|\p{L}+")
 _STEM = 6  # Letters that two forms of a word must share.
+_ESCAPE = re.compile(r"\\(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|[nrt])")
 _HUMP = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")  # As in the keys of JSON.
 _CLAUSE_END = re.compile(r"[,;(){}|](?!\d)|\s[-\u2013\u2014]\s|\b(?:but|and|unless|so|although)\b")
 _DENIALS = NEGATIONS - {"least"} | {
@@ -45,6 +46,7 @@ _LASTS = regex.compile(r"(?<=\b(?:for|within|after|up to|least|lasts?|takes?|hav
 _MONEY_BEFORE = regex.compile(r"(?<=(?:\p{Sc}|\b(?:usd|eur|gbp)) ?)")
 _MONEY_AFTER = regex.compile(r" ?(?:\p{Sc}|dollar|euro|pound|usd|eur\b|gbp)")
 _CENTS = re.compile(r" ?(?:cents?|pence|p)\b(?!\.m)")
+_JOINED = re.compile(r"[^\d\s],\d|\d,[^\d\s]|\[\d+,\d")
 _OF_MONTH = re.compile(rf" ({MONTH})\b")
 _COUNTS_SOMETHING = re.compile(r" (?!(?:to|and|or|in|on|at|for|of|is|if|when|per)\b)[a-z]")
 # These are checked as part of a value, so they are no new words.
@@ -58,11 +60,17 @@ _COUNTED_IN = ("de", "es", "fr", "it", "nl", "pt")  # Beside English, text2num r
 _LANGUAGES = (
     "en de es fr it nl pt sv da fi pl cs ro hu tr el ru uk ar he fa hi bn zh ja ko vi th id"
 )
+_CAPITALISED = regex.compile(r"\b\p{Lu}\w*+(?!(?<=(?:^|[.!?])\W{0,4}\w+) \p{Ll})")  # Not "It is".
 _SURE = 10  # How much likelier than the documents' language another one must be.
 
 
 def words_of(text: str) -> Words:
     return frozenset(stems(text))
+
+
+def unescaped(text: str) -> str:
+    """A tool's result is often JSON, with its escapes."""
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text)
 
 
 def stems(text: str) -> list[str]:
@@ -81,7 +89,13 @@ def _stem(word: str) -> str:
         return word.replace(",", "")
     if word in COMMON or word in _DENIALS:
         return word
-    return regex.sub(r"(?<=...)(?:ie[sd]|e[sd]?|(?<!s)s|ing|y)$", "", word)[:_STEM]
+    stem = regex.sub(r"(?<=...)(?:ie[sd]|e[sd]?|(?<!s)s|ing|y)$", "", word)[:_STEM]
+    return f"{stem}e" if stem in COMMON or stem in _DENIALS else stem  # A "note" is no "not".
+
+
+def holds_whole(folded: str, text: str) -> bool:
+    """Whether it is there letter for letter, and not as part of a longer word."""
+    return bool(re.search(rf"(?<![^\W_]){re.escape(text.casefold())}(?![^\W_])", folded))
 
 
 def content(words: Words) -> Words:
@@ -98,6 +112,17 @@ def polarities(text: str) -> tuple[Words, Words]:
     found = [*map(words_of, clauses(text))]
     said, denied = (Words().union(*(w for w in found if denies(w) is x)) for x in (False, True))
     return content(said - denied), content(denied - said) - _DENIALS
+
+
+def declines(text: str) -> bool:
+    """Whether it says that something is not told. "It says that it is not" does not."""
+    said = stems(text)
+    return "silent" in said or any(
+        denies(frozenset(said[max(at - 5, 0) : at]))
+        or said[at + 1 : at + 2] in (["no"], ["nothing"])
+        for at, word in enumerate(said)
+        if word in _OF_TELLING
+    )
 
 
 def denies(words: Words) -> bool:
@@ -143,7 +168,9 @@ def values_in(text: str, language: str = "en", *, given: bool = False) -> list[V
         text = re.sub(rf"(?<!-)\bone\b(?!{_UNIT.pattern}| hundred| thousand| [mb]illion)", "", text)
     times = list[Value]()
     text = _TIME.sub(lambda match: _take_time(match, times), in_figures(text))
-    return [*times, *_numbers(text)]
+    # In a row of CSV or a compact list, "12,250" may be two numbers.
+    apart = _numbers(text.replace(",", ", ")) if given and _JOINED.search(text) else ()
+    return [*times, *_numbers(text), *apart]
 
 
 def _as_time(match: re.Match[str]) -> str:
@@ -185,10 +212,14 @@ def _plain(amount: Decimal) -> str:
     return f"{amount.normalize():f}"
 
 
-def language_of(text: str, expected: str = "en") -> str:
-    """`expected`, unless the text is plainly in another. Names and figures alone tell nothing."""
-    if not regex.search(r"(?<!\S)\p{Ll}{2}|\p{Lo}|^\W*\p{L}+ \p{L}+\W*$", text):
-        return expected
+def language_of(text: str, expected: str = "en", asked: str = "") -> str:
+    """`expected`, unless the text is plainly in another. Names and figures tell nothing.
+
+    With no other words, it is in the language of the question that was `asked`.
+    """
+    text = _CAPITALISED.sub("", text)
+    if not regex.search(r"\p{Ll}{2}|\p{Lo}", text):
+        return language_of(asked, expected) if asked else expected
     ranked = _identifier().rank(text)
     best, chance = ranked[0]
     return best if chance > _SURE * dict(ranked)[expected] else expected
@@ -201,3 +232,9 @@ def _identifier() -> Any:
     identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
     identifier.set_languages(_LANGUAGES.split())
     return identifier
+
+
+_OF_TELLING = words_of(
+    "mention say said state specify list explain identify describe indicate information details "
+    "know find found sure"
+)

@@ -86,6 +86,9 @@ def test_a_given_answer_names_its_sources_and_the_guard_judges_the_same_risks(se
     alone = ask(server, "/v1/knowledge", messages=QUESTION, documents=DOCUMENTS, entities=[])
     assert alone["answerable"] is not None
     assert close(reply["knowledge"], alone)
+    inside = {"chat_template_kwargs": {"documents": DOCUMENTS}, "documents": []}
+    assert close(ask(server, "/v1/claims", **fields | inside, guard={}), reply)
+    assert close(ask(server, "/v1/knowledge", messages=QUESTION, entities=[], **inside), alone)
 
 
 def test_a_guarded_answer_has_only_the_sentences_that_were_sent(talker):
