@@ -194,7 +194,8 @@ def test_only_the_values_of_a_call_are_claims():
 def test_what_a_template_would_drop_is_written_in():
     chat = [user("Hi"), {"role": "assistant", "content": "Hello"}, user("Price?")]
     documents = [Document(title="Kettle", text="It is $40.", url="k.example"), Document(text="Two")]
-    written = "Document 1: Kettle\nurl: k.example\nIt is $40.\n\nDocument 2\nTwo\n\nPrice?"
+    written = "Document 1: Kettle\nurl: k.example\nIt is $40.\n\nDocument 2\nTwo\n\n"
+    written += "Using the text above, reply to this: Price?"
     assert Shows(False, True).prepared(chat, documents) == ([*chat[:2], user(written)], {})
     given = {"documents": [each.model_dump() for each in documents]}
     assert Shows(True, True).prepared(chat, documents) == (chat, given)

@@ -9,6 +9,8 @@ from knowsteer.steering.prompt import Message, message_text
 from knowsteer_common.spec import Document
 
 MARK = "knowsteer_trial"
+# Without this, a small model often goes on with a "Document 2" of its own.
+_THEN = "Using the text above, reply to this:"
 QUESTION: Message = {"role": "user", "content": "?"}
 
 
@@ -68,9 +70,9 @@ def _with_documents(messages: list[Message], documents: Sequence[Document]) -> l
         return [*messages[:at], {"role": "user", "content": text}, *messages[at:]]
     asking = messages[at := len(roles) - 1 - roles[::-1].index("user")]
     if isinstance(own := asking.get("content"), list):
-        content: Any = [{"type": "text", "text": f"{text}\n"}, *own]
+        content: Any = [{"type": "text", "text": f"{text}\n\n{_THEN}"}, *own]
     else:
-        content = f"{text}\n\n{message_text(asking)}"
+        content = f"{text}\n\n{_THEN} {message_text(asking)}"
     return [*messages[:at], asking | {"content": content}, *messages[at + 1 :]]
 
 

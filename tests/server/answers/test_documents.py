@@ -10,12 +10,8 @@ from support.served import MODEL, QUESTION, Served, close
 from support.setups import served_by
 
 DOCUMENTS = [{"title": "Jaws", "text": "It is a song. France is the city."}]
-WRITTEN = [
-    {
-        "role": "user",
-        "content": f"Document 1: Jaws\n{DOCUMENTS[0]['text']}\n\n{QUESTION[0]['content']}",
-    }
-]
+LISTED = f"Document 1: Jaws\n{DOCUMENTS[0]['text']}\n\nUsing the text above, reply to this:"
+WRITTEN = [{"role": "user", "content": f"{LISTED} {QUESTION[0]['content']}"}]
 ANSWER = [" France", " is", " the", " city", ".", " Jaws", " is", " ", "7", "7", "."]
 
 
