@@ -48,7 +48,7 @@ class Probed(NamedTuple):
 
 
 _A_PAGE = 200  # Different words. Longer evidence is no likelier to be a document.
-_OF_TOKENS = {"unsupported", "changed", "mean_changed"}
+_OF_TOKENS = {"unsupported", "changed"}
 # By head of a profile: the features that it may weigh.
 FEATURES = {
     "claims": {
@@ -89,7 +89,6 @@ def of_tokens(tokens: Sequence[Token]) -> Features:
     return {
         "unsupported": fmean(each.unsupported for each in read),
         "changed": max(each.changed for each in read),
-        "mean_changed": fmean(each.changed for each in read),
     }
 
 

@@ -18,7 +18,6 @@ from knowsteer.scoring.words import (
     clauses,
     content,
     declines,
-    denies,
     holds_whole,
     language_of,
     polarities,
@@ -32,17 +31,8 @@ Features = dict[str, float]
 OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced", "rival", "held"}
 OF_A_SENTENCE = {
     *OF_A_CLAIM,
-    *("new_words", "new_share", "one_new_word", "nearest", "covered", "copied", "length"),
-    *(
-        "flipped",
-        "flipped_copy",
-        "negation",
-        "denied",
-        "foreign",
-        "declines",
-        "leads_in",
-        "asks_back",
-    ),
+    *("new_words", "new_share", "one_new_word", "covered", "copied", "flipped", "denied"),
+    *("foreign", "declines", "leads_in", "asks_back"),
 }
 _OF_VALUES = words_of(OF_VALUES)
 _OF_THE_EVIDENCE = words_of("document passage context text article faq source policy")
@@ -138,7 +128,6 @@ class Support:
         found = {name: max(each.get(name, 0.0) for each in checks) for name in OF_A_CLAIM}
         found |= {
             "held": found["held"] and not (found["new_value"] or found["new_name"]),
-            "length": log1p(len(self._words)),
             "foreign": self._foreign,
             "declines": self._declines,
             "leads_in": self._text.rstrip(" *").endswith(":"),
@@ -163,13 +152,10 @@ class Support:
             "new_words": log1p(new),
             "new_share": new / max(len(self._words), 1),
             "one_new_word": nearest * (0 < new < 3),
-            "nearest": nearest,
             "covered": self._share(self._matched),
             "copied": copied,
             "denied": log1p(len(only_denied)) * (not self._declines),
             "flipped": flipped * (not self._declines),
-            "flipped_copy": flipped * copied * (not self._declines),
-            "negation": nearest * (denies(words_of(self._text)) != denies(words_of(best))),
         }
 
     def of_claim(self, span: Span) -> Features:
