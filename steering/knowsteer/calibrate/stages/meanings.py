@@ -10,7 +10,7 @@ import torch
 from knowsteer.artifacts.profile import SaeRows
 from knowsteer.artifacts.sae import Sae
 from knowsteer.artifacts.sae_words import word_spans
-from knowsteer.calibrate.activations import DOCUMENT_TOKENS
+from knowsteer.calibrate.activations import DOCUMENT_TOKENS, openings
 from knowsteer.calibrate.calibration import Calibration
 from knowsteer.calibrate.engine.batch import Snippet
 from knowsteer.calibrate.model import LanguageModel
@@ -99,10 +99,23 @@ def examples(firings: Sequence[Firing]) -> list[str]:
 
 
 def fit(run: Calibration) -> StageResult:
-    """No latent changes, so all that stands on them stays."""
+    """No latent changes, so all that stands on them stays. An SAE's dose is fitted again."""
+    from knowsteer.calibrate.stages.latents.survey import fit_dose  # That stage imports this one.
+
     manifest, saes = run.profile.manifest, run.catalog.saes
+    described = {name: describe(run, saes[name], rows) for name, rows in manifest.saes.items()}
+    texts = openings(run.model, read_documents([BUNDLED / "text.txt"], 1000), "train")
+    figures = dict(manifest.figures.get("latents", {}))
+    for name, rows in (each for each in manifest.saes.items() if each[1].dose):
+        alive = [
+            x for x, label in zip(rows.latents, described[name].labels or (), strict=True) if label
+        ]
+        dose = fit_dose(run.model, saes[name], alive, texts)
+        described[name] = described[name].model_copy(update={"dose": dose["alpha"]})
+        figures[name] = figures.get(name, {}) | {"dose": dose}
     return StageResult(
-        saes={name: describe(run, saes[name], rows) for name, rows in manifest.saes.items()},
+        saes=described,
+        figures={"latents": figures} if figures else {},
         directions=manifest.directions,
         readouts=manifest.readouts,
         thresholds=manifest.thresholds,

@@ -17,7 +17,7 @@ from knowsteer.steering.plan import Action
 from knowsteer_common.statistics import Figure, estimate, mean, rate
 
 _DOSES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)  # As shares of the stream's length.
-_DOSED_LATENTS, _DOSED_TOKENS = 12, 48
+_DOSED_LATENTS, _DOSED_TOKENS = 32, 32
 MOST_LOSS = 0.5  # In nats a token: how much worse a dose may make the model at predicting text.
 
 
@@ -75,7 +75,7 @@ def loss_recovered(model: LanguageModel, sae: Sae, documents: Sequence[Snippet])
 def fit_dose(
     model: LanguageModel, sae: Sae, latents: Sequence[int], documents: Sequence[Snippet]
 ) -> dict[str, float]:
-    """The longest push, on every token, that leaves the model fluent under the median latent."""
+    """The longest push, on every token, that leaves the model fluent under nine latents in ten."""
     drawn = np.random.default_rng(0).permutation(latents)[:_DOSED_LATENTS]
     vectors = torch.nn.functional.normalize(sae.decoder[drawn]).numpy()
     openings = zip(vectors, cycle(documents), strict=False)
@@ -89,7 +89,7 @@ def fit_dose(
             for snippet, vector in zip(snippets, vectors, strict=True)
         ]
         pairs = zip(model.capture("Dosing", steered, [], predictions=True), plain, strict=True)
-        return float(np.median([(_losses([a]) - _losses([b])).mean() for a, b in pairs]))
+        return float(np.quantile([(_losses([a]) - _losses([b])).mean() for a, b in pairs], 0.9))
 
     best: dict[str, float] = {}
     for share in _DOSES:
