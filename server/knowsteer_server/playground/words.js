@@ -14,7 +14,7 @@ export const MARKS = {
 const RISKS = {
   documents: "risk of being unsupported",
   memory: "risk of being false",
-  none: "risk as fiction or small talk",
+  none: "risk (it was taken for fiction or small talk)",
 };
 
 export const ACTIONS = {
