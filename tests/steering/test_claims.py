@@ -18,7 +18,6 @@ from knowsteer.models.shape import ModelShape
 from knowsteer.scoring.evidence import Evidence
 from knowsteer.scoring.features import Probed, Token, tokens_in
 from knowsteer.scoring.sentences import Judge
-from knowsteer.scoring.spans import in_arguments
 from knowsteer.scoring.words import words_of
 from knowsteer_common.refusal import classify
 from knowsteer_common.sentences import sentences
@@ -189,7 +188,7 @@ def test_under_documents_a_sentence_has_its_tokens_mean_and_its_claims_no_more()
 
 
 @pytest.mark.parametrize(
-    ("asked", "value", "is_claim"),
+    ("asked", "value", "is_new"),
     [
         ("Cancel order 123-456", '"123-456"', False),
         ("Cancel order 123-456", '"456-123"', True),
@@ -201,13 +200,19 @@ def test_under_documents_a_sentence_has_its_tokens_mean_and_its_claims_no_more()
         ("Mail anna.berg@a.example and bo.lee@b.example", '"anna.lee@b.example"', True),
     ],
 )
-def test_a_call_must_have_the_users_very_value(asked, value, is_claim):
-    text = f'{{"x": {value}}}'
-    weights = dict.fromkeys(("new_value", "new_name"), 9)
-    fitted = SENTENCES.model_copy(update=dict.fromkeys(("sentence", "claim"), head(-6, **weights)))
-    own = judge(asked, FITTED.model_copy(update={"sentences": fitted})).own
-    claims = own.in_arguments(text, tokens(text), list(in_arguments(text)))
-    assert [claim.risk for claim in claims] == [chance(3)] * is_claim
+def test_a_call_must_have_the_users_very_value(asked, value, is_new):
+    for manifest in (EARLIER, FITTED):
+        (claim,) = judge(asked, manifest).own.in_arguments(f'{{"x": {value}}}')
+        assert claim.risk == is_new
+
+
+def test_a_choice_that_the_tool_offers_is_no_claim_but_its_example_is():
+    unit = {"enum": ["EUR", "USD"], "description": "For an order such as 12345."}
+    evidence = Evidence.of_chat(
+        [{"role": "user", "content": "Pay it."}], tools=[unit, {"default": 5}]
+    )
+    claims = Judge(FITTED, evidence, PLAIN).in_arguments('{"a": "EUR", "b": 5, "c": 12345}')
+    assert [(claim.text, claim.risk) for claim in claims] == [("12345", 1)]
 
 
 def test_earlier_turns_may_hold_the_answer_and_a_system_prompt_alone_does_not():

@@ -153,6 +153,11 @@ def test_only_the_assistants_turns_are_no_evidence():
 def test_a_negation_and_a_value_in_the_wrong_role_are_seen():
     same, turned = (support(KETTLE, f"Monthly plans are {x}refundable.") for x in ("not ", ""))
     assert (same.features["flipped"], turned.features["flipped"]) == (0, 1)
+    listed = "Used sleeping bags, ropes and helmets cannot be returned."
+    same, turned = (
+        support(listed, f"Used sleeping bags {x} be returned.") for x in ("can't", "can")
+    )
+    assert (same.features["flipped"], turned.features["flipped"]) == (0, 1)
     text = "The kettle costs $40. Express delivery costs $25."
     right, wrong = (support(text, f"Express delivery costs ${n}.") for n in (25, 40))
     assert right.features["misplaced"] == 0 < wrong.features["misplaced"]

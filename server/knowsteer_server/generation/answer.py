@@ -1,13 +1,12 @@
 """One choice's answer: the model's words without its reasoning and tool calls, and their risks."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 from knowsteer.scoring.claims import Claim
 from knowsteer.scoring.features import Probed, Token
 from knowsteer.scoring.sentences import Judge, Sentence
-from knowsteer.scoring.spans import Span, find_spans, in_arguments
+from knowsteer.scoring.spans import find_spans, in_arguments
 from knowsteer_common.sentences import sentence_end, trimmed
 from knowsteer_server.generation.opening import Opening, Thinking
 
@@ -178,30 +177,16 @@ class Answer:
         """Fill `in_calls`, once the answer has finished."""
         found = []
         for index, arguments in enumerate(self.arguments()):
-            spans = list(in_arguments(arguments))
-            if self.judge and self.unread is None:
-                claims = self.judge.in_arguments(
-                    arguments, self._tokens_of(arguments, spans), spans
-                )
+            if self.judge:
+                claims = self.judge.in_arguments(arguments)
             else:
-                claims = [Claim(arguments[a:b], a, b, None) for a, b, _ in spans]
+                claims = [Claim(arguments[a:b], a, b, None) for a, b, _ in in_arguments(arguments)]
             place = {"start": None, "end": None, "tool_call": index}
             found += [{"text": claim.text, **place, "risk": claim.risk} for claim in claims]
         self.in_calls = found
 
     def arguments(self) -> list[str]:
         return self._parser.arguments() if self._parser else []
-
-    def _tokens_of(self, arguments: str, spans: Sequence[Span]) -> list[Token]:
-        """A parser may have rewritten the arguments, and then their longest value places them."""
-        written = "".join(step.text for step in self.steps)
-        start, end, _ = max(spans, key=lambda span: span.end - span.start, default=(0, 0, ""))
-        start, end = (0, len(arguments)) if arguments in written else (start, end)
-        if (at := written.rfind(arguments[start:end])) < 0:
-            return []
-        bounds = pairwise(accumulate((len(step.text) for step in self.steps), initial=start - at))
-        pairs = zip(bounds, self.steps, strict=True)
-        return [Token(*at, step.surprise, step.before, step.own) for at, step in pairs]
 
     def risk(self) -> float | None:
         """`answer_risk`. A choice with only reasoning or a tool call has no answer."""

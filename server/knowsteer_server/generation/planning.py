@@ -161,7 +161,7 @@ def _evidence(service: Service, plan: PromptPlan) -> tuple[Evidence, EarlierClai
     grounded = service.config.grounded if request.spec.grounded is None else request.spec.grounded
     if request.chat:
         messages = body["messages"][:-1] if request.continues else body["messages"]
-        evidence = Evidence.of_chat(messages, request.spec.documents, grounded)
+        evidence = Evidence.of_chat(messages, request.spec.documents, grounded, body.get("tools"))
         recalls = request.judges and evidence.has_turns and not evidence.grounded
         return evidence, EarlierClaims(messages, evidence) if recalls else None
     written = as_batch(body.get("prompt"))[plan.index]

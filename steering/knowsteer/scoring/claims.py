@@ -66,11 +66,9 @@ class Doubts:
             self._claim = fitted.claim_grounded or fitted.claim
             self._answer, self.factual = fitted.answer_grounded or fitted.answer, 1.0
 
-    def claims(
-        self, text: str, tokens: Sequence[Token], start: int = 0, spans: list[Span] | None = None
-    ) -> list[Claim]:
-        """Those from `start` on, or else these spans."""
-        weighed = self._weighed(text, tokens, find_spans(text, start) if spans is None else spans)
+    def claims(self, text: str, tokens: Sequence[Token], start: int = 0) -> list[Claim]:
+        """Those from `start` on."""
+        weighed = self._weighed(text, tokens, find_spans(text, start))
         return [
             Claim(text[a:b], a, b, round(self.factual * sigmoid(odds), 6))
             for (a, b, _), odds in weighed

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from json import dumps
 from math import log
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,7 @@ from knowsteer_common.spec import Document
 
 _LABEL = regex.compile(r"\W*(?:question|query|q)\W*:", regex.IGNORECASE)
 _ASKS = regex.compile(r'[?\uff1f]["\s]{0,4}$')
+_OFFERED = regex.compile(r'"(?:enum|default)": (\[[^\]]*+\]|"[^"]*+"|[-\d.]+)')
 _HEADING = regex.compile(r"#|[^.!]{1,60}$|.*[?:]\W*$")
 _SEARCHED = 20_000  # Characters at each end of a message in which the question is sought.
 _SAMPLED = 2000  # Characters that show the evidence's language.
@@ -59,12 +61,14 @@ class Evidence:
     has_turns: bool  # Whether there are earlier turns or the results of tools.
     language: str
     grounded: bool | None  # Whether answers must keep to it. None leaves that to a probe.
+    choices: str  # The values that the tools' own schemas offer, folded.
 
     @staticmethod
     def of_chat(
         messages: Sequence[Message],
         documents: Sequence[Document] = (),
         grounded: bool | None = None,
+        tools: Any = None,
     ) -> "Evidence":
         """`messages` end before the answer."""
         roles, texts = [m.get("role") for m in messages], [*map(message_text, messages)]
@@ -102,6 +106,7 @@ class Evidence:
             sum(role not in ("system", "developer") for role in roles) > 1,
             language,
             grounded,
+            " ".join(_OFFERED.findall(dumps(tools, ensure_ascii=False))).casefold(),
         )
 
     @staticmethod

@@ -7,7 +7,7 @@ from knowsteer.artifacts.profile import Manifest, Sentences
 from knowsteer.scoring.claims import Claim, Doubts, leads_in, log_odds, opening_of, sigmoid
 from knowsteer.scoring.evidence import Evidence, Passage
 from knowsteer.scoring.features import Context, Probed, Token, of_evidence, of_tokens, tokens_in
-from knowsteer.scoring.spans import Span, find_spans
+from knowsteer.scoring.spans import Span, find_spans, in_arguments
 from knowsteer.scoring.support import Features, Support
 from knowsteer.scoring.words import Words, holds_whole, words_of
 from knowsteer_common.sentences import trimmed
@@ -58,24 +58,19 @@ class AgainstDocuments(NamedTuple):
     context: Context
     threshold: float | None
 
-    def sentence(
-        self, text: str, tokens: Sequence[Token], start: int, spans: list[Span] | None = None
-    ) -> Sentence:
-        """That which runs from `start` to the text's end. `spans` stand in for its own claims."""
-        support = Support(self.context.evidence, text[start:], text[:start], spans)
+    def sentence(self, text: str, tokens: Sequence[Token], start: int) -> Sentence:
+        """That which runs from `start` to the text's end."""
+        support = Support(self.context.evidence, text[start:], text[:start])
         if support.is_empty:
             return Sentence(start, len(text), 0.0, "documents")
         own = tokens_in(tokens, start, len(text))
         odds, claims = log_odds(self.fitted.sentence, sentence_features(support, own)), []
         risk = round(sigmoid(odds), 6)
-        for span in find_spans(text, start) if spans is None else spans:
-            said = text[span.start : span.end]
-            read = claim_features(support, span.moved(-start), tokens_in(own, *span[:2]), odds)
-            # A call must have the user's very value, where prose need only have the same words.
-            if read.get("asked_value") if spans else self.context.repeats_question(said):
-                continue
-            chance = round(sigmoid(log_odds(self.fitted.claim, read)), 6)
-            claims.append(Claim(said, span.start, span.end, min(chance, risk)))
+        for span in find_spans(text, start):
+            if not self.context.repeats_question(said := text[span.start : span.end]):
+                read = claim_features(support, span.moved(-start), tokens_in(own, *span[:2]), odds)
+                chance = round(sigmoid(log_odds(self.fitted.claim, read)), 6)
+                claims.append(Claim(said, span.start, span.end, min(chance, risk)))
         judged = Sentence(start, len(text), risk, "documents", (), claims)
         return _with_sources(judged, support, self.threshold)
 
@@ -94,7 +89,7 @@ class Judge:
         earlier: Mapping[Words, float] | None = None,
     ) -> None:
         assert manifest.claims
-        self._manifest, self._earlier = manifest, {} if earlier is None else earlier
+        self._earlier = {} if earlier is None else earlier
         self.context = context = Context(
             evidence, at_end, is_grounded(manifest.sentences, evidence, at_end)
         )
@@ -150,16 +145,11 @@ class Judge:
         copied = [again.risk or 0.0 for each in own if (again := self._recalled(each)) != each]
         return max([self.doubts.of_answer(text, tokens), *copied])
 
-    def in_arguments(self, text: str, tokens: Sequence[Token], spans: list[Span]) -> list[Claim]:
-        """A tool call's values must come from the conversation, whatever the answer's basis."""
-        context, manifest = (
-            Context(self.context.evidence, self.context.at_end, True),
-            self._manifest,
-        )
-        if not manifest.sentences:
-            assert manifest.claims
-            return Doubts(manifest.claims, context).claims(text, tokens, spans=spans)
-        asked = context.evidence.asked.casefold()
-        new = [span for span in spans if not holds_whole(asked, text[span.start : span.end])]
-        judge = AgainstDocuments(manifest.sentences, context, None)
-        return list(judge.sentence(text, tokens, 0, new).claims) if new else []
+    def in_arguments(self, text: str) -> list[Claim]:
+        """A tool call's values must come from the conversation, which the exact checks settle."""
+        evidence, claims = self.context.evidence, []
+        support = Support(evidence, text, spans=(spans := list(in_arguments(text))))
+        for span in spans:
+            if not holds_whole(evidence.choices, said := text[span.start : span.end]):
+                claims.append(Claim(said, span.start, span.end, float(support.lacks(span))))
+        return claims

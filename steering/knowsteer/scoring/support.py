@@ -28,7 +28,16 @@ from knowsteer.scoring.words import (
 )
 
 Features = dict[str, float]
-OF_A_CLAIM = {"new_value", "asked_value", "new_name", "new_opener", "misplaced", "rival", "held"}
+OF_A_CLAIM = {
+    "new_value",
+    "asked_value",
+    "new_name",
+    "new_opener",
+    "misplaced",
+    "rival",
+    "held",
+    "restated",
+}
 OF_A_SENTENCE = {
     *OF_A_CLAIM,
     *("new_words", "new_share", "one_new_word", "covered", "copied", "flipped", "denied"),
@@ -69,7 +78,8 @@ class Support:
         self._foreign = self._language != evidence.language
         self._values = values_in(text, self._language)
         self._wanted = Words().union(*(value.wanted for value in self._values))
-        self._keys = self._words | self._wanted & evidence.values
+        # A unit is checked with its value, so the evidence need not have that very word.
+        self._keys = self._words - (_OF_VALUES - evidence.words) | self._wanted & evidence.values
         self._asked = content(evidence.question) - self._keys
         self._near = evidence.holding(self._keys) + evidence.holding(self._asked, 16)
 
@@ -184,6 +194,15 @@ class Support:
             "held": bool(self._matched) and words <= self._matched[0].words,
         }
 
+    def lacks(self, span: Span) -> bool:
+        """Whether neither the evidence nor a question has it."""
+        if span.kind in ("number", "date"):
+            given = self._evidence.values | self._evidence.asked_values
+            values = values_in(self._text[span.start : span.end])
+            return any(each.wanted.isdisjoint(given) for each in values)
+        found = self.of_claim(span)
+        return bool(found.get("new_name") or found.get("new_opener"))
+
     def _of_values(self, values: Sequence[Value]) -> Features:
         evidence = self._evidence
         asked, held = evidence.asked_values, Words().union(*(p.values for p in self._matched))
@@ -193,7 +212,9 @@ class Support:
             "asked_value": any(each & asked for each in absent),
             "misplaced": max((self._misplaced(each.wanted) for each in values), default=0.0),
             "rival": max(map(self._rival, values), default=0.0),
-            "held": bool(values) and all(each.wanted & held for each in values),
+            "held": (is_held := bool(values) and all(each.wanted & held for each in values)),
+            # The probes take "24 months" for a change of "2 years", and this makes up for that.
+            "restated": is_held and (self._foreign or any(x.number not in held for x in values)),
         }
 
     def _rival(self, value: Value) -> float:

@@ -15,6 +15,7 @@ from knowsteer_common.quantities import MONTH, TOKEN, Number, in_figures
 
 Words = frozenset[str]
 _WORD = regex.compile(r"\d+(?:[.,]\d+)*|\p{Han}|\p{L}+")
+_ITEM = 3  # Words. A clause that is no longer may be an item in a list of subjects.
 _STEM = 6  # Letters that two forms of a word must share.
 _ESCAPE = re.compile(r"\\(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|[nrt])")
 _HUMP = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")  # As in the keys of JSON.
@@ -109,7 +110,11 @@ def clauses(text: str) -> list[str]:
 @lru_cache(1024)
 def polarities(text: str) -> tuple[Words, Words]:
     """The words that lie only in clauses with no "not", and those that lie only in the others."""
-    found = [*map(words_of, clauses(text))]
+    found, listed = list[Words](), Words()
+    for clause in reversed(clauses(text)):  # In "Ropes, hats and bags are not", all three are not.
+        own = words_of(clause)
+        is_item = len(clause.split()) <= _ITEM and ":" not in clause and not denies(own)
+        found.append(listed := own | listed if is_item else own)
     said, denied = (Words().union(*(w for w in found if denies(w) is x)) for x in (False, True))
     return content(said - denied), content(denied - said) - _DENIALS
 
