@@ -53,7 +53,7 @@ def main() -> None:
         for answer in tested:
             text, tokens = answer.given.text, answer.probed(probes)[1]
             found = [
-                sentence_features(Support(answer.evidence, text[a:b]), tokens_in(tokens, a, b))
+                sentence_features(Support(answer.evidence, text[a:b]), tokens_in(tokens, a, b), a)
                 for a, b in answer.sentences
             ]
             scores = [(log_odds(head, f), f["changed"], f.get("new_words", 0)) for f in found]

@@ -83,6 +83,7 @@ def test_a_value_is_supported_however_it_is_written(given, said):
         ("Its director is Peter Lund.", "The director is Jürgen Müller.", "new_name"),
         ("Its director is Peter Lund.", "Hans Zimmermann", "new_name"),
         ("Its director is Christina Lund.", "It is Christopher Lund.", "new_name"),
+        ("The warranty lasts three years.", "Die Garantie beträgt zwei Jahre.", "new_value"),
         (KETTLE, "It is made in York.", "new_name"),
         (KETTLE, "Write to sales@kettle.example.", "new_name"),
         ("Its director is Peter Lund.", "Kowalski directs it.", "new_opener"),
@@ -115,6 +116,14 @@ def test_a_lead_in_neither_hides_a_negation_nor_makes_one(opening):
     same, turned = (support(KETTLE, each) for each in said)
     assert same.features["flipped"] == 0 < turned.features["flipped"]
     assert [each.text for each in same.sources()] == ["Monthly plans are not refundable."]
+
+
+def test_only_a_value_in_another_form_is_restated():
+    found = [
+        support(KETTLE, f"It lasts {x} in all.").restated()
+        for x in ("24 months", "two years", "9 days")
+    ]
+    assert found == [[range(9, 18)], [], []]
 
 
 def test_evidence_needs_no_spaces_and_may_be_a_dialogue():

@@ -39,8 +39,11 @@ def is_grounded(fitted: Sentences | None, evidence: Evidence, at_end: Probed) ->
     return (log_odds(fitted.grounded, of_evidence(evidence, odds)) if fitted else odds) > 0
 
 
-def sentence_features(support: Support, tokens: Sequence[Token]) -> Features:
-    return support.features | of_tokens(tokens)
+def sentence_features(support: Support, tokens: Sequence[Token], start: int) -> Features:
+    """The probes would take "24 months" for a change of "2 years", so they skip such tokens."""
+    skipped = support.restated()
+    read = [each for each in tokens if not any(each.end - 1 - start in x for x in skipped)]
+    return support.features | of_tokens(read or tokens)
 
 
 def claim_features(support: Support, span: Span, tokens: Sequence[Token], odds: float) -> Features:
@@ -64,7 +67,7 @@ class AgainstDocuments(NamedTuple):
         if support.is_empty:
             return Sentence(start, len(text), 0.0, "documents")
         own = tokens_in(tokens, start, len(text))
-        odds, claims = log_odds(self.fitted.sentence, sentence_features(support, own)), []
+        odds, claims = log_odds(self.fitted.sentence, sentence_features(support, own, start)), []
         risk = round(sigmoid(odds), 6)
         for span in find_spans(text, start):
             if not self.context.repeats_question(said := text[span.start : span.end]):

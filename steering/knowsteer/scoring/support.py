@@ -194,6 +194,16 @@ class Support:
             "held": bool(self._matched) and words <= self._matched[0].words,
         }
 
+    def restated(self) -> list[range]:
+        """Where a value stands that the evidence has in another form, with its unit."""
+        numbers = (span for span in self._spans if span.kind == "number")
+        return [
+            range(span.start, span.end + (len(unit[0]) if unit else 0))
+            for span in (numbers if self.features["restated"] else ())
+            if self.of_claim(span)["restated"]
+            for unit in [re.match(r"[ -]\w+", self._text[span.end :])]
+        ]
+
     def lacks(self, span: Span) -> bool:
         """Whether neither the evidence nor a question has it."""
         if span.kind in ("number", "date"):
@@ -213,7 +223,6 @@ class Support:
             "misplaced": max((self._misplaced(each.wanted) for each in values), default=0.0),
             "rival": max(map(self._rival, values), default=0.0),
             "held": (is_held := bool(values) and all(each.wanted & held for each in values)),
-            # The probes take "24 months" for a change of "2 years", and this makes up for that.
             "restated": is_held and (self._foreign or any(x.number not in held for x in values)),
         }
 

@@ -160,7 +160,7 @@ class Value(NamedTuple):
 def values_in(text: str, language: str = "en", *, given: bool = False) -> list[Value]:
     """In a text that is `given` as evidence, "a year" counts too."""
     if language in _COUNTED_IN:
-        text = alpha2digit(re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", text), language, 3)
+        text = alpha2digit(re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", text), language, 2)
         text = re.sub(r"(?<=\d),(?=\d\d?\b)", ".", text)
         text = re.sub(r"\b(\d\d?) ?(?:h|uhr|uur)(?: ?(\d\d))?\b", _as_time, text.lower())
     elif not _MAY_COUNT.search(text):

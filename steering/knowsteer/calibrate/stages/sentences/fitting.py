@@ -70,7 +70,7 @@ def heads(answers: Sequence[ReadAnswer], fitted: Mapping[str, Folded]) -> tuple[
         for start, end in answer.sentences:
             support = Support(answer.evidence, text[start:end], text[:start])
             if not support.is_empty:
-                features = sentence_features(support, tokens_in(tokens, start, end))
+                features = sentence_features(support, tokens_in(tokens, start, end), start)
                 sentences.append((features, answer.given.is_marked(start, end)))
                 judged.append((answer.given, tokens, support, start, end))
     of_sentence, claims = fit_head("sentences", sentences), Rows()
