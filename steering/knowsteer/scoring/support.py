@@ -223,7 +223,8 @@ class Support:
             "misplaced": max((self._misplaced(each.wanted) for each in values), default=0.0),
             "rival": max(map(self._rival, values), default=0.0),
             "held": (is_held := bool(values) and all(each.wanted & held for each in values)),
-            "restated": is_held and (self._foreign or any(x.number not in held for x in values)),
+            "restated": is_held and any(each.number not in held for each in values),
+            "translated": is_held and self._foreign,
         }
 
     def _rival(self, value: Value) -> float:
