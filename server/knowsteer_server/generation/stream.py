@@ -210,7 +210,7 @@ def start_of(plan: PromptPlan, rows: Rows | None) -> Start:
         ]
     judge, manifest = plan.judge, request.catalog.profile.manifest
     if plan.evidence and not judge and (at_end := scorer.probed(rows, n_tokens - 1)):
-        judge = Judge(manifest, plan.evidence, at_end, plan.earlier and plan.earlier.risks)
+        judge = Judge(manifest, plan.evidence, at_end, plan.earlier.risks if plan.earlier else None)
 
     knowledge = {
         "risk": scorer.risk(rows, n_tokens),

@@ -258,8 +258,8 @@ class Profile:
         distinct = {term for r in self.manifest.readouts.values() for term in r.terms()}
         if finder := self.manifest.finder:
             distinct |= {term for probe in finder.probes() for term in probe.terms()}
-        for part in filter(None, (self.manifest.claims, self.manifest.sentences)):
-            distinct |= {term for _, probe in part.probes if probe for term in probe.terms()}
+        parts = (part.probes for part in (self.manifest.claims, self.manifest.sentences) if part)
+        distinct |= {term for own in parts for _, probe in own if probe for term in probe.terms()}
         return sorted(distinct, key=lambda term: (term.layer, term.weight))
 
     def latents(self) -> list[Latent]:

@@ -29,14 +29,8 @@ from knowsteer.scoring.words import (
 
 Features = dict[str, float]
 OF_A_CLAIM = {
-    "new_value",
-    "asked_value",
-    "new_name",
-    "new_opener",
-    "misplaced",
-    "rival",
-    "held",
-    "restated",
+    *("new_value", "asked_value", "new_name", "new_opener"),
+    *("misplaced", "rival", "held", "restated", "translated"),
 }
 OF_A_SENTENCE = {
     *OF_A_CLAIM,

@@ -51,7 +51,8 @@ class Cache:
         done = {k: v for path in sorted(folder.glob("*.pt")) for k, v in self._load(path).items()}
         missing = {key: each for key, each in zip(keys, inputs, strict=True) if key not in done}
         keyed = sorted(missing, key=lambda key: order(missing[key]))
-        sizes, runs = {key: size(missing[key]) for key in keyed}, [(key,) for key in keyed[:1]]
+        sizes = {key: size(missing[key]) for key in keyed}
+        runs: list[tuple[str, ...]] = [(key,) for key in keyed[:1]]
         for earlier, key in pairwise(keyed):
             rest = sizes[key] - shared(missing[earlier], missing[key])
             if 2 * rest < sizes[key] and sum(map(sizes.__getitem__, runs[-1])) + rest <= batch:
