@@ -136,6 +136,8 @@ def test_evidence_needs_no_spaces_and_may_be_a_dialogue():
 def test_a_question_does_not_say_that_its_value_is_so():
     two = "Does it last five years? Does it cost $99?"
     assert faults(KETTLE, "It lasts five years.", two) == {"asked_value"}
+    asked = "Wie lange gilt eigentlich die Garantie auf diesen Wasserkocher?"
+    assert support("It lasts two years.", "Sie gilt zwei Jahre.", asked).features["translated"]
     assert faults(KETTLE, "Zwei Jahre.", "Wie lange gilt die Garantie?") == set()
     assert faults(KETTLE, "Yes, it lasts five years.", "Does it last five years?") == {
         "asked_value"

@@ -74,11 +74,15 @@ class Evidence:
         roles, texts = [m.get("role") for m in messages], [*map(message_text, messages)]
         last = len(roles) - 1 - roles[::-1].index("user") if "user" in roles else None
         question = (0, 0) if last is None else _question_in(texts[last])
-        said = [text for role, text in zip(roles, texts, strict=True) if role != "assistant"]
-        longest = max([*said, *(each.text for each in documents)], key=len, default="")
-        # A question alone is no evidence, and most requests have nothing more.
-        alone = len(said) == 1 and not documents and question == (0, len(longest))
-        language = "en" if alone else language_of(longest[:_SAMPLED])
+        said = [
+            text[: question[0]] + text[question[1] :] if number == last else text
+            for number, text in enumerate(texts)
+            if roles[number] != "assistant"
+        ]
+        # Without the question, which may be in another language than the documents.
+        language = language_of(
+            max([each.text for each in documents] or said or [""], key=len)[:_SAMPLED]
+        )
 
         passages = [
             passage
