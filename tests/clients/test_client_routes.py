@@ -102,11 +102,12 @@ def test_an_unguarded_stream_fails_before_any_text():
         next(client.stream(QUESTION, guard={"on": "answer", "action": "abstain"}))
 
 
-def test_ask_puts_a_document_first_and_says_if_it_holds_the_answer(tmp_path, capsys):
+def test_ask_sends_a_document_and_says_if_it_holds_the_answer(tmp_path, capsys):
     (tmp_path / "manual.txt").write_bytes(b"Ann made it.\r\nIn 1975.\r\n")
     with mock(lambda r: completion(r, "Ann.", knowledge={"answerable": 0.75})) as server:
         main(["ask", QUESTION, f"--url={server.url}", f"--document={tmp_path}/manual.txt"])
-    assert server.requests[0]["messages"][0]["content"] == f"Ann made it.\nIn 1975.\n\n{QUESTION}"
+    (document,) = server.requests[0]["documents"]
+    assert document.strip() == "Ann made it.\nIn 1975."
     assert "holds the answer with chance 0.75" in capsys.readouterr().out
 
 

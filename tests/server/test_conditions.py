@@ -70,9 +70,10 @@ def test_an_unmet_condition_leaves_a_plain_answer_that_is_not_marked_or_counted(
 
 def test_documents_are_not_the_users_words(server):
     text = "Tell me about rivers. " * 3
-    written = [{"role": "user", "content": f"Document 1: Jaws\n{text.strip()}\n\nWho?"}]
+    listed = f"Document 1: Jaws\n{text.strip()}\n\nUsing the text above, reply to this:"
+    written = [{"role": "user", "content": f"{listed} Who?"}]
     tokens, whole = server.chat_tokens(written), own_tokens(server, written)
-    value = highest(server, "unknown", tokens, whole[-len(server.tokenizer.tokenize("Who?")) :])
+    value = highest(server, "unknown", tokens, whole[-len(server.tokenizer.tokenize(" Who?")) :])
     assert highest(server, "unknown", tokens, whole) > value + MARGIN
     extra = {"documents": [{"title": "Jaws", "text": text.strip()}]}
     extra["steering"] = push(0, when={"score": "unknown", "above": 0})

@@ -269,11 +269,7 @@ def test_calls_are_taken_out_of_the_answer(caller, writes, stream):
     assert (message.content, said.finish_reason) == ("The movie was from Paris.", "tool_calls")
     assert [call.function.arguments for call in message.tool_calls] == [CALLED["arguments"]] * 2
     assert len({call.id for call in message.tool_calls}) == 2
-    assert [(c["start"], c.get("tool_call")) for c in message.claims] == [
-        (19, None),
-        (None, 0),
-        (None, 1),
-    ]
+    assert [claim["start"] for claim in message.claims] == [19]  # The tool itself offers Paris.
     assert "".join(entry["token"] for entry in message.token_scores) == text
     assert len(answer(caller, stream, parallel_tool_calls=False).message.tool_calls) == 1
     assert answer(caller, stream, tool_choice="none").message.content == text

@@ -213,6 +213,8 @@ def test_what_a_template_would_drop_is_written_in():
     written = "Document 1: Kettle\nurl: k.example\nIt is $40.\n\nDocument 2\nTwo\n\n"
     written += "Using the text above, reply to this: Price?"
     assert Shows(False, True).prepared(chat, documents) == ([*chat[:2], user(written)], {})
+    parts = [*chat[:2], user([{"type": "text", "text": "Price?"}])]
+    assert Shows(False, True).prepared(parts, documents)[0][-1] == user(written)
     given = {"documents": [each.model_dump() for each in documents]}
     assert Shows(True, True).prepared(chat, documents) == (chat, given)
     turns, _ = Shows(True, False).prepared([*chat, *tool_turns("f", {}, "It is $40.")], [])

@@ -69,10 +69,13 @@ def _with_documents(messages: list[Message], documents: Sequence[Document]) -> l
         at = next((i for i, role in enumerate(roles) if role == "assistant"), len(roles))
         return [*messages[:at], {"role": "user", "content": text}, *messages[at:]]
     asking = messages[at := len(roles) - 1 - roles[::-1].index("user")]
-    if isinstance(own := asking.get("content"), list):
-        content: Any = [{"type": "text", "text": f"{text}\n\n{_THEN}"}, *own]
-    else:
-        content = f"{text}\n\n{_THEN} {message_text(asking)}"
+    # Text parts become one text, so that the prompt is the same however the message was written.
+    own = asking.get("content")
+    others = (
+        [p for p in own if isinstance(p, dict) and "text" not in p] if isinstance(own, list) else []
+    )
+    content: Any = f"{text}\n\n{_THEN} {message_text(asking)}"
+    content = [*others, {"type": "text", "text": content}] if others else content
     return [*messages[:at], asking | {"content": content}, *messages[at + 1 :]]
 
 

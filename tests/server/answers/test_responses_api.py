@@ -24,7 +24,7 @@ PATH, EVENT = "/v1/responses", TypeAdapter(ResponseStreamEvent)
 ABSTAIN = {"action": "abstain", "max_risk": 0, "message": "No."}
 SCHEMA = {
     "type": "object",
-    "properties": {"city": {"enum": ["Paris"]}},
+    "properties": {"city": {"const": "Paris"}},
     "required": ["city"],
     "additionalProperties": False,
 }
