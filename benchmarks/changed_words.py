@@ -1,6 +1,6 @@
 """How well a model's activations show a negation or a swapped role, at a small cost.
 
-python -m benchmarks.changed_words MODEL CACHE
+python -m benchmarks.changed_words MODEL CACHE [--documents 84]
 
 It fits the probes and the head of the `sentences` stage on the bundled pairs of those two kinds
 alone, each with only its own paragraph. So it compares models, and says less of a whole profile.
@@ -29,8 +29,8 @@ from knowsteer_common.statistics import auroc
 _KINDS = ("negation", "role")
 
 
-def pairs() -> Iterator[GivenAnswer]:
-    for cases in bundled_cases(10**6):
+def pairs(n_documents: int) -> Iterator[GivenAnswer]:
+    for cases in bundled_cases(n_documents):
         for case in (each for each in cases if each[0].kind in _KINDS):
             paragraphs = case[0].documents[0].text.split("\n\n")
             own = Document(text=next(each for each in paragraphs if case[0].passage in each))
@@ -41,10 +41,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("cache", type=Path, help="a folder, from which a stopped run resumes")
+    parser.add_argument("--documents", type=int, default=84)
     args = parser.parse_args()
     model = LanguageModel(args.model, args.cache)
     layers = claim_layers(model.shape.n_layers)[:3]
-    answers = read_answers(model, "Reading pairs", list(pairs()), layers)
+    answers = read_answers(model, "Reading pairs", list(pairs(args.documents)), layers)
     seen = [each for each in answers if each.fold != TEST]
     probes = fitting.probes(seen, layers)
     head, _ = fitting.heads(seen, probes)
