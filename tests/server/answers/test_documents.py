@@ -158,8 +158,9 @@ def test_a_value_in_a_tool_call_is_a_claim(served, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_value_in_a_forced_call_is_a_claim(server, stream):
-    check_tool_call(server, stream, free=False)
+def test_a_value_in_a_forced_call_is_a_claim(embedded, stream):
+    """vLLM holds a forced call only to JSON, so a random model would write other values there."""
+    check_tool_call(embedded, stream, free=False)
 
 
 def test_a_given_tool_call_is_judged_too(server):
