@@ -1,14 +1,15 @@
 """Prometheus metrics. Every label's values are fixed when the server starts."""
 
+import asyncio
 from collections.abc import Container, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import product
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from knowsteer.scoring.scores import PER_ENTITY
-from knowsteer.steering.bank import CAPACITY
 from knowsteer_common.spec import Action, Op
 from knowsteer_server.generation.events import Delta, Events, Json, Start
 
@@ -46,11 +47,12 @@ class Metrics:
         self.first_byte = make(
             Histogram, "first_byte_seconds", "Time to its first.", "route", buckets=_SECONDS
         )
-        self.in_flight = make(Gauge, "in_flight", "Choices that run or wait.")
-        self.max_queue = make(Gauge, "max_queue", "The most choices that may run or wait.")
-        self.waiting = make(Gauge, "queue_depth", "Choices that wait for the engine.")
-        self.slots = make(Gauge, "slots_in_use", "Vectors that the running plans hold.")
-        make(Gauge, "slots", "Vectors that the bank can hold.").set(CAPACITY.vectors)
+        gauge = partial(make, Gauge, multiprocess_mode="livesum")
+        self.in_flight = gauge("in_flight", "Choices that run or wait.")
+        self.max_queue = gauge("max_queue", "The most choices that may run or wait.")
+        self.waiting = gauge("queue_depth", "Choices that wait for the engine.")
+        self.slots = gauge("slots_in_use", "Vectors that the running plans hold.")
+        self.room = gauge("slots", "Vectors that the bank can hold.")
         self.steps = make(Counter, "steps", "Forward passes of the embedded engine.")
         self._steering = make(Counter, "steering", "Steering items applied.", "op", "direction")
         self._guard = make(Counter, "guard", "Prompts judged.", "action", "triggered")
@@ -76,6 +78,13 @@ class Metrics:
             self._unreadable.labels(on)
         for labels in product(get_args(Op), ("sae", "vector", "random")):
             self._steering.labels(*labels)
+
+    async def share_gauges(self) -> None:
+        """Another process can add up only stored values, so store those that functions give."""
+        while True:
+            for gauge in (self.in_flight, self.waiting, self.slots):
+                gauge.set(gauge.collect()[0].samples[0].value)
+            await asyncio.sleep(0.25)
 
     async def counted(self, events: Events) -> Events:
         """The same stream, with its steering and its scores counted."""

@@ -47,6 +47,7 @@ class Loaded(NamedTuple):
 class Service:
     loaded: Loaded  # The engine gives this to `note`, once it has settled.
     fingerprint: str
+    n_servers = 1  # The HTTP processes behind this port. Each has a service of its own.
 
     def __init__(
         self, model: str, config: ServerConfig, names: list[str], model_config: Any, tokenizer: Any

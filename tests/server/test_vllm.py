@@ -14,12 +14,13 @@ import pytest
 from benchmarks.processes import STOCK, started
 from knowsteer.artifacts.profile import Manifest, Profile
 from knowsteer.steering.bank import BankSize
+from knowsteer_common.errors import RequestError
 from knowsteer_server.engines.vllm.admission import Admission
 from support import servers, tiny
 from support.neighbours import side_by_side
 from support.reference import Reference
 from support.served import FLOAT16, MODEL, QUESTION, Served, close, prompt_of, push
-from support.setups import FLAGS, MEMORY, launcher, on, served_by
+from support.setups import FLAGS, MEMORY, NGRAM, launcher, on, served_by
 
 FIELDS = {"steering": [{"direction": "unknown"}], "scores": True}
 SCHEMA = {
@@ -44,6 +45,15 @@ def test_plans_queue_in_order_when_the_bank_is_full():
 
     asyncio.run(all_of_them())
     assert events == ["+a", "-a", "+b", "-b", "+c", "-c"]
+
+
+def test_a_plan_that_could_never_fit_is_refused_and_does_not_wait():
+    async def request():
+        async with Admission(BankSize(4, 4)).holding(BankSize(5, 1)):
+            pytest.fail("It was admitted.")
+
+    with pytest.raises(RequestError, match="--api-server-count"):
+        asyncio.run(request())
 
 
 def test_each_model_runner_is_really_used(vllm, request):
@@ -223,7 +233,10 @@ def test_stock_vllm_and_each_of_our_setups_share_a_compile_cache(setup, folder_o
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        (["--pipeline-parallel-size=2"], "pipeline parallelism"),
+        (
+            ["--pipeline-parallel-size=2", f"--speculative-config={json.dumps(NGRAM)}"],
+            "speculative decoding with pipeline parallelism",
+        ),
         (
             ['--speculative-config={"method": "ngram_gpu", "num_speculative_tokens": 2}'],
             "speculative decoding",

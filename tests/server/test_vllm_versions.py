@@ -29,8 +29,9 @@ FLAGS = [
     "enable_server_load_tracking",
     "sse_keep_alive_interval",
     "default_chat_template_kwargs",
+    "tool_parser_plugin",
 ]
-# Flags that are added by hand, and attributes of the app's state.
+# Flags that are added by hand, attributes of the app's state, and what the launchers look up.
 IN_TEXT = {
     "flags": ['"model_tag"', '"--headless"', '"--api-server-count"'],
     "vllm.entrypoints.launchers.api_server.app_state": [
@@ -40,6 +41,17 @@ IN_TEXT = {
             *("openai_serving_models", "online_renderer"),
         )
     ],
+    "vllm.entrypoints.cli.serve": [
+        "vllm.AsyncEngineArgs.from_cli_args(args)",
+        " = APIServerProcessManager(",
+    ],
+    "vllm.v1.utils": [
+        "target=target_server_fn or ",
+        "args=(listen_address, sock, args, client_config)",
+        *('"client_index"', '"api_server_loads"'),
+    ],
+    "vllm.entrypoints.launchers.launcher": ["app.state.server = server", "peer_loads="],
+    "vllm.model_executor.models.utils": ["class PPMissingLayer(torch.nn.Identity)"],
     "vllm.entrypoints.generate.api_router": [
         "state.openai_serving_chat = ",
         "state.openai_serving_completion = ",
@@ -169,7 +181,7 @@ def test_each_listed_member_exists_with_its_parameters(source, release):
 
 def test_the_flags_and_the_apps_state_are_there(source, release):
     flags = LAUNCHERS[release][0]
-    for name in (*FLAGS, *constant("launch.py", "_HTTP_FLAGS")):
+    for name in (*FLAGS, *constant("api_server.py", "_HTTP_FLAGS")):
         source.find(f"{flags}.FrontendArgs.{name}")
     for module, parts in IN_TEXT.items():
         text = ast.unparse(source.find(flags if module == "flags" else module).node)

@@ -1,6 +1,7 @@
 """Servers whose answers have sentences and claims, and what those claims should be."""
 
 import json
+from functools import partial
 from itertools import accumulate, pairwise
 
 from knowsteer.scoring.evidence import Evidence
@@ -106,7 +107,8 @@ class Judged:
     ):
         """`written` is the chat with its documents written in."""
         reference, prompt = served.reference, served.chat_tokens(written or messages)
-        answer = [token for piece in pieces for token in served.tokenizer.encode(piece)]
+        encode = partial(served.tokenizer.encode, add_special_tokens=False)
+        answer = [token for piece in pieces for token in encode(piece)]
         assert len(answer) == len(pieces)
         run = reference.run(prompt + answer, steps)
         manifest = reference.profile.manifest
@@ -161,4 +163,5 @@ class Judged:
 def judged(served, choice, messages=QUESTION):
     """For a choice that has `token_scores`."""
     pieces = [entry["token"] for entry in choice["message"]["token_scores"]]
-    return Judged(served, pieces, messages, last_is_read=choice["finish_reason"] != "length")
+    is_read = choice["finish_reason"] != "length"
+    return Judged(served, pieces, messages, last_is_read=is_read, steps=served.edits)

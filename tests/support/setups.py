@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from benchmarks.processes import started
 from support import servers, tiny
 from support.served import MODEL, Served
 
@@ -77,25 +78,33 @@ def launcher(engine):
     return "support.quick_vllm" if engine == "vllm" else "support.gpu_runner_on_cpu", environment
 
 
+def edits_of(family):
+    edit, layers = _EDITS.get(family, (None, None))
+    receipt = {"direction": "spare", "op": "orthogonalize", "layers": layers}
+    return [receipt | {"start": 0, "end": None, "at_load": True}] if edit else []
+
+
 @contextmanager
 def served(setup, folder, scratch, more_flags=()):
     engine, family, variant = setup
-    saes = {name: str(folder / name) for name in tiny.saes()}
-    edit, layers = _EDITS.get(family, (None, None))
-    receipt = {"direction": "spare", "op": "orthogonalize", "layers": layers}
-    edits = [receipt | {"start": 0, "end": None, "at_load": True}] if edit else []
-    flags = [*FLAGS, f"--dtype={'float16' if variant == 'lora' else variant}"]
-    if engine == "transformers":
-        settings = {"profile": folder / "profile", "orthogonalize": [edit] if edit else []}
-        settings["enable_research_api"] = family not in _NO_RESEARCH
-        flags.append("--enable-prompt-tokens-details")
-        with servers.in_thread(folder, flags=flags, saes=saes, **settings) as url:
-            yield Served(url, engine, family, edits)
+    if engine != "transformers":
+        with vllm_process(setup, folder, scratch, more_flags) as process:
+            yield Served(process.ready(), "vllm", family, edits_of(family), process.log)
         return
+    saes, edit = {name: str(folder / name) for name in tiny.saes()}, _EDITS.get(family)
+    settings = {"profile": folder / "profile", "orthogonalize": edit[:1] if edit else []}
+    settings["enable_research_api"] = family not in _NO_RESEARCH
+    flags = [*FLAGS, f"--dtype={variant}", "--enable-prompt-tokens-details"]
+    with servers.in_thread(folder, flags=flags, saes=saes, **settings) as url:
+        yield Served(url, engine, family, edits_of(family))
 
+
+def vllm_process(setup, folder, scratch, more_flags=(), log="server.log"):
+    """A context in which it runs. It need not be ready yet."""
+    engine, family, variant = setup
+    flags = [*FLAGS, f"--dtype={'float16' if variant == 'lora' else variant}"]
     flags += [*_VLLM_FLAGS, *MEMORY, f"--profile={folder / 'profile'}"]
-    flags += [f"--sae={name}={path}" for name, path in saes.items()]
-    flags += [f"--orthogonalize={edit}"] if edit else []
+    flags += [f"--sae={name}={folder / name}" for name in tiny.saes()]
     if family in _PARALLEL and (engine != "gpu" or torch.cuda.device_count() > 1):
         flags.append(_PARALLEL[family])
     flags += [*more_flags] if family in _NO_RESEARCH else [*more_flags, "--enable-research-api"]
@@ -107,9 +116,9 @@ def served(setup, folder, scratch, more_flags=()):
         tiny.save_adapter(family, scratch / "adapter")
         # On a CPU, vLLM 0.32 gives the base model's tokens the last slot, so that must stay empty.
         flags += ["--enable-lora", "--max-loras=2", f"--lora-modules=adapter={scratch / 'adapter'}"]
-    (module, environment), log = launcher(engine), scratch / "server.log"
-    if edit:  # It has the routes that load weights again.
-        environment["VLLM_SERVER_DEV_MODE"] = "1"
+    module, environment = launcher(engine)
+    if family in _EDITS:
+        flags.append(f"--orthogonalize={_EDITS[family][0]}")
+        environment["VLLM_SERVER_DEV_MODE"] = "1"  # It has the routes that load weights again.
     environment["VLLM_CACHE_ROOT"] = str(scratch.parent / "vllm")
-    with servers.as_command([folder, *flags], log, environment, module) as url:
-        yield Served(url, "vllm", family, edits, log)
+    return started(module, ["serve", folder, *flags], scratch / log, environment)

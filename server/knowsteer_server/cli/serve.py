@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
             "This server needs an API key. Set KNOWSTEER_API_KEY, or give `--auth optional` to "
             "let in anyone who can reach it."
         )
-    if not any(flag.startswith("--uds") for flag in args.engine_flags):
+    if not any(flag.startswith(("--uds", "--headless")) for flag in args.engine_flags):
         bound(config.host, config.port).close()  # A busy port fails before any slow import.
     import torch
 

@@ -44,12 +44,19 @@ class Sublayer:
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The modules that steering attaches to. The last two are empty for an unlisted family."""
+    """The modules that steering attaches to. The last two are empty for an unlisted family.
+
+    A stage of a pipeline holds only some of the layers.
+    """
 
     shape: ModelShape
-    blocks: list[nn.Module]
+    blocks: dict[int, nn.Module]  # By layer.
     embeddings: list[nn.Module]  # Tokens first, then any learned positions.
-    sublayers: list[tuple[Sublayer, Sublayer]]  # Attention and MLP, for each block.
+    sublayers: dict[int, tuple[Sublayer, Sublayer]]  # Attention and MLP, by layer.
+
+    @property
+    def layers(self) -> range:
+        return range(min(self.blocks), max(self.blocks) + 1)
 
 
 def anatomy_of(model: Any) -> Anatomy:
@@ -65,12 +72,16 @@ def anatomy_of(model: Any) -> Anatomy:
     if not lists:
         raise KnowsteerError(f"Cannot find the list of blocks in this {shape}.")
     path = min(lists, key=lambda name: name.count("."))
-    blocks, body = list(model.get_submodule(path)), model.get_submodule(path.rpartition(".")[0])
+    listed, body = model.get_submodule(path), model.get_submodule(path.rpartition(".")[0])
+    # vLLM puts an identity in the place of a block that another stage holds.
+    blocks = {i: block for i, block in enumerate(listed) if not isinstance(block, nn.Identity)}
+    if not blocks:
+        raise KnowsteerError(f"A stage of the pipeline holds no layer of this {shape}.")
     if not (family := shape.family):
-        return Anatomy(shape, blocks, [], [])
-    sublayers = [(_sublayer(block, family, 0), _sublayer(block, family, 1)) for block in blocks]
+        return Anatomy(shape, blocks, [], {})
+    sublayers = {i: (_sublayer(b, family, 0), _sublayer(b, family, 1)) for i, b in blocks.items()}
     embeddings = [getattr(body, name) for name in family.embeddings if hasattr(body, name)]
-    return Anatomy(shape, blocks, embeddings, sublayers)
+    return Anatomy(shape, blocks, embeddings if 0 in blocks else [], sublayers)
 
 
 def _sublayer(block: nn.Module, family: Family, index: int) -> Sublayer:

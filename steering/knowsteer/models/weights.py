@@ -72,7 +72,7 @@ def orthogonalize_blocks(model: Any, removals: Sequence[Removal], *, as_publishe
     """
     if getattr(model.config, "quantization_config", None):
         raise KnowsteerError(_cannot_edit("Quantized weights"))
-    for layer, sublayers in enumerate(anatomy_of(model).sublayers):
+    for layer, sublayers in anatomy_of(model).sublayers.items():
         for sublayer in sublayers:
             basis = basis_at(removals, layer, None if as_published else sublayer.gain())
             if basis is None:

@@ -1,6 +1,7 @@
 """What the taps record during a forward pass, and how that gets to the host afterwards."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -121,6 +122,7 @@ class Sensors:
         self._weights_of = lru_cache(256)(lambda probe: to_device(probe.vector(), device))
         self._saes = {name: sae.encoder_on(device) for name, sae in catalog.saes.items()}
         d_model, layers = catalog.shape.d_model, [term.layer for term in catalog.terms]
+        self._term_layers = layers
         vectors = np.array([catalog.profile.tensors[t.weight] for t in catalog.terms], np.float32)
         weights = to_device(vectors.reshape(len(layers), d_model), device)
         self._probed = weights.new_zeros(max_tokens, len(layers) + 2)
@@ -144,6 +146,21 @@ class Sensors:
             bool(scorer.probes or scorer.latents or scorer.tops or capture),
             reading.judges,
         )
+
+    def recorded_below(
+        self, layer: int, n_tokens: int, readings: Iterable[Reading]
+    ) -> dict[str, Tensor]:
+        """Views of all that these readings take from the layers under this one."""
+        kept = set[int]()
+        for reading in readings:
+            scorer = self.scorer_of(reading)
+            kept.update(probe.layer for probe in scorer.probes)
+            kept.update(self._saes[name].layer for name, _ in (*scorer.latents, *scorer.tops))
+            kept.update(reading.capture.layers if reading.capture else ())
+        views = {str(each): self._streams[each][:n_tokens] for each in sorted(kept) if each < layer}
+        if n_terms := bisect_left(self._term_layers, layer):
+            views["terms"] = self._probed[:n_tokens, :n_terms]
+        return views
 
     def read(
         self, runs: Sequence[Run], logits_at: LogitsAt, sampled: Sampled | None = None

@@ -20,6 +20,7 @@ from knowsteer.steering.taps import Taps
 from knowsteer_common.errors import KnowsteerError
 
 # Takes token ids [rows], runs each as a sequence of its own, and gives the output [rows, any].
+# Before the last stage of a pipeline, that is the stream.
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -49,31 +50,34 @@ def _alone(model: Any, ids: Tensor) -> Tensor:
 
 
 def _fault(anatomy: Anatomy, run: Callable[..., tuple[list[Tensor], Tensor]]) -> str | None:
-    shape = anatomy.shape
+    shape, layers = anatomy.shape, anatomy.layers
     streams, _ = run([None])
-    if len(streams) != shape.n_layers:
+    if len(streams) != len(layers):
         return "its blocks do not run once each on one stream"
-    # Row L is pushed at layer L, by a quarter of the stream there. The next row is left alone.
-    vector, plain = random_direction(0, shape.d_model), shape.n_layers
+    # Each row is pushed at one layer, by a quarter of the stream there. The next is left alone.
+    vector, plain = random_direction(0, shape.d_model), len(layers)
     sizes = [float(stream.float().norm()) / 4 for stream in [*streams[1:], streams[-1]]]
-    pushes = [Action({}, "add", vector, size, (at,), 0, None) for at, size in enumerate(sizes)]
+    pairs = [*zip(layers, sizes, strict=True)]
+    pushes = [Action({}, "add", vector, size, (layer,), 0, None) for layer, size in pairs]
     # One more row loses a direction that the whole stream lies well along.
     along = normalize(torch.cat(streams).cpu().double()).sum(0).numpy()
     along /= np.linalg.norm(along)
     removal = Action({}, "orthogonalize", along, 0, tuple(range(shape.n_layers)), 0, None)
     streams, outputs = run([*pushes, None, removal if shape.family else None])
+    # A later stage is handed a stream that no one has orthogonalized.
+    handed = streams[0][-1].cpu().double().numpy() @ along if layers.start else 0
 
     tolerance = 1e-3 if streams[0].dtype == torch.float32 else 0.1
-    for layer, size in enumerate(sizes):
-        if torch.equal(outputs[layer], outputs[plain]):
+    for row, (layer, size) in enumerate(pairs):
+        if torch.equal(outputs[row], outputs[plain]):
             return f"steering layer {layer} does not reach its output"
         if layer + 1 < shape.n_layers:
-            after = streams[layer + 1].cpu().double().numpy()
-            if not np.linalg.norm(after[layer] - after[plain] - size * vector) < tolerance * size:
+            after = [*streams, outputs][row + 1].cpu().double().numpy()
+            if not np.linalg.norm(after[row] - after[plain] - size * vector) < tolerance * size:
                 return f"a vector added at layer {layer} does not reach the next block as it is"
             # The removal can leave next to nothing, so the plain row gives the scale too.
             scale = np.linalg.norm(after[plain:], axis=1).max()
-            if shape.family and not abs(after[-1] @ along) < tolerance * scale:
+            if shape.family and not abs(after[-1] @ along - handed) < tolerance * scale:
                 return f"something that is not orthogonalized writes to layer {layer}"
     return None
 
@@ -95,7 +99,7 @@ def _run(
         plans = [taps.bank.load(lower([a], anatomy.shape)) if a else None for a in actions]
         for plan in filter(None, plans):
             stack.callback(taps.bank.unload, plan)
-        for block in anatomy.blocks:
+        for block in anatomy.blocks.values():
             stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
         stack.callback(taps.begin, [])
         taps.begin([Run(0, 1, plan) for plan in plans])

@@ -38,7 +38,7 @@ class Taps:
         any layer's stream can be read after a pass.
         """
         anatomy = anatomy_of(model)
-        shape = anatomy.shape
+        shape, self.layers = anatomy.shape, anatomy.layers
         self.max_tokens = max_tokens = max(max_tokens, shape.n_layers + 2)  # For `check_taps`.
         self.device = device = next(model.parameters()).device
         self.bank = Bank(shape.d_model, room, device)
@@ -103,12 +103,12 @@ class Taps:
         shape = anatomy.shape
         writers: list[tuple[nn.Module, int, Tensor | None]]
         writers = [(module, shape.embedding_tap, None) for module in anatomy.embeddings]
-        for layer, sublayers in enumerate(anatomy.sublayers):
+        for layer, sublayers in anatomy.sublayers.items():
             taps = zip(shape.sublayer_taps(layer), sublayers, strict=True)
             writers += [(sublayer.module, tap, sublayer.gain()) for tap, sublayer in taps]
         return [
             *((m, self._hook(tap, partial(self.projected, tap, gain))) for m, tap, gain in writers),
-            *((m, self._hook(i, partial(self.steered, i))) for i, m in enumerate(anatomy.blocks)),
+            *((m, self._hook(i, partial(self.steered, i))) for i, m in anatomy.blocks.items()),
         ]
 
     def _hook(self, tap: int, change_of: Callable[[Tensor], Tensor | None]) -> Hook:

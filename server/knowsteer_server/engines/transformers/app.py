@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from knowsteer.models import loading
 from knowsteer.models.linear import multiplies_bfloat16
 from knowsteer.models.weights import orthogonalize, removals_of
+from knowsteer.steering.bank import CAPACITY
 from knowsteer_common.errors import KnowsteerError, RequestError
 from knowsteer_server.config import EmbeddedConfig, ServerConfig
 from knowsteer_server.engines.transformers.adapter import EmbeddedEngine
@@ -47,6 +48,7 @@ def load_app(name: str, config: ServerConfig, own: EmbeddedConfig) -> FastAPI:
     )
     service.metrics.waiting.set_function(loop.n_waiting)
     service.metrics.slots.set_function(loop.slots_in_use)
+    service.metrics.room.set(CAPACITY.vectors)
     loop.on_step = service.metrics.steps.inc
     app = _own_routes(service, loop, own.otlp_traces_endpoint)
     engine = EmbeddedEngine(service, model, loop, context, own)

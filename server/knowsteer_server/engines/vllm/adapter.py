@@ -51,7 +51,7 @@ class VllmEngine:
     def __init__(self, service: Service, state: Any) -> None:
         """`state` is that of vLLM's app, which holds its handlers."""
         self.service, self.state = service, state
-        self.frontend = Frontend(state.engine_client, service.catalog)
+        self.frontend = Frontend(state.engine_client, service.catalog, service.n_servers)
         self._shows: dict[str, Shows] = {}  # By a request's own template and its variables.
         for handler in (state.openai_serving_chat, state.openai_serving_completion):
             own = handler.system_fingerprint or ""

@@ -51,10 +51,12 @@ class _Reader:
 
 
 class Frontend:
-    def __init__(self, client: Any, catalog: Catalog) -> None:
+    def __init__(self, client: Any, catalog: Catalog, n_servers: int) -> None:
+        """So many HTTP processes share the workers' bank, in equal parts."""
         self._client, self._scorer_of = client, scorers_of(catalog)
         self.context: int = client.model_config.max_model_len
-        self._admission = Admission(CAPACITY)
+        self.room = BankSize(CAPACITY.vectors // n_servers, CAPACITY.programs // n_servers)
+        self._admission = Admission(self.room)
         self._readers: dict[bytes, _Reader] = {}  # By ticket.
         self._backlog = client.engine_core.outputs_queue
         self.caught_up = asyncio.Event()
@@ -68,7 +70,7 @@ class Frontend:
         return self._admission.n_waiting + sum(s.is_prefilling for s in list(self._states.values()))
 
     def slots_in_use(self) -> int:
-        return CAPACITY.vectors - self._admission.free.vectors
+        return self.room.vectors - self._admission.free.vectors
 
     async def generate(
         self,

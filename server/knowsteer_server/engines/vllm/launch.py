@@ -1,43 +1,38 @@
-"""Starting vLLM's own API server, with our worker, scheduler and routes in it."""
+"""Starting vLLM's own processes, with our worker, scheduler and routes in them."""
 
+import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 from argparse import Namespace
-from functools import cache
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
+from multiprocessing.synchronize import Event
 from pathlib import Path
+from socket import socket
 from typing import Any
 
 import uvloop
 import vllm
-from prometheus_client import REGISTRY
-from starlette.middleware import Middleware
-from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli import serve as stock
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from knowsteer.models.loading import commit_of, load_config, load_tokenizer
+from knowsteer.models.loading import load_config, load_tokenizer
 from knowsteer.models.weights import removals_of
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.config import DRAIN, ServerConfig
-from knowsteer_server.engines.vllm import limits, versions
-from knowsteer_server.engines.vllm.adapter import VllmEngine
-from knowsteer_server.engines.vllm.canary import check_taps
-from knowsteer_server.engines.vllm.load import LoadCounter
+from knowsteer_server.engines.vllm import api_server, limits, versions
 from knowsteer_server.engines.vllm.wire import KEY, Bundle
-from knowsteer_server.http import openapi, routes
-from knowsteer_server.service import Loaded, Service
+from knowsteer_server.service import Service
 
 _PACKAGE = __name__.rpartition(".")[0]
-# vLLM's flags that go to its HTTP server under their own names.
-_HTTP_FLAGS = (
-    *("host", "port", "enable_ssl_refresh", "h11_max_incomplete_event_size"),
-    *("h11_max_header_count", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs"),
-    "ssl_ciphers",
-)
 
 
 def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
@@ -47,11 +42,8 @@ def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
     # vLLM's own key guards only some routes, so ours takes it over.
     theirs = os.environ.pop("VLLM_API_KEY", None)
     config = config.model_copy(update={"api_key": config.api_key or theirs or None})
-    model_config = load_config(name, args.revision)
-    tokenizer = load_tokenizer(args.tokenizer or name, args.tokenizer_revision or args.revision)
-    service = Service(name, config, args.served_model_name or [name], model_config, tokenizer)
     given = args.default_chat_template_kwargs or {}
-    args.default_chat_template_kwargs = service.template_defaults(given)
+    service = _service(args, config, given)
     removals = removals_of(service.edits)
     bundle = Bundle(service.catalog, removals, config.as_published, config.enable_research_api)
     args.worker_cls = f"{_PACKAGE}.worker.Worker"
@@ -62,8 +54,59 @@ def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
     }
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes it over.
     with tempfile.TemporaryDirectory(prefix="knowsteer-") as folder:
-        bundle.publish(Path(folder))
-        uvloop.run(_run(args, service))
+
+        def publish() -> None:
+            replace(bundle, setup=api_server.setup_of(service)).publish(Path(folder))
+
+        # vLLM's launchers look the class up by this name.
+        vllm.AsyncEngineArgs = kind = api_server.checked_args(args, service, publish)
+        if args.headless:
+            args.api_server_count = 0
+            stock.run_headless(args)
+        elif service.n_servers > 1:
+            checked = multiprocessing.get_context("spawn").Event()
+            each = partial(_one_of_several, config, given, checked)
+            manager = partial(stock.APIServerProcessManager, target_server_fn=each)
+            stock.APIServerProcessManager = manager
+            stock.run_multi_api_server(args)
+        else:
+            entry.decorate_logs("APIServer", skip_if_decorated=True)
+            _, listener = entry.setup_server(args, reuse_port=False)
+            uvloop.run(api_server.run(args, service, kind.from_cli_args(args), listener))
+
+
+def _service(args: Namespace, config: ServerConfig, template_flag: dict[str, Any]) -> Service:
+    name = args.model
+    model_config = load_config(name, args.revision)
+    tokenizer = load_tokenizer(args.tokenizer or name, args.tokenizer_revision or args.revision)
+    service = Service(name, config, args.served_model_name or [name], model_config, tokenizer)
+    service.n_servers = args.api_server_count or 1
+    args.default_chat_template_kwargs = service.template_defaults(template_flag)
+    return service
+
+
+def _one_of_several(
+    config: ServerConfig,
+    template_flag: dict[str, Any],
+    checked: Event,
+    _address: str,
+    listener: socket,
+    args: Namespace,
+    client_config: dict[str, Any],
+) -> None:
+    """The whole of a process that vLLM has spawned for an API server."""
+    configure_logging_from_args(args)
+    entry.decorate_logs(f"APIServer_{client_config['client_index']}")
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    try:
+        service = _service(args, config, template_flag)
+        engine_args = api_server.checked_args(args, service).from_cli_args(args)
+        uvloop.run(api_server.run(args, service, engine_args, listener, client_config, checked))
+    except KnowsteerError as error:
+        sys.exit(f"knowsteer: {error}")
 
 
 def _parse_flags(cli_args: Any, name: str, config: ServerConfig, flags: list[str]) -> Namespace:
@@ -85,70 +128,14 @@ def _parse_flags(cli_args: Any, name: str, config: ServerConfig, flags: list[str
         parser.set_defaults(dtype="float32")
         if not any("memory" in flag for flag in flags):
             os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     args: Namespace = parser.parse_args(flags)
     if args.model != name or args.api_key:
         raise KnowsteerError("Give MODEL and --api-key to knowsteer, and not through vLLM's flags.")
     limits.check_flags(args)
+    if current_platform.is_cpu() and args.nnodes == 1 and not args.data_parallel_address:
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     if args.speculative_config or args.spec_method or args.spec_model:
         args.async_scheduling = bool(args.async_scheduling)  # See `limits.check_config`.
     configure_logging_from_args(args)
     cli_args.validate_parsed_serve_args(args)
     return args
-
-
-async def _run(args: Namespace, service: Service) -> None:
-    """The steps of `vllm serve`, with ours between them.
-
-    vLLM's endpoint plugins are no way in, since they would turn off every other plugin.
-    """
-
-    class CheckedArgs(AsyncEngineArgs):
-        def create_engine_config(self, *given: Any, **named: Any) -> Any:
-            config = super().create_engine_config(*given, **named)
-            limits.check_config(config, service)
-            model, commit = config.model_config, commit_of(args.model, args.revision)
-            dtype, adapters = str(model.dtype).removeprefix("torch."), bool(config.lora_config)
-            service.note(
-                Loaded("vllm", dtype, model.quantization, commit, model.max_model_len, adapters)
-            )
-            return config
-
-    entry.decorate_logs("APIServer", skip_if_decorated=True)
-    _, listener = entry.setup_server(args, reuse_port=False)
-    options = {flag: getattr(args, flag) for flag in _HTTP_FLAGS}
-    if log_config := entry.get_uvicorn_log_config(args):
-        options["log_config"] = log_config
-    engine_args = CheckedArgs.from_cli_args(args)
-    with listener:
-        async with entry.build_async_engine_client_from_engine_args(engine_args) as client:
-            shutdown = await entry.serve_http(
-                await _build_app(args, service, client),
-                listener,
-                log_level=args.uvicorn_log_level,
-                access_log=not args.disable_uvicorn_access_log,
-                timeout_keep_alive=vllm.envs.VLLM_HTTP_TIMEOUT_KEEP_ALIVE,
-                # vLLM has stopped its engine by then, and would wait for ever for what is left.
-                timeout_graceful_shutdown=5,
-                **options,
-            )
-        await shutdown
-
-
-async def _build_app(args: Namespace, service: Service, client: Any) -> Any:
-    tasks = await client.get_supported_tasks()
-    app = entry.build_app(args, tasks, client.model_config)
-    await entry.init_app_state(client, app.state, args, tasks)
-    if service.edits:
-        limits.keep_edited_weights(client)
-    engine = app.state.knowsteer = VllmEngine(service, app.state)
-    service.metrics.waiting.set_function(engine.frontend.n_waiting)
-    service.metrics.slots.set_function(engine.frontend.slots_in_use)
-    REGISTRY.register(service.metrics.registry)
-    if args.enable_server_load_tracking:
-        app.user_middleware.append(Middleware(LoadCounter))
-    routes.install(app, service, engine)
-    stock_schema, research = app.openapi, service.config.enable_research_api
-    app.openapi = cache(lambda: openapi.extended(stock_schema(), research=research))
-    await check_taps(service, engine, dummy=args.load_format == "dummy")
-    return app

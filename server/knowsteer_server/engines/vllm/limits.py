@@ -1,5 +1,6 @@
 """What vLLM can do that would make steering or scores wrong. It is refused."""
 
+import os
 from typing import Any
 
 from knowsteer.models.families import FAMILIES
@@ -16,8 +17,12 @@ def check_flags(args: Any) -> None:
             "a second MODEL (MODEL goes before vLLM's flags)": args.model_tag,
             "--worker-cls": args.worker_cls != "auto",
             "--scheduler-cls": args.scheduler_cls,
-            "--api-server-count above 1": (args.api_server_count or 1) > 1,
-            "--headless": args.headless,
+            "--data-parallel-multi-port-external-lb": args.data_parallel_multi_port_external_lb,
+            "--api-server-count with --headless": args.headless and args.api_server_count,
+            "--api-server-count below 1": args.api_server_count is not None
+            and args.api_server_count < 1
+            and not args.headless,
+            "$VLLM_USE_RUST_FRONTEND": os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0",
             "--skip-tokenizer-init": args.skip_tokenizer_init,
             "--grpc": getattr(args, "grpc", False),
         }
@@ -36,12 +41,15 @@ def check_config(config: Any, service: Service) -> None:
             "speculative decoding with async scheduling (give --no-async-scheduling)": drafts
             and config.scheduler_config.async_scheduling,
             "adaptive verification of drafts": drafts and drafts.enable_adaptive_verification,
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            # An earlier stage does not know which drafts were accepted.
+            "speculative decoding with pipeline parallelism": drafts
+            and parallel.pipeline_parallel_size > 1,
             "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "expert, tensor and data parallelism together": parallel.use_sequence_parallel_moe,
             "dual-batch overlap": parallel.use_ubatching,
-            "workers on other machines": parallel.nnodes > 1
-            or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
+            "Ray (join machines with --nnodes)": "ray"
+            in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
+            "an external launcher": parallel.distributed_executor_backend == "external_launcher",
             "a KV connector or KV offloading": config.kv_transfer_config,
             "an encoder-cache connector": config.ec_transfer_config,
             "--enable-prompt-embeds": model.enable_prompt_embeds,

@@ -12,6 +12,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from knowsteer.scoring.sensors import LogitsAt, Pending, Sampled, Summary
 from knowsteer.steering.bank import Loaded
@@ -83,6 +84,7 @@ class Roster:
 
     def begin(self, request_ids: Sequence[str], starts: np.ndarray, lengths: np.ndarray) -> None:
         """Point each token of the coming pass at its programs."""
+        self._step = None
         if not self._tickets:
             return self._taps.write(b"", reading=False)
         batch = self._batch_of(list(request_ids))
@@ -106,6 +108,17 @@ class Roster:
             own = np.frombuffer(plan.ids(int(starts[index]), length), np.int32)
             table[first : first + length] = own.reshape(length, -1)
         return table.tobytes()
+
+    def recorded_below(self, layer: int) -> dict[str, Tensor]:
+        """What the pass's readings take from the layers under this one, to fill or to send on."""
+        if self._step is None:
+            return {}
+        batch, _, lengths = self._step
+        summary = Summary._make(batch.summaries)
+        extra = np.flatnonzero(summary.has_extras)
+        _, firsts = np.unique(np.take(summary.kind, extra), return_index=True)
+        readings = (self._tickets[batch.names[index]].reading for index in extra[firsts])
+        return self._taps.sensors.recorded_below(layer, lengths.sum(), filter(None, readings))
 
     def read(
         self, logits_at: LogitsAt, sampled: Sampled | None = None

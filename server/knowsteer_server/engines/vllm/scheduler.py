@@ -1,6 +1,7 @@
 """vLLM's scheduler, taught to keep steered blocks apart and to pass score rows on."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,8 @@ class _Scheduler(Scheduler):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._hit_limit: int | None = None
-        self._unsent: list[Any] = []  # Score rows, until there is an output to carry them.
+        # Score rows, by the HTTP process that is owed them, until an output can carry them there.
+        self._unsent: defaultdict[int, list[Any]] = defaultdict(list)
         versions.limit_cache_hits(self.kv_cache_manager.coordinator, lambda: self._hit_limit)
 
     def add_request(self, request: Any) -> None:
@@ -41,13 +43,15 @@ class _Scheduler(Scheduler):
             self._hit_limit = None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        outputs = super().update_from_output(scheduler_output, model_runner_output)
         if isinstance(model_runner_output, versions.OutputWithRows):
-            self._unsent.append(model_runner_output.rows)
-        for client in outputs.values():
-            if self._unsent and client.outputs:
+            requests = filter(None, map(self.requests.get, scheduler_output.num_scheduled_tokens))
+            for index in {request.client_index for request in requests}:
+                self._unsent[index].append(model_runner_output.rows)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for index, client in outputs.items():
+            if client.outputs and (rows := self._unsent.pop(index, None)):
                 # The one free-form field. Its own feature is refused at start.
-                client.outputs[0].ec_transfer_params, self._unsent = {KEY: self._unsent}, []
+                client.outputs[0].ec_transfer_params = {KEY: rows}
         return outputs
 
 

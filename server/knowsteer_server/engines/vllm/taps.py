@@ -51,7 +51,7 @@ class CompiledTaps(Taps):
     def _hooks(self, anatomy: Anatomy) -> list[tuple[nn.Module, Hook]]:
         shape = anatomy.shape
         hooks = [(m, self._hook_at(Site(shape.embedding_tap))) for m in anatomy.embeddings]
-        for layer, block in enumerate(anatomy.blocks):
+        for layer, block in anatomy.blocks.items():
             if not anatomy.sublayers:
                 hooks.append((block, self._hook_at(Site(None, layer))))
                 continue

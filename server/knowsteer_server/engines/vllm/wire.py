@@ -19,6 +19,7 @@ from knowsteer.scoring.scores import Capture, Reading
 from knowsteer.steering.program import Programs
 
 KEY = "knowsteer"
+OTHER_SETUP = "Another node was started in another way"
 _BUNDLE_VARIABLE = "KNOWSTEER_WORKER_BUNDLE"
 
 
@@ -94,12 +95,13 @@ def take_readings(outputs: list[Any]) -> Iterator[tuple[list[tuple[bytes, int]],
 
 @dataclass(frozen=True)
 class Bundle:
-    """What a worker needs at start. It travels as a folder, named in the environment."""
+    """What a worker needs at start. Each node writes its own folder, named in the environment."""
 
     catalog: Catalog
     removals: list[Removal]
     as_published: bool
     keep_all: bool = False  # Whether any layer's stream can be read.
+    setup: str = ""  # What every process of one server must agree on.
 
     def publish(self, folder: Path) -> None:
         self.catalog.profile.save(folder)
@@ -110,6 +112,7 @@ class Bundle:
             "removals": [(vector.tolist(), layers) for vector, layers in self.removals],
             "as_published": self.as_published,
             "keep_all": self.keep_all,
+            "setup": self.setup,
         }
         (folder / "bundle.json").write_text(json.dumps(contents))
         os.environ[_BUNDLE_VARIABLE] = str(folder)
@@ -124,7 +127,7 @@ class Bundle:
         }
         removals = [(np.array(vector), layers) for vector, layers in contents["removals"]]
         catalog = Catalog(load_profile(folder), saes)
-        return Bundle(catalog, removals, contents["as_published"], contents["keep_all"])
+        return Bundle(catalog, removals, *map(contents.get, ("as_published", "keep_all", "setup")))
 
     def graph_key(self) -> dict[str, Any]:
         """All of this that shapes the compiled graph, for the key of vLLM's compile cache."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from vllm.distributed.parallel_state import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -21,10 +22,11 @@ from knowsteer.models.weights import basis_at, orthogonalize_blocks, without
 from knowsteer.scoring.sensors import Pending
 from knowsteer.steering.bank import CAPACITY, BankSize
 from knowsteer.steering.check import check_taps
+from knowsteer.steering.plan import random_direction
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_server.engines.vllm import runners, versions
 from knowsteer_server.engines.vllm.roster import Roster
-from knowsteer_server.engines.vllm.wire import Bundle, Ticket, packed
+from knowsteer_server.engines.vllm.wire import OTHER_SETUP, Bundle, Ticket, packed
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as _Stock
@@ -53,6 +55,7 @@ class _Reading(NamedTuple):
 class Worker(_Stock):
     def load_model(self, **options: Any) -> None:
         bundle = Bundle.fetch()
+        self._setup = bundle.setup
         self._load_edited(bundle, options)
         self._model = self.model_runner.get_model()
         max_tokens = max(
@@ -65,22 +68,43 @@ class Worker(_Stock):
         if not self.lora_config:  # Its layers cannot run before the runner has mapped adapters.
             check_taps(self._model, taps, self._forward_alone)
         log.info("The taps are %s.", type(taps).__name__)
-        self._roster = Roster(taps)
+        self._roster, self._layers = Roster(taps), taps.layers
+        self._is_stage = self.parallel_config.pipeline_parallel_size > 1
+        if taps.layers.start and self.model_runner.intermediate_tensors is None:
+            # The old runner makes these as it warms up, which on a CPU it does only to compile.
+            self.model_runner.intermediate_tensors = self._stage_inputs(max_tokens)
         self._reading: _Reading | None = None
         runners.watch(self.model_runner, self._roster.begin, self._read, self._note_chosen)
 
+    def check_setup(self, setup: str) -> None:
+        """Each machine loads its own files by its own flags, and nothing else compares them."""
+        if setup != self._setup:
+            raise KnowsteerError(f"{OTHER_SETUP}: {self._setup}, and not {setup}.")
+
+    def _stage_inputs(self, n_tokens: int) -> Any:
+        dtype = self.model_config.dtype
+        return self._model.make_empty_intermediate_tensors(n_tokens, dtype, self.device)
+
     def _forward_alone(self, ids: torch.Tensor) -> Any:
         """An uncompiled pass with no cache yet, in which no token attends to another."""
+        group, handed = get_pp_group(), None
+        if not group.is_first_rank:  # Any stream will do, if every row has the same.
+            handed = self._stage_inputs(len(ids))
+            for seed, part in enumerate(handed.tensors.values(), 1):
+                part[:] = torch.from_numpy(random_direction(seed, part.shape[-1]))
         layers = self.compilation_config.static_forward_context.values()
         attentions = [layer for layer in layers if isinstance(layer, Attention)]
         for layer in attentions:  # On a CPU, their output would be whatever the memory held.
             layer.forward = lambda *args, run=layer.forward, **named: run(*args, **named).zero_()
         try:
             with set_forward_context(None, self.vllm_config, len(ids), skip_compiled=True):
-                return self._model(input_ids=ids, positions=torch.zeros_like(ids))
+                output = self._model(
+                    input_ids=ids, positions=torch.zeros_like(ids), intermediate_tensors=handed
+                )
         finally:
             for layer in attentions:
                 del layer.forward
+        return output if group.is_last_rank else sum(output.tensors.values())
 
     def _load_edited(self, bundle: Bundle, options: dict[str, Any]) -> None:
         if not bundle.removals:
@@ -112,7 +136,26 @@ class Worker(_Stock):
         for request in scheduler_output.scheduled_new_reqs:
             if ticket := Ticket.of(request.sampling_params):
                 self._roster.add(request.req_id, ticket)
-        return super().execute_model(scheduler_output)
+        output = super().execute_model(scheduler_output)
+        if self._is_stage and scheduler_output.total_num_scheduled_tokens:
+            self._relay()
+        return output
+
+    def _relay(self) -> None:
+        """Only a pipeline's last stage gives output, so each hands on what has been read so far.
+
+        Every stage has the same tickets, so all know what is to come. It follows the stream in a
+        message of its own, since vLLM allows only the model's tensors in that one.
+        """
+        group = get_pp_group()
+        if places := self._roster.recorded_below(self._layers.start):
+            received = group.recv_tensor_dict()
+            for name, place in places.items():
+                place.copy_(received[name])
+        if not group.is_last_rank and (own := self._roster.recorded_below(self._layers.stop)):
+            # Copies, since the next step can write to the buffers while these are on their way.
+            whole = torch.contiguous_format
+            group.isend_tensor_dict({k: v.clone(memory_format=whole) for k, v in own.items()})
 
     @torch.inference_mode()
     def _read(self, done: runners.Pass) -> None:

@@ -28,9 +28,19 @@ def endpoints(service: Service, engine: Engine) -> dict[tuple[str, str], Endpoin
         ("DELETE", READOUT): definitions.delete_readout,
         ("GET", PROFILE_ZIP): definitions.export,
     }
+    if service.n_servers > 1:
+        table |= {route: _unshared for route in table if route[0] in ("PUT", "DELETE")}
     return table if service.config.enable_research_api else dict.fromkeys(table, _absent)
 
 
 async def _absent(http: Request) -> Response:
     cause = f"{http.method} {http.url.path} needs a server started with --enable-research-api."
     raise RequestError(None, cause, status=404)
+
+
+async def _unshared(_http: Request) -> Response:
+    cause = (
+        "This server has several API servers, and a definition would reach only one of them. "
+        "Start it with --api-server-count 1, or load yours with --directions or --profile."
+    )
+    raise RequestError(None, cause, status=409)

@@ -148,7 +148,7 @@ def _removed(module: Any, direction: Tensor) -> Iterator[None]:
         return (output - (output.float() @ direction)[..., None] * direction).to(output.dtype)
 
     anatomy = anatomy_of(module)
-    sublayers = [each.post_norm or each.module for pair in anatomy.sublayers for each in pair]
+    sublayers = [s.post_norm or s.module for pair in anatomy.sublayers.values() for s in pair]
     with ExitStack() as hooks:
         for writer in (*anatomy.embeddings, *sublayers):
             hooks.enter_context(writer.register_forward_hook(without))
