@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from knowsteer.artifacts.catalog import open_catalog
@@ -18,7 +19,7 @@ from knowsteer_server.config import (
     MAX_DEFINED,
     ServerConfig,
 )
-from knowsteer_server.fingerprint import fingerprint_of
+from knowsteer_server.fingerprint import fingerprint_of, source_of
 from knowsteer_server.generation.guard_settings import with_defaults
 from knowsteer_server.metrics import Metrics
 from knowsteer_server.verdict_log import VerdictLog
@@ -84,6 +85,10 @@ class Service:
         fitted = self.catalog.profile.manifest.provenance.get("chat_template_kwargs")
         return {**(fitted or {}), **flag}
 
+    @cached_property
+    def weights(self) -> str | list[str]:
+        return source_of(self._model)
+
     @property
     def profile_name(self) -> str:
         """As --profile gave it. A bundled profile goes by its model."""
@@ -97,7 +102,7 @@ class Service:
         """Say how the served weights differ from those that the scores were fitted on."""
         self.loaded, revision, quantization = loaded, loaded.revision, loaded.quantization
         settings = loaded.dtype, quantization, revision, self.edit_receipts()
-        self.fingerprint = fingerprint_of(self._model, self.catalog, *settings)
+        self.fingerprint = fingerprint_of(self.weights, self.catalog, *settings)
         manifest = self.catalog.profile.manifest
         fitted = manifest.provenance.get("quantization")
         differences = {

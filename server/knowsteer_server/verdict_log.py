@@ -24,7 +24,6 @@ class VerdictLog:
 
     def __init__(self, path: Path, lost: Counter) -> None:
         self._path, self._lost, self._losing = path, lost, False
-        self._may_be_cut = True
         self._lines: SimpleQueue[bytes] = SimpleQueue()
         self._n_given = self._n_done = 0  # Bytes. Each has only one thread that adds to it.
         try:
@@ -64,17 +63,16 @@ class VerdictLog:
         if self._has_moved():
             old, self._file = self._file, self._opened()
             old.close()
-            self._may_be_cut = True
-        file = self._file.fileno()
-        # A full disk or a kill can cut the last line short. At other times it only seems so, while
-        # another API server writes it.
-        size = self._may_be_cut and os.fstat(file).st_size
-        if size and os.pread(file, 1, size - 1) not in b"\n":
-            line = b"\n" + line
-        self._may_be_cut = True
-        while line:
-            line = line[os.write(file, line) :]
-        self._may_be_cut = False
+        import fcntl  # Like `os.pread`, it is missing on Windows, where all else still works.
+
+        fcntl.flock(file := self._file.fileno(), fcntl.LOCK_EX)  # API servers share the file.
+        try:
+            if (size := os.fstat(file).st_size) and os.pread(file, 1, size - 1) not in b"\n":
+                line = b"\n" + line  # A full disk or a kill has cut the last line short.
+            while line:
+                line = line[os.write(file, line) :]
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
 
     def _has_moved(self) -> bool:
         with suppress(FileNotFoundError):

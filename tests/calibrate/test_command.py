@@ -29,7 +29,7 @@ from knowsteer_common import scenarios
 from knowsteer_common.splits import split_of
 from knowsteer_common.statistics import calibration_error
 from knowsteer_server.cli import main
-from support import scripted, servers
+from support import scripted, servers, tiny
 from support.exams import named
 from support.served import MODEL, Served, close
 
@@ -202,11 +202,13 @@ def test_the_kept_rows_are_the_trained_saes_own(whole):
 def test_a_trained_sae_is_kept_whole_and_described(whole):
     profile = load_profile(whole)
     rows = profile.manifest.saes[name := profile.manifest.directions["known_latent"].of.sae]
-    assert Catalog(profile, saes_of(profile)).sae(name, None, "top").n_latents == 128
+    assert Catalog(profile, saes_of(profile)).sae(name, None, "top").n_latents == tiny.D_MODEL
     assert profile.tensors[f"sae.{name}.encoder"].dtype == np.float16
     assert all(rows.labels[latent] and "«" in rows.examples[latent][0] for latent in rows.best)
     assert rows.dose == profile.manifest.figures["latents"][name]["dose"]["alpha"]
     assert name == load_sae(whole / "sae", profile.manifest.shape).name
+    of_unknown = profile.manifest.directions["unknown_latent"].of.sae
+    assert of_unknown == load_sae(whole / "sae_unknown", profile.manifest.shape).name
     assert len(profile.manifest.provenance["trained_sae"]["layers"]) > 1
 
 

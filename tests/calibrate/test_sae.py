@@ -56,18 +56,19 @@ def test_a_killed_training_resumes_to_the_same_weights_and_reads_nothing_again(
         steps.clear()
         monkeypatch.setattr(SAETrainer, "step", counted)
         model = LanguageModel(str(folder_of("llama")), tmp_path / name)
-        folders = train_saes(model, SNIPPETS, names, [0, 1], Training(batch=60))
+        folders = train_saes(model, SNIPPETS, names, [0, 1], Training(batch=14, seeds=2))
         return [load_sae(folder, model.shape) for folder in folders]
 
     unbroken = train("unbroken")
-    assert ([sae.layer for sae in unbroken], steps) == ([0, 1], [*range(40)] * 2)
+    assert ([sae.layer for sae in unbroken], steps) == ([0, 0, 1, 1], [*range(42)] * 4)
+    assert len({sae.name for sae in unbroken}) == 4
     assert torch.equal(unbroken[0].encoder, unbroken[0].encoder.half().float())
     with pytest.raises(KeyboardInterrupt):
-        train("killed", dies_at=40 + 25)
+        train("killed", dies_at=3 * 42 + 25)
     monkeypatch.delattr(Batch, "prefill")
     assert [sae.name for sae in train("killed")] == [sae.name for sae in unbroken]
     assert 15 < steps[0] <= 25
-    assert steps == [*range(steps[0], 40)]
+    assert steps == [*range(steps[0], 42)]
 
 
 def test_half_of_each_batch_is_names_however_few_they_are():
@@ -106,7 +107,8 @@ def top_up(files, wanted):
     """Every second famous city is known, and nothing else."""
     asked = set()
 
-    def label(entities):
+    def label(entities, _attributes):
+        assert asked.isdisjoint(each.name for each in entities)
         asked.update(each.name for each in entities)
         return [
             Labelled(e, ["a", "b"], known, split_of(e.name))

@@ -117,13 +117,13 @@ class TestPipeline:
 
 
 @pytest.mark.xdist_group("unlike-nodes")
-def test_a_node_that_was_started_in_another_way_is_refused(folder_of, tmp_path):
-    flags = [STAGES, EAGER]
-    with nodes(
-        LLAMA, folder_of("llama"), tmp_path, [*flags, "--orthogonalize=spare"], flags
-    ) as one:
-        assert one.process.wait(600) == 1
-    assert "knowsteer: Another node was started in another way" in one.log.read_text()
+@pytest.mark.parametrize("kind", [STAGES, "--data-parallel-size=2"])
+def test_a_node_that_was_started_in_another_way_is_refused(kind, folder_of, tmp_path):
+    flags = [kind, EAGER, f"--data-parallel-rpc-port={free_port()}"]
+    edited = [*flags, "--orthogonalize=spare"]
+    with nodes(LLAMA, folder_of("llama"), tmp_path, edited, flags) as first:
+        assert first.process.wait(240) == 1
+    assert "Another node was started in another way" in first.log.read_text()
 
 
 @pytest.fixture(scope="class")

@@ -19,6 +19,7 @@ _WRITTEN = {
     "charts.json": PROFILE,
     "report.html": "charts.json",
     "sae": "charts.json",
+    "sae_unknown": "charts.json",
     "labels.json": "cache",
     "questions.jsonl": "labels.json",
 }

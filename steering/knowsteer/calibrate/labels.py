@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LABELS = "labels.json"
 SAMPLES, HITS_NEEDED, MAX_TOKENS = 10, 3, 20
+Asked = dict[str, list[str]]  # By type, the attributes that each entity is asked for.
 _Cloze = tuple[list[int], str, list[str]]  # Its tokens, its attribute and the accepted answers.
 
 
@@ -49,9 +50,11 @@ def load_labels(folder: Path) -> list[Labelled]:
     return labelled
 
 
-def label(model: LanguageModel, entities: Sequence[Entity]) -> list[Labelled]:
+def label(
+    model: LanguageModel, entities: Sequence[Entity], attributes: Asked | None = None
+) -> list[Labelled]:
     """Known: two attributes right. Unknown: none."""
-    attributes = _shared_attributes(entities)
+    attributes = attributes or _shared_attributes(entities)
     asked = [(e, attribute) for e in entities for attribute in attributes[e.type]]
     verdicts = model.cache.map(
         "Labelling",
@@ -70,7 +73,7 @@ def label(model: LanguageModel, entities: Sequence[Entity]) -> list[Labelled]:
     ]
 
 
-def _shared_attributes(entities: Sequence[Entity]) -> dict[str, list[str]]:
+def _shared_attributes(entities: Sequence[Entity]) -> Asked:
     """Entities of one type get the same questions, or their labels would not compare."""
     shared: dict[str, set[str]] = {}
     for entity in entities:

@@ -51,12 +51,13 @@ def _alone(model: Any, ids: Tensor) -> Tensor:
 
 def _fault(anatomy: Anatomy, run: Callable[..., tuple[list[Tensor], Tensor]]) -> str | None:
     shape, layers = anatomy.shape, anatomy.layers
-    streams, _ = run([None])
+    streams, output = run([None])
     if len(streams) != len(layers):
         return "its blocks do not run once each on one stream"
     # Each row is pushed at one layer, by a quarter of the stream there. The next is left alone.
     vector, plain = random_direction(0, shape.d_model), len(layers)
-    sizes = [float(stream.float().norm()) / 4 for stream in [*streams[1:], streams[-1]]]
+    last = output if layers.stop < shape.n_layers else streams[-1]
+    sizes = [float(stream.float().norm()) / 4 for stream in [*streams[1:], last]]
     pairs = [*zip(layers, sizes, strict=True)]
     pushes = [Action({}, "add", vector, size, (layer,), 0, None) for layer, size in pairs]
     # One more row loses a direction that the whole stream lies well along.

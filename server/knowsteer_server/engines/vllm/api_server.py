@@ -105,14 +105,13 @@ async def run(
 
 
 async def _check_nodes(client: Any, service: Service) -> None:
+    """Data-parallel engines can share no group in which their workers could compare."""
     try:
         await client.collective_rpc("check_setup", args=(setup_of(service),))
     except Exception as error:  # Only its text comes back from a worker.
         if not (found := re.search(rf"{OTHER_SETUP}[^']*", str(error))):
             raise
-        raise KnowsteerError(
-            f"{found[0]} Give all nodes the same MODEL, files and flags."
-        ) from None
+        raise KnowsteerError(found[0]) from None
 
 
 def _drain_on_signals(app: Any) -> None:

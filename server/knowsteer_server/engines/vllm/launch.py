@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -64,11 +65,7 @@ def serve(name: str, config: ServerConfig, flags: list[str]) -> None:
             args.api_server_count = 0
             stock.run_headless(args)
         elif service.n_servers > 1:
-            checked = multiprocessing.get_context("spawn").Event()
-            each = partial(_one_of_several, config, given, checked)
-            manager = partial(stock.APIServerProcessManager, target_server_fn=each)
-            stock.APIServerProcessManager = manager
-            stock.run_multi_api_server(args)
+            _run_several(args, partial(_one_of_several, config, given, service.weights))
         else:
             entry.decorate_logs("APIServer", skip_if_decorated=True)
             _, listener = entry.setup_server(args, reuse_port=False)
@@ -85,9 +82,22 @@ def _service(args: Namespace, config: ServerConfig, template_flag: dict[str, Any
     return service
 
 
+def _run_several(args: Namespace, target: Callable[..., None]) -> None:
+    """`target` takes an event, and then what vLLM gives each API server."""
+    manager, checked = stock.APIServerProcessManager, multiprocessing.get_context("spawn").Event()
+
+    def start(*, sock: socket, **options: Any) -> Any:
+        with sock:  # Left open here, it would take connections that no one answers at shutdown.
+            return manager(sock=sock, target_server_fn=partial(target, checked), **options)
+
+    stock.APIServerProcessManager = start
+    stock.run_multi_api_server(args)
+
+
 def _one_of_several(
     config: ServerConfig,
     template_flag: dict[str, Any],
+    weights: str | list[str],
     checked: Event,
     _address: str,
     listener: socket,
@@ -103,6 +113,7 @@ def _one_of_several(
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
     try:
         service = _service(args, config, template_flag)
+        service.weights = weights  # Hashing a folder's files again would take minutes.
         engine_args = api_server.checked_args(args, service).from_cli_args(args)
         uvloop.run(api_server.run(args, service, engine_args, listener, client_config, checked))
     except KnowsteerError as error:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from vllm.distributed.parallel_state import get_pp_group
+from vllm.distributed.parallel_state import get_pp_group, get_world_group
 from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -56,6 +56,11 @@ class Worker(_Stock):
     def load_model(self, **options: Any) -> None:
         bundle = Bundle.fetch()
         self._setup = bundle.setup
+        if self.parallel_config.nnodes > 1:  # Unlike workers could hang in their first shared pass.
+            setups = [""] * (world := get_world_group()).world_size
+            torch.distributed.all_gather_object(setups, bundle.setup, world.cpu_group)
+            for setup in setups:
+                self.check_setup(setup)
         self._load_edited(bundle, options)
         self._model = self.model_runner.get_model()
         max_tokens = max(
@@ -69,6 +74,7 @@ class Worker(_Stock):
             check_taps(self._model, taps, self._forward_alone)
         log.info("The taps are %s.", type(taps).__name__)
         self._roster, self._layers = Roster(taps), taps.layers
+        self._sending: list[Any] = []
         self._is_stage = self.parallel_config.pipeline_parallel_size > 1
         if taps.layers.start and self.model_runner.intermediate_tensors is None:
             # The old runner makes these as it warms up, which on a CPU it does only to compile.
@@ -79,7 +85,10 @@ class Worker(_Stock):
     def check_setup(self, setup: str) -> None:
         """Each machine loads its own files by its own flags, and nothing else compares them."""
         if setup != self._setup:
-            raise KnowsteerError(f"{OTHER_SETUP}: {self._setup}, and not {setup}.")
+            raise KnowsteerError(
+                f"{OTHER_SETUP}: one has {self._setup}, and one has {setup}. "
+                "Give every node the same MODEL, files and flags."
+            )
 
     def _stage_inputs(self, n_tokens: int) -> Any:
         dtype = self.model_config.dtype
@@ -131,6 +140,8 @@ class Worker(_Stock):
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: Any) -> Any:
+        while self._sending:  # This step will write to the same buffers.
+            self._sending.pop(0).wait()
         for request_id in scheduler_output.finished_req_ids:
             self._roster.remove(request_id)
         for request in scheduler_output.scheduled_new_reqs:
@@ -144,18 +155,17 @@ class Worker(_Stock):
     def _relay(self) -> None:
         """Only a pipeline's last stage gives output, so each hands on what has been read so far.
 
-        Every stage has the same tickets, so all know what is to come. It follows the stream in a
-        message of its own, since vLLM allows only the model's tensors in that one.
+        Every stage has the same tickets, so all know what is to come. It follows the stream, since
+        vLLM allows only the model's tensors in that message. Each layer's stream goes alone, so
+        that no more than one is ever outside vLLM's memory budget.
         """
         group = get_pp_group()
-        if places := self._roster.recorded_below(self._layers.start):
-            received = group.recv_tensor_dict()
-            for name, place in places.items():
-                place.copy_(received[name])
-        if not group.is_last_rank and (own := self._roster.recorded_below(self._layers.stop)):
-            # Copies, since the next step can write to the buffers while these are on their way.
-            whole = torch.contiguous_format
-            group.isend_tensor_dict({k: v.clone(memory_format=whole) for k, v in own.items()})
+        for name, place in self._roster.recorded_below(self._layers.start).items():
+            place.copy_(group.recv_tensor_dict()[name])
+        if not group.is_last_rank:
+            for name, own in self._roster.recorded_below(self._layers.stop).items():
+                # The first handle is of the description, which the group itself waits for.
+                self._sending += group.isend_tensor_dict({name: own.contiguous()})[1:]
 
     @torch.inference_mode()
     def _read(self, done: runners.Pass) -> None:

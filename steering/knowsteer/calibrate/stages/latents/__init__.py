@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 from knowsteer.calibrate.activations import candidate_layers, middle_layers
@@ -17,12 +18,13 @@ from knowsteer.calibrate.stages.latents.enough import topped_up
 from knowsteer.calibrate.stages.latents.search import find
 from knowsteer.calibrate.stages.latents.training import train_saes
 from knowsteer.calibrate.stages.stage import Headline, Pass, Stage, StageResult, labelling
+from knowsteer_common.entities import Entity
 from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.splits import split_of
 
 log = logging.getLogger(__name__)
 
-_LAYERS = 3  # The highest of the middle layers, each of which gets an SAE.
+_LAYERS = 3  # The highest of the middle layers, each of which gets SAEs.
 # For each entity of --max-entities: names that an SAE reads, and that a type needs of each label.
 _NAMES_READ, _NAMES_WANTED = 20, 1 / 11
 
@@ -72,18 +74,18 @@ def fit(run: Calibration) -> StageResult:
     # It can fail, so it goes before any training.
     groups = topped_up(partial(label, run.base), first, files, round(_NAMES_WANTED * size))
     trained = not (run.saes or _published(run))
-    for source in [] if run.saes else _published(run) or map(str, _train(run)):
+    for source in [] if run.saes else _published(run) or map(str, _train(run, files)):
         try:
             run.add_sae(source)
         except KnowsteerError as error:
             raise CannotFit(str(error)) from None
     result = find(run, groups, trained=trained)
-    if trained:  # Later stages search only the one that is kept.
+    if trained:  # Later stages search only those that are kept.
         run.saes = {source: sae for source, sae in run.saes.items() if sae.name in result.saes}
     return result
 
 
-def _train(run: Calibration) -> list[Path]:
+def _train(run: Calibration, files: list[list[Entity]]) -> list[Path]:
     """On nothing from the validation and test splits."""
     n_tokens, data, model = run.effort.sae_tokens, run.data, run.base
     entities = data.entities(_NAMES_READ * run.effort.max_entities)
@@ -101,7 +103,14 @@ def _train(run: Calibration) -> list[Path]:
         log.warning("The files give %d of the %d tokens wanted for the SAE.", found, n_tokens)
     layers = middle_layers(model.shape.n_layers)[-_LAYERS:]
     run.provenance["trained_sae"] = {"layers": layers, "tokens": found, "names": len(entities)}
-    return train_saes(model, text, name_ends(model, entities), layers)
+    return train_saes(model, text, name_ends(model, _evenly(entities, files)), layers)
+
+
+def _evenly(entities: list[Entity], files: list[list[Entity]]) -> list[Entity]:
+    """With a small file's repeated, since famous names are few and would otherwise be drowned."""
+    names = {entity.name for entity in entities}
+    own = [[entity for entity in file if entity.name in names] for file in files]
+    return [entity for file in own for entity in islice(cycle(file), max(map(len, own)))]
 
 
 def _passes(effort: Effort) -> list[Pass]:

@@ -26,7 +26,6 @@ from knowsteer.calibrate.stages.meanings import describe
 from knowsteer.calibrate.stages.stage import StageResult, unless_served
 from knowsteer.models.text import pieces_of
 from knowsteer_common.charts import DIAGONAL, Plot, Series
-from knowsteer_common.errors import KnowsteerError
 from knowsteer_common.statistics import Figure, auroc
 
 _BEST_KEPT, _CONTROLS, _BACKGROUND_WORDS = 3, 10, 10_000
@@ -54,8 +53,6 @@ class _Scan:
 def find(run: Calibration, groups: Groups, *, trained: bool) -> StageResult:
     """They are found on the base model, by its own labels, and also judged on the served one."""
     base, served, saes, texts = run.base, run.model, run.saes, run.texts
-    if len({sae.layer for sae in saes.values()}) < len(saes):
-        raise KnowsteerError("Two of the SAEs read the same layer. Give one for each layer.")
     mentions = name_ends(base, (each.entity for each in groups.entities))
     documents = openings(base, texts, "train")
     scans = _scans(base, saes, groups, mentions, documents)
@@ -63,10 +60,10 @@ def find(run: Calibration, groups: Groups, *, trained: bool) -> StageResult:
     figures: dict[str, Any] = {"chosen_on": groups.counts()}
     result = StageResult(figures={"latents": figures}, provenance={"latents_found_on": base.name})
     result.charts.append(_layer_curves(scans, groups))
-    if trained:  # It is kept whole, so one has to serve for both kinds.
-        scans = [max(scans, key=lambda scan: sum(map(scan.score, SIGNS)))]
-        result.files["sae"] = Path(scans[0].source)
     chosen = {kind: _best_scan(scans, kind) for kind in SIGNS}
+    if trained:
+        result.files["sae"] = Path(chosen["known"].source)
+        result.files["sae_unknown"] = Path(chosen["unknown"].source)
     for name, scan in {scan.sae.name: scan for scan in chosen.values()}.items():
         seen = scan.names[groups.splits != "test"].split(256)
         alive, used = survey.usage(scan.sae, [*seen, *scan.text])
@@ -139,7 +136,7 @@ def _scans(
     documents: Sequence[Snippet],
 ) -> list[_Scan]:
     """One pass of the model serves every layer."""
-    layers, scans = sorted(sae.layer for sae in saes.values()), []
+    layers, scans = sorted({sae.layer for sae in saes.values()}), []
     places, capitalised = _word_ends(model, documents)
     streams = model.streams("Reading names", mentions, layers)
     captures = model.capture("Reading text", documents, layers)
@@ -214,15 +211,19 @@ def _on_test(groups: Groups, values: np.ndarray, kind: str) -> dict[str, Figure]
 
 
 def _layer_curves(scans: Sequence[_Scan], groups: Groups) -> Plot:
-    scans = sorted(scans, key=lambda scan: scan.sae.layer)
-    layers, series = [float(scan.sae.layer) for scan in scans], []
+    """Of several SAEs at one layer, the best counts."""
+    layers, series = sorted({scan.sae.layer for scan in scans}), []
+    x = [float(layer) for layer in layers]
     for kind, sign in SIGNS.items():
-        by_layer = [separation.scores(scan.rates, sign) for scan in scans]
-        max_min = [float(each.min(0).max()) for each in by_layer]
-        series.append(Series(name=f"{kind}: MaxMin", x=layers, y=max_min))
+        by_layer = [
+            [separation.scores(scan.rates, sign) for scan in scans if scan.sae.layer == layer]
+            for layer in layers
+        ]
+        max_min = [max(float(each.min(0).max()) for each in own) for own in by_layer]
+        series.append(Series(name=f"{kind}: MaxMin", x=x, y=max_min))
         for index, name in enumerate(groups.types):
-            best = [float(np.sort(each[index])[-5:].mean()) for each in by_layer]
-            series.append(Series(name=f"{kind}: five best, {name}", x=layers, y=best))
+            best = [max(float(np.sort(e[index])[-5:].mean()) for e in own) for own in by_layer]
+            series.append(Series(name=f"{kind}: five best, {name}", x=x, y=best))
     title = "Separation by layer outside the test split, before the background filter"
     return Plot(title=title, x_label="layer", y_label="separation score", series=series)
 

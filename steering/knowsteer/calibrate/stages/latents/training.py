@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,16 @@ _CHECKPOINTS, _FIRST_BATCHES = 10, 16
 class Training:
     """Each nested part must rebuild the stream alone, so the first latents learn broad things.
 
-    Knowing a name is one such thing. A flat SAE splits it among latents for kinds of names.
+    Knowing a name is one such thing. A flat SAE splits it among latents for kinds of names. Even a
+    nested one gives it a latent only by chance, and then for one sign, so several small ones are
+    a better bet than one large one.
     """
 
-    expansion: int = 2
     nested: tuple[int, ...] = (64, 16, 4, 1)  # Each part is the first 1/so-many of the latents.
     active: int = 16  # Latents a token, on average.
-    epochs: int = 4  # Over the text, since a token costs much more to read than to train on.
-    batch: int = 512  # Half text, and half the last tokens of names.
-    lr: float = 1e-3
+    batch: int = 256  # Half text, and half the last tokens of names.
+    lr: float = 2e-3
+    seeds: int = 3  # SAEs for each layer.
 
 
 def train_saes(
@@ -42,16 +43,17 @@ def train_saes(
     layers: Sequence[int],
     training: Training = Training(),
 ) -> list[Path]:
-    """For each layer, a folder that sae-lens can load. Training resumes from a checkpoint."""
+    """For each layer and seed, a folder that sae-lens can load. A stopped training resumes."""
     pools = [
         [each.stream for each in model.capture(f"Reading {title} for the SAEs", snippets, layers)]
         for title, snippets in (("text", text), ("names", names))
     ]
-    steps = max(training.epochs * sum(map(len, pools[0])) // (training.batch // 2), _CHECKPOINTS)
+    steps = max(sum(map(len, pools[0])) // (training.batch // 2), _CHECKPOINTS)
     corpus, folders = digest([text, names]), []
-    for column, layer in enumerate(layers):
-        folder = model.cache.folder(["sae", layer, training, corpus])
+    for (column, layer), seed in product(enumerate(layers), range(training.seeds)):
+        folder = model.cache.folder(["sae", layer, seed, training, corpus])
         if not (folder / "done").exists():
+            torch.manual_seed(seed)
             rows = [[stream[:, column] for stream in pool] for pool in pools]
             _train(_trainer(training, model.shape.d_model, layer, steps, folder), rows, folder)
         folders.append(folder / "done")
@@ -95,13 +97,11 @@ def _trainer(training: Training, d_model: int, layer: int, steps: int, folder: P
     from sae_lens.saes.sae import SAEMetadata
     from sae_lens.training.sae_trainer import SAETrainer
 
-    n_latents = training.expansion * d_model
-    torch.manual_seed(0)
     sae = MatryoshkaBatchTopKTrainingSAE(
         MatryoshkaBatchTopKTrainingSAEConfig(
             d_in=d_model,
-            d_sae=n_latents,
-            matryoshka_widths=[n_latents // part for part in training.nested if part <= n_latents],
+            d_sae=d_model,
+            matryoshka_widths=[d_model // part for part in training.nested if part <= d_model],
             k=min(training.active, d_model // 16),
             topk_threshold_lr=min(20 / steps, 1),  # It follows the last twentieth of the steps.
             metadata=SAEMetadata(hook_name=f"blocks.{layer}.hook_resid_post"),
