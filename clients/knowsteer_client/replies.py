@@ -52,7 +52,7 @@ class _Scores(BaseModel, Mapping[str, Any]):
         return name in [*self]
 
     def __getitem__(self, name: str) -> Any:
-        """Any readout by its name, such as "profile:21/207"."""
+        """Any readout by its name, such as "my_sae/207"."""
         return (self.__dict__ | (self.model_extra or {}))[name]
 
 

@@ -53,10 +53,8 @@ async def plan_request(
 async def _with_begun(plan: PromptPlan) -> PromptPlan:
     """The caller's start is read as an answer, so that its last sentence is judged whole."""
     pieces = await to_thread(pieces_of, plan.tokenizer, plan.prompt.tokens)
-    begun, end = (
-        message_text(plan.request.body["messages"][-1]).strip(),
-        len("".join(pieces).rstrip()),
-    )
+    begun = message_text(plan.request.body["messages"][-1]).strip()
+    end = len("".join(pieces).rstrip())
     if not (begun and (found := await _read_within(plan, pieces, end - len(begun), None))):
         return plan
     start, read = found
@@ -70,10 +68,8 @@ async def _claims_of_turn(plan: PromptPlan, number: int) -> list[Claim]:
     pieces = await to_thread(pieces_of, plan.tokenizer, plan.prompt.tokens)
     said = without_reasoning(message_text(messages[number])).strip()
     evidence = await to_thread(Evidence.of_chat, messages[:number], (), False)
-    then, at = (
-        replace(plan, evidence=evidence, earlier=None, judge=None),
-        "".join(pieces).find(said),
-    )
+    then = replace(plan, evidence=evidence, earlier=None, judge=None)
+    at = "".join(pieces).find(said)
     if not (found := await _read_within(then, pieces, at, at + len(said))):
         return []
     answer = Answer(found[0].judge, None, Thinking())
@@ -88,10 +84,8 @@ async def _read_within(
 ) -> tuple[Start, Delta] | None:
     """These characters of the prompt, as the answer to what comes before them."""
     tokens, ends = plan.prompt.tokens, [*accumulate(map(len, pieces))]
-    first, last = (
-        bisect_right(ends, start),
-        None if end is None else bisect_right(ends, end - 1) + 1,
-    )
+    first = bisect_right(ends, start)
+    last = None if end is None else bisect_right(ends, end - 1) + 1
     if not (first and plan.scorer):
         return None
     before = plan.prompt.branch(Branch(0, run=first))

@@ -93,7 +93,7 @@ class LatentSearch:
 
     def _look_up(self, query: Query) -> Json:
         if not (named := re.fullmatch(r"(.+)/([0-9]{1,9})", query.latent or "")):
-            raise RequestError("latent", "write SAE/INDEX, as in profile:21/1685.")
+            raise RequestError("latent", "write SAE/INDEX. GET /v1/profile lists the SAEs.")
         self._service.catalog.sae(named[1], int(named[2]), "latent")
         return self._entry((named[1], int(named[2])))
 
