@@ -13,6 +13,7 @@ from knowsteer.artifacts.sae_loading import load_sae
 from knowsteer.calibrate.engine.batch import Batch, Snippet
 from knowsteer.calibrate.labels import Labelled
 from knowsteer.calibrate.model import LanguageModel
+from knowsteer.calibrate.stages import latent_dose
 from knowsteer.calibrate.stages.latents import survey as sae_survey
 from knowsteer.calibrate.stages.latents.corpus import training_snippets
 from knowsteer.calibrate.stages.latents.enough import topped_up
@@ -182,7 +183,7 @@ def test_the_dose_is_the_last_that_adds_little_loss(model, folder_of, monkeypatc
     texts = [Snippet(t[:3] + reply) for t, reply in zip(TOKENS, tokens, strict=False)]
     doses = []
     for most in (0.05, 100):
-        monkeypatch.setattr(sae_survey, "MOST_LOSS", most)
-        doses.append(sae_survey.fit_dose(model, sae, [1, 2, 3], texts))
+        monkeypatch.setattr(latent_dose, "MOST_LOSS", most)
+        doses.append(latent_dose.fit_dose(model, sae, [1, 2, 3], texts))
     assert doses[0]["alpha"] < doses[1]["alpha"]
     assert doses[0]["added_loss"] <= 0.05 < doses[1]["added_loss"]

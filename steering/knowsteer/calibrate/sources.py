@@ -62,7 +62,7 @@ class Data:
                 log.warning("%s This run goes on without it; see --%s.", error, flag)
                 self.provenance["unreached"][flag] = str(error)
         if paths := paths or _STAND_INS.get(flag, []):
-            names = [f"{path.parent.name}/{path.name}" for path in paths]
+            names = [Path(*path.parts[-2:]).as_posix() for path in paths]
             self.provenance["files"][flag] = names
             log.info("For --%s, it uses %s", flag.replace("_", "-"), ", ".join(names))
         return paths

@@ -16,6 +16,7 @@ from knowsteer.calibrate.engine.batch import Snippet
 from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.phrasing import mention
 from knowsteer.calibrate.sources import BUNDLED, read_documents, read_entities
+from knowsteer.calibrate.stages.latent_dose import fit_dose
 from knowsteer.calibrate.stages.stage import Pass, Stage, StageResult
 from knowsteer.models.text import pieces_of
 from knowsteer_common.scenarios import ordinary
@@ -100,8 +101,6 @@ def examples(firings: Sequence[Firing]) -> list[str]:
 
 def fit(run: Calibration) -> StageResult:
     """No latent changes, so all that stands on them stays. An SAE's dose is fitted again."""
-    from knowsteer.calibrate.stages.latents.survey import fit_dose  # That stage imports this one.
-
     manifest, saes = run.profile.manifest, run.catalog.saes
     described = {name: describe(run, saes[name], rows) for name, rows in manifest.saes.items()}
     texts = openings(run.model, read_documents([BUNDLED / "text.txt"], 1000), "train")

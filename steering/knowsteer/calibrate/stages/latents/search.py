@@ -19,6 +19,7 @@ from knowsteer.calibrate.model import LanguageModel
 from knowsteer.calibrate.probes import CannotFit
 from knowsteer.calibrate.replies import prompt_of
 from knowsteer.calibrate.report.charts import dashboard
+from knowsteer.calibrate.stages.latent_dose import fit_dose
 from knowsteer.calibrate.stages.latents import separation, survey
 from knowsteer.calibrate.stages.latents.corpus import name_ends
 from knowsteer.calibrate.stages.latents.separation import SIGNS, Groups
@@ -67,7 +68,7 @@ def find(run: Calibration, groups: Groups, *, trained: bool) -> StageResult:
     for name, scan in {scan.sae.name: scan for scan in chosen.values()}.items():
         seen = scan.names[groups.splits != "test"].split(256)
         alive, used = survey.usage(scan.sae, [*seen, *scan.text])
-        dose = survey.fit_dose(served, scan.sae, alive, openings(served, texts, "train"))
+        dose = fit_dose(served, scan.sae, alive, openings(served, texts, "train"))
         _keep(run, result, scan, dose["alpha"], whole=trained)
         figures[name] = used | _fidelity(base, scan.sae, texts) | {"dose": dose}
 
