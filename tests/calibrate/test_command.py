@@ -149,7 +149,7 @@ def test_every_stage_adds_its_part_and_finds_what_was_planted(whole):
     assert manifest.readouts.keys() - {"uncertainty_latent"} == scores | latents
     figures = manifest.figures
     merits = figures["risk"]["validation_auroc_within_relation"]
-    assert ("uncertainty_latent" in manifest.readouts) == ((merits["latent"] or 0) > 0.5)
+    assert ("uncertainty_latent" in manifest.readouts) == ((merits["latent"] or 0) > 0.6)
     assert figures["recognition"]["validation_auroc_within_type"]["known"]["probe"] == 1
     assert figures["recognition"]["over_half"]["other_tokens"]["value"] < 0.02
     assert figures["names"]["found_in_nameless_requests"]["value"] < 0.2

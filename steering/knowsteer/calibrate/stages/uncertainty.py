@@ -22,6 +22,7 @@ from knowsteer.calibrate.stages.stage import Stage, StageResult, examining
 from knowsteer_common.statistics import Figure, auroc, calibration_error, estimate, mean, ranking
 
 _FACTORS = "ignorant", "asks", "unanswered"
+_LEAST_AUROC = 0.6  # Of a latent that is served. One that tells nothing passes 0.5 half the time.
 
 
 def _readout(exam: Exam, fold: int = TEST) -> tuple[Readout, Tensors]:
@@ -134,7 +135,7 @@ def _latent(run: Calibration, graded: _Graded, result: StageResult) -> dict[str,
     kept = f"{sae.name}-uncertainty"  # Under the bare name, this row would replace the whole SAE.
     name = f"{kept}/{latent}"
     values = sae.encode(at_end[sae.layer], [latent])[:, 0].numpy()
-    if (graded.on_validation(values) or 0) > 0.5:  # One that tells nothing is not served.
+    if (graded.on_validation(values) or 0) > _LEAST_AUROC:
         result.keep(kept, source, sae, [latent])
         of = Latent(sae=kept, latent=latent)
         result.readouts["uncertainty_latent"] = Readout(read_at="token", of=of)
