@@ -135,6 +135,19 @@ def test_well_known_names_score_as_better_known_than_invented_ones(url):
     assert mean(invented, "unknown") > mean(famous, "unknown") + 0.2
 
 
+@pytest.mark.parametrize(
+    ("query", "word"),
+    [
+        ("sailing, harbours and ships", "sea"),
+        ("cooking, recipes and kitchens", "food"),
+        ("trains, buses and airports", "train"),
+    ],
+)
+def test_a_list_of_words_finds_its_theme_and_not_a_latent_for_lists(url, query, word):
+    best, *_ = httpx.get(f"{url}/v1/latents", params={"q": query}, timeout=300).json()["data"]
+    assert word in best["label"].split(" | ")
+
+
 def test_it_finds_names_in_either_case(url):
     asked = [(q["question"], q["entity"]) for q in WELL_KNOWN + INVENTED]
     for spell in (str, str.lower):

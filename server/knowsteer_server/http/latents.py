@@ -43,6 +43,15 @@ BACKGROUND = (
     "We lost the match by one point!",
     "How to choose a good chair",
     "This section describes the terms of the agreement.",
+    # A query is often a list, and some latents fire on the items of any list.
+    "buttons, ladders and envelopes",
+    "patience, habits and manners",
+    "shelves, corners and edges",
+    "knitting, puzzles and errands",
+    "size, shape and weight",
+    "neighbours, visitors and strangers",
+    "forms, receipts and labels",
+    "mornings, weekends and holidays",
 )
 
 Key = tuple[str, int]  # An SAE's name, and one of its latents.
