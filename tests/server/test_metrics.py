@@ -67,6 +67,7 @@ def test_prometheus_finds_every_metric_that_a_query_names(served, tmp_path):
     served.post("/v1/knowledge", messages=QUESTION)
     address = f"127.0.0.1:{free_port()}"
     command = ["prometheus", "--config.file=config.yaml", f"--web.listen-address={address}"]
+    command.append("--storage.tsdb.path=data")  # Debian's default holds earlier runs' samples.
 
     def query(text):
         return httpx.get(f"http://{address}/api/v1/query", params={"query": text})
