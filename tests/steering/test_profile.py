@@ -169,6 +169,7 @@ def test_the_second_model_has_a_profile_for_answers_without_thinking():
     manifest = find_profile("HuggingFaceTB/SmolLM3-3B", shape).manifest
     assert {"known", "unknown", "keen", "risk"} <= manifest.readouts.keys()
     assert manifest.claims
-    assert manifest.thresholds.keys() == {"risk", "claims"}
+    assert manifest.sentences
+    assert manifest.thresholds.keys() == {"risk", "claims", "documents"}
     assert manifest.provenance["chat_template_kwargs"] == {"enable_thinking": False}
     assert not find_profile("HuggingFaceTB/SmolLM3-3B-Base", shape).manifest.readouts
